@@ -1,0 +1,1 @@
+"""How results are judged and timed. Nothing here knows an operation by name."""

@@ -1,0 +1,92 @@
+"""The accuracy rule: against float64, err at most twice as much as plain PyTorch does in the same dtype."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+Function = Callable[..., Tensor | tuple[Tensor, ...]]
+
+
+@dataclass(frozen=True)
+class Deviation:
+    """How far one result is from the truth, and how far it may be. Both are relative L2 errors."""
+
+    name: str
+    error: float
+    limit: float
+
+    @property
+    def ok(self) -> bool:
+        """Whether the error is finite and within its limit."""
+        return math.isfinite(self.error) and self.error <= self.limit
+
+    def __str__(self) -> str:
+        return f"{self.name} errs by {self.error:.2e} (limit {self.limit:.2e})"
+
+
+def relative_error(result: Tensor, truth: Tensor) -> float:
+    """The relative L2 error, or the absolute one if the truth is all zeros.
+
+    Equal infinities agree, as in the `lse` of an empty row. A NaN or another shape is infinitely wrong.
+    """
+    if result.shape != truth.shape:
+        return math.inf
+    result, truth = result.detach().to(truth.device, torch.float64), truth.detach().double()
+    distance = torch.where(result == truth, 0, result - truth).norm().item()
+    size = torch.where(truth.isfinite(), truth, 0).norm().item()
+    return distance / (size or 1.0) if math.isfinite(distance) else math.inf
+
+
+def against_truth(name: str, result: Tensor, truth: Tensor, limit: float) -> Deviation:
+    """Judge by a fixed limit. With a limit of 0 every value must be equal."""
+    return Deviation(name, relative_error(result, truth), limit)
+
+
+def against_plain(ours: Function, plain: Function, inputs: Mapping[str, Tensor]) -> list[Deviation]:
+    """Judge every output of `ours(**inputs)`, and the gradient of every floating-point input, by the accuracy rule.
+
+    `plain` runs twice: on the inputs in float64 for the truth, and on the inputs as they are for the yardstick.
+    The results are named `out`, `out1`, … and `d<input>`. Only the first output carries a gradient.
+    """
+    wide = {name: x.double() if x.is_floating_point() else x for name, x in inputs.items()}
+    results = _outputs_and_gradients(ours, inputs)
+    truths = _outputs_and_gradients(plain, wide)
+    yardsticks = _outputs_and_gradients(plain, inputs)
+    return [
+        against_truth(name, results[name], truth, _limit(yardsticks[name], truth)) for name, truth in truths.items()
+    ]
+
+
+def assert_accurate(deviations: Iterable[Deviation]) -> None:
+    """Raise `AssertionError` naming every result that is beyond its limit."""
+    if failures := [str(deviation) for deviation in deviations if not deviation.ok]:
+        raise AssertionError("; ".join(failures))
+
+
+def _limit(yardstick: Tensor, truth: Tensor) -> float:
+    # Plain PyTorch can be exact by luck, so a few roundings of the accumulator are always allowed.
+    accumulator = torch.promote_types(yardstick.dtype, torch.float32)
+    error = relative_error(yardstick, truth)
+    if not math.isfinite(error):
+        raise ValueError(f"plain PyTorch gives no finite result in {yardstick.dtype}, so it is no yardstick")
+    return max(2 * error, 32 * torch.finfo(accumulator).eps)
+
+
+def _outputs_and_gradients(function: Function, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    leaves = {name: x.detach().requires_grad_() for name, x in inputs.items() if x.is_floating_point()}
+    with torch.enable_grad():
+        returned = function(**{**inputs, **leaves})
+    out, *others = returned if isinstance(returned, tuple) else (returned,)
+    # Drawn in bf16, whose values the wider types hold too, so that all three runs get the same upstream gradient.
+    upstream = torch.randn(out.shape, generator=torch.Generator().manual_seed(0)).bfloat16().to(out)
+    gradients = torch.autograd.grad(out, list(leaves.values()), upstream, materialize_grads=True)
+    return {
+        "out": out,
+        **{f"out{index}": other for index, other in enumerate(others, start=1)},
+        **{f"d{name}": gradient for name, gradient in zip(leaves, gradients, strict=True)},
+    }
