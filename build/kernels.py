@@ -1,0 +1,16 @@
+"""The build list: which kernel is compiled for which chip."""
+
+# One line per source, relative to kernels_cuda/. The file's stem is the cubin's name in the manifest.
+SOURCES = (
+    "portable/mask_bits.cu",
+    "portable/tile_mean.cu",
+    "portable/tile_scores.cu",
+    "portable/topk.cu",
+    "sm90/sparse_forward.cu",
+)
+
+# A source's folder decides its chips. sm90a code runs on Hopper alone, sm100f code on every 10.x chip.
+ARCHS = {
+    "portable": ("sm80", "sm90a", "sm100f", "sm120"),
+    "sm90": ("sm90a",),
+}

@@ -1,0 +1,135 @@
+"""Compiles the kernels in the build list into src/tileway/cubins/ and writes their manifest.
+
+Needs nvcc, a host C++ compiler and the standard library; no GPU.
+"""
+
+import argparse
+import hashlib
+import json
+import os
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from compiler import BuildError, Compiler, Cubin, write_atomically
+from kernels import ARCHS, SOURCES
+
+ROOT = Path(__file__).resolve().parent.parent
+KERNELS = ROOT / "kernels_cuda"
+CACHE = ROOT / ".cache/nvcc"
+OUTPUT = ROOT / "src/tileway/cubins"
+MANIFEST = OUTPUT / "manifest.json"
+FLAGS = ("-O3", "-std=c++17")  # no fast math: a kernel asks for each approximation by name
+
+
+@dataclass(frozen=True)
+class Target:
+    """One source for one chip."""
+
+    source: Path
+    arch: str
+
+    @property
+    def name(self) -> str:
+        return self.source.stem
+
+    @property
+    def file(self) -> str:
+        return f"{self.name}.{self.arch}.cubin"
+
+
+def listed_targets() -> list[Target]:
+    sources = [Path(line) for line in SOURCES]
+    for source in sources:
+        if source.parts[0] not in ARCHS:
+            raise BuildError(f"build/kernels.py: {source} is in none of the folders {', '.join(ARCHS)}")
+        if sum(other.stem == source.stem for other in sources) > 1:
+            raise BuildError(f"build/kernels.py: more than one source is named {source.stem}")
+    return [Target(KERNELS / source, arch) for source in sources for arch in ARCHS[source.parts[0]]]
+
+
+def choose(targets: Sequence[Target], names: Sequence[str]) -> list[Target]:
+    known = sorted({target.name for target in targets})
+    if unknown := [name for name in names if name not in known]:
+        raise BuildError(f"not in build/kernels.py: {', '.join(unknown)}. The kernels are: {', '.join(known)}")
+    chosen = [target for target in targets if not names or target.name in names]
+    if missing := sorted({str(target.source) for target in chosen if not target.source.is_file()}):
+        raise BuildError(f"in build/kernels.py, but missing: {', '.join(missing)}")
+    return chosen
+
+
+def compile_all(compiler: Compiler, targets: Sequence[Target], verbose: bool) -> dict[Target, Cubin]:
+    """Tries every target, so that one run shows every failure."""
+    cubins, failures = {}, []
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        jobs = {target: pool.submit(compiler.compile, target.source, target.arch) for target in targets}
+        for target, job in jobs.items():
+            try:
+                cubins[target] = cubin = job.result()
+            except BuildError as error:
+                failures.append(f"{target.file}: {error}")
+            else:
+                report(target, cubin, verbose)
+                failures += [f"{target.file}: {defect}" for defect in cubin.defects()]
+    if failures:
+        raise BuildError("\n".join(failures))
+    return cubins
+
+
+def report(target: Target, cubin: Cubin, verbose: bool) -> None:
+    if cubin.cached and not verbose:
+        return
+    lines = [f"{target.file}: {len(cubin.code) / 1024:.0f} KiB{' (cached)' if cubin.cached else ''}"]
+    if verbose:
+        lines += [f"  {count:3} registers  {kernel}" for kernel, count in sorted(cubin.registers().items())]
+    print(*lines, *cubin.remarks(), sep="\n", flush=True)
+
+
+def recorded_checksums(release: str) -> dict[str, str]:
+    """What an earlier run recorded, by file. A manifest names one CUDA release, so another's cubins do not count."""
+    try:
+        manifest = json.loads(MANIFEST.read_bytes())
+        return {entry["file"]: entry["sha256"] for entry in manifest["cubins"] if manifest["cuda"] == release}
+    except (OSError, ValueError, KeyError, TypeError):
+        return {}
+
+
+def publish(targets: Sequence[Target], cubins: dict[Target, Cubin], release: str) -> None:
+    """Writes the new cubins, keeps the earlier ones that are still in the build list, and removes the rest."""
+    checksums = recorded_checksums(release)
+    for target, cubin in cubins.items():
+        write_atomically(OUTPUT / target.file, cubin.code)
+        checksums[target.file] = hashlib.sha256(cubin.code).hexdigest()
+    entries = [
+        {"name": target.name, "arch": target.arch, "file": target.file, "sha256": checksums[target.file]}
+        for target in targets
+        if target.file in checksums
+    ]
+    manifest = {"version": 1, "cuda": release, "cubins": entries}
+    write_atomically(MANIFEST, f"{json.dumps(manifest, indent=2)}\n".encode())
+    for stale in set(OUTPUT.glob("*.cubin")) - {OUTPUT / entry["file"] for entry in entries}:
+        stale.unlink(missing_ok=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help="stems of the sources to build (default: all)")
+    parser.add_argument("-v", "--verbose", action="store_true", help="print the registers that each kernel uses")
+    parser.add_argument("--lineinfo", action="store_true", help="keep source lines, for profilers and the sanitizer")
+    options = parser.parse_args()
+    try:
+        targets = listed_targets()
+        chosen = choose(targets, options.names)
+        compiler = Compiler(KERNELS / "include", CACHE, (*FLAGS, "-lineinfo") if options.lineinfo else FLAGS)
+        cubins = compile_all(compiler, chosen, options.verbose)
+        publish(targets, cubins, compiler.release)
+    except (BuildError, OSError) as error:
+        sys.exit(f"error: {error}")
+    compiled = sum(not cubin.cached for cubin in cubins.values())
+    print(f"{compiled} compiled, {len(cubins) - compiled} cached; CUDA {compiler.release} at {compiler.nvcc}")
+
+
+if __name__ == "__main__":
+    main()
