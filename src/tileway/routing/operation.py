@@ -22,7 +22,8 @@ class Route(Generic[Call]):
     """One way to run an operation.
 
     `refuses` and `notes` speak of the call alone. The selector adds what the machine lacks, which it derives
-    from `cubins` and `triton`.
+    from `cubins` and `triton`. `declines` gives the reasons to pass over a call that the route could run: they
+    do not count when it is forced. All three may read the switches in `variables.VARIABLES`.
     """
 
     name: str
@@ -30,6 +31,7 @@ class Route(Generic[Call]):
     notes: Callable[[Call], Sequence[str]] = _nothing
     cubins: tuple[str, ...] = ()
     triton: bool = False
+    declines: Callable[[Call], Sequence[str]] = _nothing
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,78 @@
+"""Every environment variable that tileway reads. No other module looks at the environment."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+
+from tileway.routing.decision import RouteError
+
+ROUTE = "TILEWAY_ROUTE"
+ROUTE_PREFIX = "TILEWAY_ROUTE_"
+
+# docs/routes.md shows this table. A change to a variable in it makes the selector decide afresh.
+VARIABLES = {
+    "TILEWAY_ROUTE_<OP>": "forces the route of one operation and its stages",
+    "TILEWAY_ROUTE": "forces a route for every operation that has it",
+    "TILEWAY_STRICT": "switch: raise `RouteError` where a `RouteWarning` would be given",
+    "TILEWAY_CHECK": "switch: check indices that live on the GPU, at the cost of a sync",
+    "XDG_CONFIG_HOME": "the folder that holds `tileway/routes.toml`",
+    "HOME": "`$HOME/.config` stands in when `XDG_CONFIG_HOME` is not set",
+    "TRITON_INTERPRET": "Triton's own switch: with it, a forced Triton route takes CPU tensors",
+    "CC": "the C compiler that Triton uses",
+    "PATH": "searched for `gcc`, then `clang`, when `CC` is not set",
+}
+
+_ON = ("1", "true", "on", "yes")
+_OFF = ("0", "false", "off", "no")
+
+Snapshot = frozenset[tuple[str, str]]
+
+_latest: tuple[Mapping[object, object] | None, Snapshot] = (None, frozenset())
+
+
+def get(name: str) -> str | None:
+    """The value of a variable in `VARIABLES`, or None if it is not set."""
+    if name not in VARIABLES:
+        raise KeyError(f"{name} is not listed in tileway.routing.variables.VARIABLES")
+    return os.environ.get(name)
+
+
+def switch(name: str, default: bool = False) -> bool:
+    """An on/off variable. Unset or empty gives the default; a value that is neither raises `RouteError`."""
+    value = (get(name) or "").strip().lower()
+    if not value:
+        return default
+    if value not in _ON + _OFF:
+        raise RouteError(f"{name} is {get(name)!r}, expected 1/0, true/false, on/off or yes/no")
+    return value in _ON
+
+
+def check() -> bool:
+    """Whether indices that live on the GPU are checked before a launch."""
+    return switch("TILEWAY_CHECK")
+
+
+def strict() -> bool:
+    """Whether a slow fallback is an error."""
+    return switch("TILEWAY_STRICT")
+
+
+def triton_interprets() -> bool:
+    """Whether Triton runs its interpreter. The variable is Triton's, so no value of it is an error here."""
+    return (get("TRITON_INTERPRET") or "").lower() in (*_ON, "y")
+
+
+def snapshot() -> Snapshot:
+    """The variables that are set and can change a decision, cheap enough to take on every call."""
+    global _latest
+    # os.environ encodes each key and raises for each missing one: about 1 µs a variable. Comparing the dict
+    # behind it with a copy costs 10 ns a variable, and also notices a misspelt TILEWAY_ROUTE_<OP>.
+    raw = getattr(os.environ, "_data", os.environ)
+    seen, relevant = _latest
+    if raw != seen:
+        seen = dict(raw)
+        pairs = ((os.fsdecode(name), os.fsdecode(value)) for name, value in seen.items())
+        relevant = frozenset(pair for pair in pairs if pair[0] in VARIABLES or pair[0].startswith(ROUTE_PREFIX))
+        _latest = seen, relevant
+    return relevant

@@ -1,0 +1,100 @@
+"""The cubins that ship in the wheel: which exist, which chip each serves, and whether they are intact."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.version import Version
+
+DIRECTORY = Path(__file__).parent.parent / "cubins"
+
+_FORMAT = 1
+_FIX = "Reinstall with `pip install --force-reinstall --no-deps tileway`, or build the kernels in a source checkout"
+_ARCH_OF_MAJOR = {8: "sm80", 10: "sm100f", 12: "sm120"}
+
+
+class CubinError(RuntimeError):
+    """A cubin that should be usable is missing, damaged, or refused by the driver."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One kernel, compiled for one family of chips."""
+
+    name: str
+    arch: str
+    file: str
+    sha256: str
+
+    @property
+    def path(self) -> Path:
+        return DIRECTORY / self.file
+
+    def read(self) -> bytes:
+        """The cubin's bytes, with their checksum verified."""
+        image = _read(self.path)
+        if hashlib.sha256(image).hexdigest() != self.sha256:
+            raise CubinError(f"{self.path} is damaged: its checksum differs from the manifest's. {_FIX}")
+        return image
+
+
+def entries() -> tuple[Entry, ...]:
+    """Every cubin that the build recorded. Raises `CubinError` if the manifest is missing or damaged."""
+    return _load()[1]
+
+
+def find(name: str, capability: tuple[int, int]) -> Entry | None:
+    """The build of a kernel that runs on a chip, or None if there is none."""
+    # Code for an "a" target runs on that one chip; the others also run on the later chips of their family.
+    arch = "sm90a" if capability == (9, 0) else _ARCH_OF_MAJOR.get(capability[0])
+    return next((entry for entry in entries() if (entry.name, entry.arch) == (name, arch)), None)
+
+
+def unlisted(name: str) -> CubinError:
+    """The error for a kernel that the manifest has for no chip at all, as after a stale or partial build."""
+    return CubinError(f"{DIRECTORY / 'manifest.json'} lists no cubin named {name}. {_FIX}")
+
+
+def cuda_version() -> Version:
+    """The CUDA version that the cubins were built with."""
+    return _load()[0]
+
+
+def check_driver(supported: tuple[int, int] | None) -> None:
+    """Raises `CubinError` unless a driver that supports this CUDA version (None: no driver) can load the cubins."""
+    # A cubin holds no PTX, so any driver of its major version loads it.
+    needed = cuda_version().major
+    if supported is None:
+        raise CubinError(f"no NVIDIA driver was found. Install one that supports CUDA {needed}")
+    if supported[0] < needed:
+        release = " (580 or newer)" if needed == 13 else ""
+        raise CubinError(
+            f"the driver is too old: it supports CUDA {supported[0]}.{supported[1]} and the cubins need "
+            f"CUDA {needed}. Update the NVIDIA driver{release}"
+        )
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except FileNotFoundError:
+        raise CubinError(f"{path} is missing. {_FIX}") from None
+    except OSError as error:
+        raise CubinError(f"{path} cannot be read: {error.strerror}. {_FIX}") from error
+
+
+def _load() -> tuple[Version, tuple[Entry, ...]]:
+    path = DIRECTORY / "manifest.json"
+    try:
+        manifest = json.loads(_read(path))
+        if manifest["version"] != _FORMAT:
+            raise CubinError(f"{path} has version {manifest['version']!r}, expected {_FORMAT}. {_FIX}")
+        rows = [(cubin["name"], cubin["arch"], cubin["file"], cubin["sha256"]) for cubin in manifest["cubins"]]
+        if not all(isinstance(field, str) for row in rows for field in row):
+            raise TypeError("a cubin's fields must be strings")
+        return Version(manifest["cuda"]), tuple(Entry(*row) for row in rows)
+    except (ValueError, KeyError, TypeError) as error:
+        raise CubinError(f"{path} is damaged ({type(error).__name__}: {error}). {_FIX}") from error
