@@ -1,0 +1,60 @@
+# Every target first sets up .venv. To use an environment that is already there instead: make TARGET PY=python3
+PYTHON ?= python3
+TORCH ?= torch==2.13.0 triton==3.7.1
+PY = .venv/bin/python
+READY = $(if $(filter file,$(origin PY)),.venv/.ready)
+
+# Each worker loads torch, and on a GPU holds a context, so more than a few only cost memory.
+PYTEST_FLAGS ?= -n auto --maxprocesses 4 --dist worksteal
+# PyTorch's own kernels (namespace at::) go unchecked. Failed driver calls are the launcher's to report.
+SANITIZER ?= compute-sanitizer --error-exitcode 1 --report-api-errors no --kernel-name-exclude kns=_ZN2at
+
+BUILD_REQUIRES = import tomli; print(*tomli.load(open("pyproject.toml", "rb"))["build-system"]["requires"], sep="\n")
+
+.PHONY: demo test setup cubins lint dist check-dist pytest sanitize
+.NOTPARALLEL:
+
+demo: cubins
+	$(PY) examples/demo.py
+
+test: lint check-dist pytest
+
+setup: $(READY)
+
+# The pinned nvcc goes into .venv itself, so that an edited kernel is rebuilt without a download.
+.venv/.ready: pyproject.toml
+	test -x $(PY) || $(PYTHON) -m venv .venv
+	$(PY) -m pip install --quiet $(TORCH) editables tomli
+	$(PY) -c '$(BUILD_REQUIRES)' > .venv/build-requirements.txt
+	$(PY) -m pip install --quiet --requirement .venv/build-requirements.txt
+	$(PY) -m pip install --quiet --no-build-isolation --editable '.[dev]'
+	touch $@
+
+cubins: setup
+	$(PY) build/nvcc.py
+
+lint: setup
+	$(PY) -m ruff check
+	$(PY) -m ruff format --check
+	$(PY) -m mypy
+	$(if $(shell command -v actionlint),actionlint,@echo "actionlint is not on PATH: the checks workflow runs it")
+
+dist: setup
+	rm -rf dist
+	$(PY) -m build --no-isolation --sdist --wheel
+
+check-dist: dist
+	$(PY) -m twine check --strict dist/*
+	if $(PY) -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then \
+		$(PY) -m cibuildwheel --platform linux --print-build-identifiers; \
+	else echo "cibuildwheel needs Python 3.11: its configuration is not checked"; fi
+
+pytest: cubins
+	$(PY) -m pytest $(PYTEST_FLAGS)
+
+# Without the caching allocator each tensor is an allocation of its own, so memcheck sees an access past its end.
+sanitize: setup
+	$(PY) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make sanitize needs a GPU")'
+	$(PY) build/nvcc.py --lineinfo
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(SANITIZER) --tool memcheck $(PY) -m pytest -m sanitize
+	$(SANITIZER) --tool racecheck $(PY) -m pytest -m sanitize
