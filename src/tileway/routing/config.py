@@ -26,7 +26,8 @@ Entries = tuple[tuple[str, str], ...]
 def path() -> Path:
     """Where the file is, whether or not it exists."""
     folder = variables.get("XDG_CONFIG_HOME") or "~/.config"
-    return Path(os.path.expanduser(folder), "tileway", "routes.toml")
+    # Path.expanduser raises for a user with no home, as in some containers, where there is simply no file.
+    return Path(os.path.expanduser(folder), "tileway", "routes.toml")  # noqa: PTH111
 
 
 def read() -> dict[str, str]:
@@ -53,7 +54,7 @@ def set_route(op: str, route: str) -> None:
 
 def unset_route(op: str) -> bool:
     """Removes an override, and says whether there was one. Any name will do, so that a misspelt one can go."""
-    if not os.path.exists(path()):
+    if not os.access(path(), os.F_OK):
         return False
     with _editing(path()) as document:
         routes = document.get(_key(document, "routes"), {})
@@ -71,7 +72,7 @@ def snapshot(environment: variables.Snapshot) -> Entries:
     if not os.access(file, os.F_OK):
         return ()
     try:
-        status = os.stat(file)
+        status = os.stat(file)  # noqa: PTH116 (a Path would be encoded again on every call)
     except OSError:
         return ()
     if abs(time.time_ns() - status.st_ctime_ns) < _SETTLE_NS:
@@ -90,7 +91,7 @@ def _settled_entries(file: bytes, *stamp: int) -> Entries:
 
 
 def _entries(file: Path) -> Entries:
-    if not os.path.exists(file):
+    if not os.access(file, os.F_OK):
         return ()
     document = _parse(file, _text(file))
     routes = document.get(_key(document, "routes"), {})
@@ -116,34 +117,36 @@ def _parse(file: Path, text: str) -> MutableMapping[str, Any]:
     import tomlkit
     from tomlkit.exceptions import TOMLKitError
 
-    def damaged(problem: str) -> RouteError:
-        return RouteError(f"{file} is damaged: {problem}. Correct or delete the file")
-
     try:
         document = tomlkit.parse(text.replace("\r\n", "\n").replace("\r", "\n"))
         content = document.unwrap()
     except TOMLKitError as error:
-        raise damaged(str(error)) from error
+        raise RouteError(f"{file} is damaged: {error}. Correct or delete the file") from error
     version = content.get(_key(content, "version"), VERSION)
     if type(version) is int and version > VERSION:
         raise RouteError(f"{file} has version {version}, and this tileway reads version {VERSION}. Upgrade tileway")
+    if problems := "; ".join(_problems(version, content)):
+        raise RouteError(f"{file} is damaged: {problems}. Correct or delete the file")
+    return document
+
+
+def _problems(version: object, content: dict[str, Any]) -> Iterator[str]:
     if type(version) is not int or version != VERSION:
-        raise damaged(f"version is {version!r}, expected the number {VERSION}")
+        yield f"version is {version!r}, expected the number {VERSION}"
     routes = content.get(_key(content, "routes"), {})
     if not isinstance(routes, dict):
-        raise damaged('routes must be a table: [routes], then lines of operation = "route"')
+        yield 'routes must be a table: [routes], then lines of operation = "route"'
+        return
     for table in (content, routes):
-        if repeated := [key for key in table if _key(table, key.strip().lower()) != key]:
-            raise damaged(f"{repeated[0]} is given twice")
+        yield from (f"{key} is given twice" for key in table if _key(table, key.strip().lower()) != key)
     for op, route in routes.items():
         if not isinstance(route, str):
-            raise damaged(f"{op} is {route!r}, expected the name of a route in quotes")
+            yield f"{op} is {route!r}, expected the name of a route in quotes"
     # Other keys are the user's own, but an override among them would be ignored in silence.
     for key, value in content.items():
         for name in (key, *(value if isinstance(value, dict) and value is not routes else ())):
             if name.strip().lower() in registry.OPERATIONS:
-                raise damaged(f"{name} must be in the [routes] table")
-    return document
+                yield f"{name} must be in the [routes] table"
 
 
 def _key(table: Mapping[str, object], name: str) -> str:

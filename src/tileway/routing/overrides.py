@@ -58,7 +58,7 @@ def use_route(route: str | None = None, /, **routes: str | None) -> Iterator[Non
 
 
 def _set_frame(token: object, frame: str) -> None:
-    global _forced
+    global _forced  # noqa: PLW0603
     with _lock:
         if frame:
             _frames[token] = frame

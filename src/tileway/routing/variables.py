@@ -65,7 +65,7 @@ def triton_interprets() -> bool:
 
 def snapshot() -> Snapshot:
     """The variables that are set and can change a decision, cheap enough to take on every call."""
-    global _latest
+    global _latest  # noqa: PLW0603
     # os.environ encodes each key and raises for each missing one: about 1 µs a variable. Comparing the dict
     # behind it with a copy costs 10 ns a variable, and also notices a misspelt TILEWAY_ROUTE_<OP>.
     raw = getattr(os.environ, "_data", os.environ)

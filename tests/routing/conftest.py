@@ -1,0 +1,91 @@
+"""Toy operations on a made-up machine. `attend` is made of `pool`, which runs by itself, and the fused `inner`."""
+
+import hashlib
+import json
+import sys
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import tileway.runtime
+from tileway.routing import Operation, Route, Stage, machine, operations, register, registry, selector
+from tileway.runtime import manifest
+
+BUILT = [("attend", "sm90a"), ("pool", "sm80"), ("pool", "sm90a"), ("pool", "sm100f"), ("pool", "sm120")]
+
+
+@dataclass(frozen=True)
+class Facts:
+    dim: int = 64
+    length: int = 128
+    pooled: bool = True
+
+
+def describe(x, *, pooled=True):
+    return Facts(x.shape[1], x.shape[0], pooled), x.device
+
+
+def head_size(call):
+    return [] if call.dim == 64 else [f"needs head size 64, got {call.dim}"]
+
+
+def too_short(call):
+    return [] if call.length >= 1024 else [f"pays off from 1024 tokens, got {call.length}"]
+
+
+@pytest.fixture(autouse=True)
+def toys():
+    real = operations()
+    registry.OPERATIONS.clear()
+    reference, triton = Route("reference"), Route("triton", head_size, triton=True)
+    pool_routes = (Route("cubin", cubins=("pool",)), Route("triton", triton=True), reference)
+    pool = register(Operation("pool", pool_routes, describe, "toys"))
+    inner = register(Operation("inner", (triton, reference), describe, "toys"))
+    cubin = Route("cubin", head_size, lambda call: ["x is copied"], cubins=("attend",))
+    long = Route("triton_long", head_size, triton=True, declines=too_short)
+    stages = (Stage(pool, lambda call: call if call.pooled else None), Stage(inner, lambda call: call, fused=True))
+    register(Operation("attend", (cubin, long, triton, reference), describe, "toys", stages))
+    selector.reset()
+
+    def attend(x, *, pooled=True):
+        raise AssertionError("explain must not call the function")
+
+    yield SimpleNamespace(Facts=Facts, attend_function=attend, **operations())
+    registry.OPERATIONS.clear()
+    registry.OPERATIONS.update(real)
+    selector.reset()
+
+
+@pytest.fixture(autouse=True)
+def box(monkeypatch, tmp_path):
+    """A healthy Hopper machine that a test may then break."""
+    box = SimpleNamespace(capability=(9, 0), cuda=(13, 0), triton=True, loaded=[], cubins=tmp_path / "cubins")
+    box.cubins.mkdir()
+    cubins = []
+    for name, arch in BUILT:
+        file = f"{name}.{arch}.cubin"
+        (box.cubins / file).write_text(file)
+        cubins.append({"name": name, "arch": arch, "file": file, "sha256": hashlib.sha256(file.encode()).hexdigest()})
+    (box.cubins / "manifest.json").write_text(json.dumps({"version": 1, "cuda": "13.0", "cubins": cubins}))
+    box.kernel = SimpleNamespace(load=lambda name, capability: box.loaded.append((name, capability)))
+
+    monkeypatch.setattr(manifest, "DIRECTORY", box.cubins)
+    monkeypatch.setattr(tileway.runtime, "kernel", box.kernel, raising=False)
+    monkeypatch.setattr(tileway.runtime, "driver", SimpleNamespace(cuda_version=lambda: box.cuda), raising=False)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: box.capability)
+    monkeypatch.setattr(machine, "find_spec", lambda name: SimpleNamespace(origin="x") if box.triton else None)
+    monkeypatch.setenv("CC", sys.executable)
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    return box
+
+
+@pytest.fixture
+def run(toys):
+    """Selects as an operation's torch op does."""
+
+    def run(op="attend", device="cuda:0", **facts):
+        return selector.select(operations()[op], Facts(**facts), torch.device(device), tileway.routing.forced())
+
+    return run

@@ -1,0 +1,74 @@
+import hashlib
+import json
+
+import pytest
+
+from tileway.runtime import manifest
+from tileway.runtime.manifest import CubinError
+
+IMAGE = b"\x7fELF"
+CUBINS = [
+    {"name": "toy", "arch": arch, "file": f"toy.{arch}.cubin", "sha256": hashlib.sha256(IMAGE).hexdigest()}
+    for arch in ("sm80", "sm90a", "sm100f", "sm120")
+]
+GOOD = {"version": 1, "cuda": "13.0", "cubins": CUBINS}
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(manifest, "DIRECTORY", tmp_path)
+    (tmp_path / "manifest.json").write_text(json.dumps(GOOD))
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("capabilities", "arch"),
+    [
+        ([(8, 0), (8, 6), (8, 9)], "sm80"),
+        ([(9, 0)], "sm90a"),
+        ([(10, 0), (10, 3)], "sm100f"),
+        ([(12, 0), (12, 1)], "sm120"),
+    ],
+)
+def test_which_cubin_serves_which_chip(capabilities, arch):
+    assert {manifest.find("toy", capability).arch for capability in capabilities} == {arch}
+
+
+def test_other_chips_and_names_have_none():
+    assert [manifest.find("toy", capability) for capability in [(7, 5), (9, 1), (11, 0), (13, 0)]] == [None] * 4
+    assert manifest.find("other", (9, 0)) is None
+
+
+def test_a_cubin_is_checked_whenever_it_is_read():
+    entry = manifest.entries()[0]
+    with pytest.raises(CubinError, match=r"toy\.sm80\.cubin is missing.*Reinstall"):
+        entry.read()
+    entry.path.write_bytes(IMAGE)
+    assert entry.read() == IMAGE
+    entry.path.write_bytes(IMAGE.lower())
+    with pytest.raises(CubinError, match=r"toy\.sm80\.cubin is damaged.*Reinstall"):
+        entry.read()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"version": 2}, {"cuda": "new"}, {"cuda": 13}, {"cubins": [{}]}, {"cubins": [{**CUBINS[0], "file": None}]}],
+)
+def test_a_manifest_with_wrong_fields_is_named(folder, change):
+    (folder / "manifest.json").write_text(json.dumps(GOOD | change))
+    with pytest.raises(CubinError, match=r"manifest\.json.*Reinstall"):
+        manifest.entries()
+
+
+@pytest.mark.parametrize("data", [b"", b"[]", b"{}", b"null", b"\xff\xff\xff"])
+def test_a_file_that_is_no_manifest_is_named(folder, data):
+    (folder / "manifest.json").write_bytes(data)
+    with pytest.raises(CubinError, match=r"manifest\.json is damaged"):
+        manifest.entries()
+
+
+def test_the_driver_must_have_the_major_version(folder):
+    (folder / "manifest.json").write_text(json.dumps(GOOD | {"cuda": "13.1"}))
+    manifest.check_driver((13, 0))
+    with pytest.raises(CubinError, match=r"supports CUDA 12\.9.*580"):
+        manifest.check_driver((12, 9))
