@@ -115,7 +115,7 @@ def _package(fn: object) -> str:
 
 def _warn_once(alerts: list[_Alert]) -> None:
     with _reporting:
-        causes, messages = set(), []
+        causes, messages = set[str](), []
         for alert in alerts:
             if alert.causes - _reported - causes:
                 causes |= alert.causes

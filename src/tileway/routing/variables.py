@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from typing import Any
 
 from tileway.routing.decision import RouteError
 
@@ -28,7 +29,7 @@ _OFF = ("0", "false", "off", "no")
 
 Snapshot = frozenset[tuple[str, str]]
 
-_latest: tuple[Mapping[object, object] | None, Snapshot] = (None, frozenset())
+_latest: tuple[Mapping[Any, Any], Snapshot] = ({}, frozenset())
 
 
 def get(name: str) -> str | None:
