@@ -9,7 +9,7 @@ PYTEST_FLAGS ?= -n auto --maxprocesses 4 --dist worksteal
 # PyTorch's own kernels (namespace at::) go unchecked. Failed driver calls are the launcher's to report.
 SANITIZER ?= compute-sanitizer --error-exitcode 1 --report-api-errors no --kernel-name-exclude kns=_ZN2at
 
-BUILD_REQUIRES = import tomli; print(*tomli.load(open("pyproject.toml", "rb"))["build-system"]["requires"], sep="\n")
+BUILD_REQUIRES = import tomlkit; print(*tomlkit.load(open("pyproject.toml"))["build-system"]["requires"], sep="\n")
 
 .PHONY: demo test setup cubins lint dist check-dist pytest sanitize
 .NOTPARALLEL:
@@ -24,7 +24,7 @@ setup: $(READY)
 # The pinned nvcc goes into .venv itself, so that an edited kernel is rebuilt without a download.
 .venv/.ready: pyproject.toml
 	test -x $(PY) || $(PYTHON) -m venv .venv
-	$(PY) -m pip install --quiet $(TORCH) editables tomli
+	$(PY) -m pip install --quiet $(TORCH) editables tomlkit
 	$(PY) -c '$(BUILD_REQUIRES)' > .venv/build-requirements.txt
 	$(PY) -m pip install --quiet --requirement .venv/build-requirements.txt
 	$(PY) -m pip install --quiet --no-build-isolation --editable '.[dev]'
