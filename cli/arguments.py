@@ -1,0 +1,48 @@
+"""Arguments that several commands take."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Annotated, Any
+
+import typer
+
+from tileway.routing import Operation, RouteError, registry
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
+Op = Annotated[str | None, typer.Argument(metavar="[OP]", help="One operation; by default all.", show_default=False)]
+
+
+class UsageError(Exception):
+    """The command line is wrong."""
+
+
+@contextmanager
+def from_the_command_line() -> Iterator[None]:
+    """Makes a name that routing rejects an error of usage."""
+    try:
+        yield
+    except RouteError as error:
+        raise UsageError(str(error)) from error
+
+
+def operations(name: str | None = None) -> list[Operation[Any]]:
+    """The operation of this name, or all of them. This imports torch."""
+    import_module("tileway.ops")
+    if name is None:
+        return list(registry.operations().values())
+    name = name.strip().lower()
+    with from_the_command_line():
+        registry.validate(name, "", "OP")
+    return [registry.operations()[name]]
+
+
+def checked_override(op: str, route: str) -> tuple[str, str]:
+    """An operation and one of its routes, or "auto", as routing spells them."""
+    (operation,) = operations(op)
+    route = registry.normalize(route)
+    with from_the_command_line():
+        registry.validate(operation.name, route, "ROUTE")
+    return operation.name, route or "auto"

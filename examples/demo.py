@@ -1,0 +1,43 @@
+"""Runs video sparse attention on a synthetic clip: Wan 1.3B at 480p on a GPU, something small on a CPU."""
+
+import math
+import sys
+
+import torch
+
+import tileway
+from tileway.measure.site import default_device, device_name
+from tileway.measure.timing import time_call
+from tileway.ops.vsa.clips import typical_clip
+from tileway.ops.vsa.peers import dense_attention
+
+
+def main() -> int:
+    torch.manual_seed(0)
+    device = default_device()
+    clip = typical_clip(device)
+    q, k, v, gate = clip.inputs(device, smooth=True).values()  # each [batch, tokens, heads, dim], in raster order
+
+    def sparse() -> torch.Tensor:
+        return tileway.vsa(q, k, v, grid=clip.grid, sparsity=clip.sparsity, gate=gate)
+
+    decision = tileway.explain(tileway.vsa, q, k, v, grid=clip.grid, sparsity=clip.sparsity, gate=gate)
+    print(f"clip    {clip.name}: grid {clip.grid}, {math.prod(clip.grid)} tokens, {clip.heads} heads, {clip.dtype}")
+    print(f"        each of {clip.tiles} tiles attends to {clip.topk} (sparsity {clip.sparsity})")
+    print(f"route   {decision.route} on {device_name(device)}")
+    for route, reasons in decision.refused.items():
+        print(f"        not {route}: {'; '.join(reasons)}")
+
+    deviation = clip.checker(q, k, v, gate)(sparse())
+    print(f"error   {deviation.error:.1e} against float64 (relative L2, sampled tiles)")
+
+    ours, dense = time_call(sparse, device).ms, dense_attention(device)
+    with dense.setting():
+        dense.call(q, k, v)  # The first call pays for setting up.
+        theirs = time_call(lambda: dense.call(q, k, v), device).ms
+    print(f"time    {ours:.2f} ms; {dense.name} attention takes {theirs:.2f} ms, {theirs / ours:.2f}x as long")
+    return 0 if deviation.ok else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,65 @@
+"""The time and peak memory of a call."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+BUDGET_SECONDS = 0.25
+MIN_RUNS = 3
+MAX_RUNS = 200
+FLUSH_BYTES = 256 * 2**20  # Twice the largest L2, a B200's 126 MB.
+
+
+@dataclass(frozen=True)
+class Timing:
+    """The median time of a call, and the most GPU memory it held at once, results included (None on a CPU)."""
+
+    ms: float
+    runs: int
+    peak_bytes: int | None
+
+
+def time_call(call: Callable[[], object], device: torch.device, budget: float = BUDGET_SECONDS) -> Timing:
+    """Run a call that is already warm for about `budget` seconds. A CUDA `device` must be the current one."""
+    if device.type != "cuda":
+        times = _repeat(lambda runs: _cpu_times(call, runs), budget)
+        return Timing(statistics.median(times), len(times), None)
+    flush = torch.empty(FLUSH_BYTES // 4, dtype=torch.int32, device=device)
+    torch.cuda.synchronize()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    times = _repeat(lambda runs: _gpu_times(call, runs, flush), budget)
+    return Timing(statistics.median(times), len(times), torch.cuda.max_memory_allocated() - before)
+
+
+def _repeat(times_of: Callable[[int], list[float]], budget: float) -> list[float]:
+    start = time.perf_counter()
+    first = times_of(1)
+    runs = int(budget / (time.perf_counter() - start))
+    return first + times_of(min(max(runs, MIN_RUNS), MAX_RUNS) - 1)
+
+
+def _cpu_times(call: Callable[[], object], runs: int) -> list[float]:
+    times = []
+    for _ in range(runs):
+        start = time.perf_counter()
+        call()
+        times.append((time.perf_counter() - start) * 1e3)
+    return times
+
+
+def _gpu_times(call: Callable[[], object], runs: int, flush: torch.Tensor) -> list[float]:
+    # One sync at the end lets the host run ahead of the GPU, as it does in a model.
+    events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(runs)]
+    for start, end in events:
+        flush.zero_()
+        start.record()
+        call()
+        end.record()
+    torch.cuda.synchronize()
+    return [start.elapsed_time(end) for start, end in events]
