@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from tileway.ops import TileLayout, block_mean, block_sparse_attention, combine, topk_mask, vsa
+    from tileway.ops.vsa import TileLayout, block_mean, block_sparse_attention, combine, topk_mask, vsa
     from tileway.routing import Decision, RouteError, RouteWarning, explain, use_route
 
 __version__ = "0.1.0"
@@ -31,7 +31,7 @@ def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module 'tileway' has no attribute {name!r}")
     # Importing the operations registers them, and the selector must know them all to judge an override.
-    for package in map(import_module, ("tileway.ops", "tileway.routing")):
+    for package in map(import_module, ("tileway.ops.vsa", "tileway.routing")):
         globals().update({public: getattr(package, public) for public in package.__all__ if public in __all__})
     return globals()[name]
 

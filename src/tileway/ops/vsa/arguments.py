@@ -1,0 +1,127 @@
+"""Checks each public function's arguments, and returns them as its torch operator takes them."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tileway.ops import checks
+from tileway.ops.vsa.layout import VOLUMES, checked_tiling
+
+SCORES = (*checks.FLOATS, *checks.INDICES)
+
+
+class Vsa(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    gate: Tensor | None
+    mask: Tensor | None
+    gate_number: float  # stands for `gate` when that is None
+    grid: tuple[int, ...]
+    tile: tuple[int, ...]
+    prefix: tuple[int, ...]
+    sparsity: float | None
+    topk: int | None
+    scale: float
+
+
+class BlockSparse(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    mask: Tensor
+    kv_sizes: Tensor | None
+    block: int
+    scale: float
+
+
+def vsa(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    grid: Any,
+    sparsity: Any = None,
+    topk: Any = None,
+    mask: Any = None,
+    gate: Any = 0.0,
+    tile: Any = (4, 4, 4),
+    prefix: Any = (),
+    scale: Any = None,
+) -> Vsa:
+    q, k, v = checks.qkv(q, k, v)
+    checks.shape("k", k, q.shape, "q's shape")
+    tiling = checked_tiling(grid, tile, prefix)
+    if q.shape[1] != tiling.num_tokens:
+        raise ValueError(
+            f"q must hold {tiling.num_tokens} tokens for grid {tiling.grid} and prefix {tiling.prefix}, "
+            f"got shape {tuple(q.shape)} as [batch, seq, heads, dim]"
+        )
+    given = [name for name, value in (("sparsity", sparsity), ("topk", topk), ("mask", mask)) if value is not None]
+    if len(given) != 1:
+        raise ValueError(f"give exactly one of sparsity, topk and mask, got {' and '.join(given) or 'none'}")
+    if sparsity is not None:
+        sparsity = checks.number("sparsity", sparsity)
+        if not 0 <= sparsity <= 1:
+            raise ValueError(f"sparsity must lie in [0, 1], got {sparsity}")
+    elif topk is not None:
+        topk = min(checks.integer("topk", topk, least=1), tiling.num_video_tiles)
+    else:
+        _check_mask(mask, q, tiling.num_tiles, tiling.num_tiles)
+    if isinstance(gate, Tensor):
+        gate, number = checks.tensor("gate", checks.autocast(gate), (q.dtype,), q.device), 0.0
+        checks.shape("gate", gate, q.shape, "q's shape; or pass a number")
+    else:
+        gate, number = None, checks.number("gate", gate)
+    scale = checks.scale(scale, q)
+    return Vsa(q, k, v, gate, mask, number, tiling.grid, tiling.box, tiling.prefix, sparsity, topk, scale)
+
+
+def block_sparse_attention(
+    q: Any, k: Any, v: Any, mask: Any, *, block: Any = 64, kv_sizes: Any = None, scale: Any = None
+) -> BlockSparse:
+    q, k, v = checks.qkv(q, k, v)
+    block = checks.integer("block", block, least=1)
+    if block not in VOLUMES:
+        raise ValueError(f"block must be 64, 128 or 256, got {block}")
+    key_blocks = _blocks("k", k, block)
+    _check_mask(mask, q, _blocks("q", q, block), key_blocks)
+    _check_sizes("kv_sizes", kv_sizes, k, key_blocks)
+    return BlockSparse(q, k, v, mask, kv_sizes, block, checks.scale(scale, q))
+
+
+def block_mean(x: Any, *, block: Any = 64, sizes: Any = None) -> tuple[Tensor, Tensor | None, int]:
+    x, block = checks.activation("x", x), checks.integer("block", block, least=1)
+    _check_sizes("sizes", sizes, x, _blocks("x", x, block))
+    return x, sizes, block
+
+
+def topk_mask(scores: Any, k: Any) -> tuple[Tensor, int]:
+    scores = checks.tensor("scores", scores, SCORES)
+    if scores.dim() == 0:
+        raise ValueError("scores must have at least one axis, got a tensor with none")
+    return scores.detach(), min(checks.integer("k", k, least=0), scores.shape[-1])
+
+
+def _blocks(name: str, x: Tensor, block: int) -> int:
+    if x.shape[1] % block:
+        raise ValueError(f"{name}'s length must be a multiple of block={block}, got shape {tuple(x.shape)}")
+    return x.shape[1] // block
+
+
+def _check_mask(mask: Any, q: Tensor, query_tiles: int, key_tiles: int) -> None:
+    got = tuple(checks.tensor("mask", mask, (torch.bool,), q.device).shape)
+    batch, _, heads, _ = q.shape
+    if got[2:] != (query_tiles, key_tiles) or (got[0] != 1 and got[0] != batch) or (got[1] != 1 and got[1] != heads):  # noqa: PLR1714
+        raise ValueError(
+            f"mask must have shape ({batch} or 1, {heads} or 1, {query_tiles}, {key_tiles}) "
+            f"as [batch, heads, query tiles, key tiles], got {got}"
+        )
+
+
+def _check_sizes(name: str, sizes: Any, x: Tensor, blocks: int) -> None:
+    if sizes is not None:
+        checks.shape(name, checks.tensor(name, sizes, checks.INDICES, x.device), (blocks,), "one size for each block")

@@ -1,0 +1,54 @@
+"""`combine`: the gated sum of the two branches, for callers who run the stages themselves."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from tileway.ops import checks
+
+
+def combine(
+    coarse: Tensor, sparse: Tensor, gate: Tensor | float, *, block: int = 64, reuse_sparse: bool = False
+) -> Tensor:
+    """`sparse + gate · coarse`, with each row of `coarse [B, N, H, D]` broadcast over its block of `sparse`.
+
+    `gate` is a number or a tensor of `sparse`'s shape. With `reuse_sparse`, the result is written into `sparse` and
+    nothing is allocated, provided that autograd does not track `sparse` and all tensors share its dtype.
+    """
+    block = checks.integer("block", block, least=1)
+    batch, tokens, heads, dim = checks.activation("sparse", sparse).shape
+    if tokens % block:
+        raise ValueError(f"block must divide sparse's length of {tokens}, got {block}")
+    blocks = (tokens // block, block)
+    checks.tensor("coarse", coarse, checks.FLOATS, sparse.device)
+    checks.shape("coarse", coarse, (batch, blocks[0], heads, dim), f"one row for each block of {block} in sparse")
+    dtypes = [sparse.dtype, coarse.dtype]
+    if isinstance(gate, Tensor):
+        checks.shape("gate", checks.tensor("gate", gate, checks.FLOATS, sparse.device), sparse.shape, "sparse's shape")
+        dtypes.append(gate.dtype)
+    else:
+        gate = checks.number("gate", gate)
+
+    rows = coarse.unsqueeze(2)
+    if reuse_sparse and len(set(dtypes)) == 1 and _is_writable(sparse):
+        out = sparse
+    elif not sparse.is_contiguous():
+        dtype = torch.promote_types(torch.promote_types(dtypes[0], dtypes[1]), dtypes[-1])
+        out = sparse.to(dtype, memory_format=torch.contiguous_format, copy=True)
+    elif isinstance(gate, Tensor):
+        return sparse.unflatten(1, blocks).addcmul(gate.unflatten(1, blocks), rows).flatten(1, 2)
+    else:
+        return sparse.unflatten(1, blocks).add(rows, alpha=gate).flatten(1, 2)
+
+    if isinstance(gate, Tensor):
+        out.unflatten(1, blocks).addcmul_(gate.unflatten(1, blocks), rows)
+    else:
+        out.unflatten(1, blocks).add_(rows, alpha=gate)
+    return out
+
+
+def _is_writable(x: Tensor) -> bool:
+    is_tracked = torch.is_grad_enabled() and x.requires_grad
+    is_expanded = any(length > 1 and stride == 0 for length, stride in zip(x.shape, x.stride(), strict=True))
+    return not (is_tracked or is_expanded)

@@ -1,0 +1,1 @@
+"""Loads and launches precompiled kernels through the CUDA driver, with no compiled extension."""
