@@ -1,0 +1,33 @@
+"""Mends Triton's interpreter, which multiplies the bits of bf16 values and rounds bf16 and fp8 casts wrongly."""
+
+from functools import cache
+
+import numpy as np
+import torch
+
+
+@cache
+def patch():
+    """Call it once TRITON_INTERPRET is set: it imports Triton."""
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle, _get_np_dtype
+
+    narrow = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
+    cast, dot = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot
+
+    def widened(x):
+        if x.dtype.scalar.name not in narrow:
+            return x
+        return TensorHandle(torch.tensor(x.data.copy()).view(narrow[x.dtype.scalar.name]).float().numpy(), tl.float32)
+
+    def rounded(self, x, dtype, _rounding=None):
+        if dtype.scalar.name not in narrow:
+            return cast(self, widened(x), dtype)
+        target, values = narrow[dtype.scalar.name], torch.tensor(widened(x).data.astype(np.float32))
+        if target.itemsize == 1:  # a GPU saturates fp8
+            values = values.clamp(torch.finfo(target).min, torch.finfo(target).max)
+        bits = values.to(target).view(torch.uint8 if target.itemsize == 1 else torch.int16)
+        return TensorHandle(bits.numpy().view(_get_np_dtype(dtype.scalar)), dtype.scalar)
+
+    InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = rounded
+    InterpreterBuilder.create_dot = lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)
