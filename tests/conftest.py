@@ -14,8 +14,6 @@ def pytest_configure() -> None:
         torch.set_num_threads(1)  # the workers already fill the cores
     if not HAS_GPU and find_spec("triton"):
         os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import, so it is set before tests are collected
-        if not find_spec("support") or not find_spec("support.interpreter"):
-            return
         from support import interpreter
 
         interpreter.patch()
