@@ -1,0 +1,55 @@
+// The 16-bit types, always handled as pairs in one register, and the approximations that kernels ask for.
+#pragma once
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+
+using bf16 = __nv_bfloat16;
+using fp16 = __half;
+
+template <class T>
+constexpr bool kIsBf16 = false;
+template <>
+constexpr bool kIsBf16<bf16> = true;
+
+constexpr float kLog2e = 1.4426950408889634f, kLn2 = 0.6931471805599453f;
+constexpr unsigned kAllLanes = 0xffffffffu;
+
+__device__ inline float infinity() { return __int_as_float(0x7f800000); }
+__device__ inline float not_a_number() { return __int_as_float(0x7fffffff); }
+
+template <class T>
+__device__ inline uint32_t pack(float low, float high) {
+  uint32_t pair;
+  if constexpr (kIsBf16<T>) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+template <class T>
+__device__ inline float2 unpack(uint32_t pair) {
+  if constexpr (kIsBf16<T>) return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
+  else return __half22float2(reinterpret_cast<const __half2&>(pair));
+}
+
+// Eight values, the width of one 16-byte access.
+template <class T>
+__device__ inline void unpack8(const uint4& from, float (&to)[8]) {
+  const uint32_t pairs[4] = {from.x, from.y, from.z, from.w};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float2 pair = unpack<T>(pairs[i]);
+    to[2 * i] = pair.x, to[2 * i + 1] = pair.y;
+  }
+}
+
+template <class T>
+__device__ inline uint4 pack8(const float (&x)[8]) {
+  return {pack<T>(x[0], x[1]), pack<T>(x[2], x[3]), pack<T>(x[4], x[5]), pack<T>(x[6], x[7])};
+}
+
+__device__ inline float exp2_approx(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
