@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -12,7 +14,10 @@ import typer
 from tileway.routing import Operation, RouteError, registry
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
-Op = Annotated[str | None, typer.Argument(metavar="[OP]", help="One operation; by default all.", show_default=False)]
+Op = Annotated[str | None, typer.Argument(metavar="OP", help="One operation; by default all.", show_default=False)]
+Timeout = Annotated[
+    int, typer.Option(min=1, max=86400, help="Seconds allowed for one check or row, compiling included.")
+]
 
 
 class UsageError(Exception):
@@ -37,6 +42,14 @@ def operations(name: str | None = None) -> list[Operation[Any]]:
     with from_the_command_line():
         registry.validate(name, "", "OP")
     return [registry.operations()[name]]
+
+
+def check_writable(option: str, path: Path) -> None:
+    """Raises `UsageError` now for a file that could not be written after a long run."""
+    if not path.parent.is_dir():
+        raise UsageError(f"{option}: the folder {path.parent} does not exist")
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise UsageError(f"{option}: {path} cannot be written")
 
 
 def checked_override(op: str, route: str) -> tuple[str, str]:

@@ -3,113 +3,117 @@
 from __future__ import annotations
 
 import os
-import sys
-from collections.abc import Callable, Sequence
-from contextlib import redirect_stdout
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from tileway.cli import bench_plot, bench_tables
-from tileway.cli.arguments import Json, Op, UsageError, operations
-from tileway.cli.output import note, print_json, progress_bar
-from tileway.routing import active_overrides
+from tileway.cli.arguments import Json, Op, Timeout, UsageError, check_writable, operations
+from tileway.cli.bench_filters import chosen
+from tileway.cli.output import note, print_json, progress, to_json
+from tileway.routing import Operation, active_overrides
 
 if TYPE_CHECKING:
-    from tileway.measure.bench import Bench
-    from tileway.measure.cases import Benchmark, Mode
-    from tileway.measure.rows import Row
+    import torch
+
+    from tileway.measure.cases import Benchmark
+    from tileway.measure.rows import Entry, Measurement, Row
 
 
-class _Job(NamedTuple):
-    bench: Bench
-    benchmark: Benchmark
-    modes: Sequence[Mode]
-
-
-def _filter(help_text: str) -> object:
-    return typer.Option(metavar="WORDS", help=f"{help_text} May be repeated.", show_default=False)
+def _filter(what: str, example: str) -> object:
+    return typer.Option(metavar="WORDS", help=f'Only {what}, as in "{example}". May be repeated.', show_default=False)
 
 
 def bench(
     op: Op = None,
-    only: Annotated[list[str] | None, _filter('Only the cases with all these words, as in "14B forward".')] = None,
-    contender: Annotated[list[str] | None, _filter('Only the contenders with all these words, as in "cubin".')] = None,
+    shape: Annotated[list[str] | None, _filter("these shapes", "1.3B,14B")] = None,
+    values: Annotated[list[str] | None, _filter("these kinds of input", "smooth")] = None,
+    mode: Annotated[list[str] | None, _filter("these modes", "forward,forward+backward")] = None,
+    contender: Annotated[list[str] | None, _filter("these routes and peers", "cubin,dense")] = None,
     budget: Annotated[float, typer.Option(min=0, max=3600, help="Seconds of timing for each row.")] = 0.25,
+    timeout: Timeout = 300,
+    save: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the JSON here, after each row.")] = None,
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Also time a sweep, and draw it here.")] = None,
     as_json: Json = False,
 ) -> None:
     """Time production shapes beside PyTorch's own kernels and any installed peer; small shapes on a CPU."""
+    if not budget < timeout:
+        raise UsageError(f"--budget is {budget:g}, expected less than the --timeout of {timeout}")
+    if save is not None:
+        check_writable("--save", save)
     if plot is not None:
         bench_plot.check(plot)
-    chosen = operations(op)
+    named = operations(op)
     active_overrides()  # An invalid override would fail every row.
     # Some releases of torch refuse cuBLAS in deterministic mode without this. It is their default size on Hopper.
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
-    from tileway.measure.bench import Bench
     from tileway.measure.cases import cases_of
-    from tileway.measure.site import default_device
+    from tileway.measure.site import default_device, device_name, sort_routes
 
     device = default_device()
-    jobs, sweeps, absent = [], {}, []
-    for operation in chosen:
-        cases, runner = cases_of(operation), Bench(operation, device, partial(_matches, contender), budget)
-        absent.append(runner.absent)
-        jobs += [_job(runner, benchmark, partial(_matches, only)) for benchmark in cases.benchmarks(device)]
-        if plot is not None and cases.sweep:
-            sweeps[operation.name] = sweep = cases.sweep(device)
-            jobs += [_Job(runner, point, point.modes) for point in sweep.points.values()]
+    for route, reason in dict.fromkeys(pair for each in named for pair in sort_routes(each, device)[1].items()):
+        note(f"skipped tileway {route}: {reason}")
+    entries = [entry for each in named for entry in _entries(each, cases_of(each).benchmarks(device), device)]
+    shapes = chosen("--shape", shape, (entry.benchmark.shape for entry in entries))
+    kinds = chosen("--values", values, (entry.benchmark.values for entry in entries))
+    modes = chosen("--mode", mode, (entry.mode.value for entry in entries))
+    names = chosen("--contender", contender, (entry.name for entry in entries))
+    entries = [entry for entry in entries if entry.benchmark.shape in shapes and entry.benchmark.values in kinds]
+    sweeps = {each: sweep(device) for each in named if plot is not None and (sweep := cases_of(each).sweep)}
     if plot is not None and not sweeps:
         raise UsageError(f"--plot: {op} has no sweep to draw")
-    if not any(job.modes for job in jobs):
-        labels = (_label(job, mode) for job in jobs for mode in job.benchmark.modes)
-        raise UsageError("\n  ".join(["--only matches no case. The cases are", *labels]))
+    entries += [entry for each, sweep in sweeps.items() for entry in _entries(each, sweep.points.values(), device)]
+    entries = [entry for entry in entries if entry.mode.value in modes and entry.name in names]
+    if not entries:
+        raise UsageError("no row matches all of --shape, --values, --mode and --contender")
 
-    rows = _run([job for job in jobs if job.modes])
-    for name, reason in dict.fromkeys(entry for entries in absent for entry in entries.items()):
-        note(f"skipped {name}: {reason}")
-    if not rows:
-        raise UsageError("--contender matches no contender that runs here. Leave it out to see them all")
+    rows = _run(entries, device_name(device), budget, timeout, save)
     if as_json:
         print_json([asdict(row) for row in rows])
     else:
         bench_tables.print_rows(rows)
-    if plot is not None:
-        bench_plot.draw(plot, sweeps, rows)
+    if plot is not None and rows:
+        bench_plot.draw(plot, {each.name: sweep for each, sweep in sweeps.items()}, rows)
         note(f"wrote {plot}")
-    raise typer.Exit(0 if all(row.ok for row in rows if row.route) else 1)
+    raise typer.Exit(0 if rows and all(row.ok for row in rows if row.route) else 1)
 
 
-def _matches(filters: Sequence[str] | None, label: str) -> bool:
-    """Whether the label has all the words of some filter."""
+def _entries(operation: Operation[Any], benchmarks: Iterable[Benchmark], device: torch.device) -> list[Entry]:
+    """The fast routes, or the others where there are none, and then the peers."""
+    from tileway.measure.rows import Entry
+    from tileway.measure.site import sort_routes
 
-    def words(text: str) -> set[str]:
-        return set(text.lower().replace(",", " ").split())
-
-    return not filters or any(words(text) <= words(label) for text in filters)
-
-
-def _job(runner: Bench, benchmark: Benchmark, wanted: Callable[[str], bool]) -> _Job:
-    job = _Job(runner, benchmark, benchmark.modes)
-    return job._replace(modes=[mode for mode in job.modes if wanted(_label(job, mode))])
-
-
-def _label(job: _Job, mode: Mode) -> str:
-    return f"{job.bench.op}, {job.benchmark.shape}, {job.benchmark.values}, {mode.value}"
+    usable, _ = sort_routes(operation, device)
+    routes = [route.name for route in [route for route in usable if route.cubins or route.triton] or usable]
+    return [
+        Entry(operation.name, benchmark, mode, contender)
+        for benchmark in benchmarks
+        for mode in benchmark.modes
+        for contender in (*routes, *benchmark.peers)
+    ]
 
 
-def _run(jobs: Sequence[_Job]) -> list[Row]:
-    rows = []
-    # What a peer prints must not end up in the JSON.
-    with progress_bar() as progress, redirect_stdout(sys.stderr):
-        task = progress.add_task("", total=sum(len(job.modes) for job in jobs))
-        for job in jobs:
-            progress.update(task, description=f"{job.bench.op}, {job.benchmark.shape}, {job.benchmark.values}")
-            for of_one_mode in job.bench.run(job.benchmark, job.modes):
-                rows += of_one_mode
-                progress.advance(task)
+def _run(entries: Sequence[Entry], device: str, budget: float, timeout: int, save: Path | None) -> list[Row]:
+    from tileway.measure.bench import Absent, run
+    from tileway.measure.rows import distinct, rows_of
+
+    measured: dict[Hashable, Measurement] = {}
+    absent, rows, jobs = {}, [], distinct(entries)
+    with progress(len(jobs)) as advance:
+        for entry, result in run(jobs, budget, timeout):
+            if isinstance(result, Absent):
+                absent[entry.name], outcome = result.reason, "skipped"
+            else:
+                measured[entry.key] = result
+                outcome = f"{result.ms:.3f} ms" if result.ok else f"FAILED: {result.message}"
+            advance(f"{', '.join([*entry.case, entry.timed_mode.value, entry.name])}: {outcome}")
+            rows = rows_of(entries, measured, device)
+            if save is not None:
+                save.write_text(to_json([asdict(row) for row in rows]) + "\n", encoding="utf-8")
+    for name, reason in absent.items():
+        note(f"skipped {name}: {reason}")
     return rows

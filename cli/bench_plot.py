@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tileway.cli.arguments import UsageError
+from tileway.cli.arguments import UsageError, check_writable
 
 if TYPE_CHECKING:
     from tileway.measure.cases import Sweep
@@ -21,14 +20,11 @@ def check(path: Path) -> None:
     """Raises `UsageError` now if `draw` could only fail after all the timing."""
     if path.suffix.lower() not in FORMATS:
         raise UsageError(f"--plot is {str(path)!r}, expected a name that ends in {', '.join(FORMATS)}")
-    if not path.parent.is_dir():
-        raise UsageError(f"--plot: the folder {path.parent} does not exist")
-    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise UsageError(f"--plot: {path} cannot be written")
+    check_writable("--plot", path)
     try:
         import matplotlib.figure  # noqa: F401
     except ImportError as error:
-        raise UsageError(f"--plot needs matplotlib ({error}). Run: pip install 'tileway[plot]'") from error
+        raise UsageError(f"--plot needs matplotlib ({error}). Run: pip install matplotlib") from error
 
 
 def draw(path: Path, sweeps: Mapping[str, Sweep], rows: Sequence[Row]) -> None:
@@ -39,7 +35,7 @@ def draw(path: Path, sweeps: Mapping[str, Sweep], rows: Sequence[Row]) -> None:
     for op, sweep in sweeps.items():
         for x, point in sweep.points.items():
             for row in rows:
-                if row.ok and (row.op, row.shape, row.inputs) == (op, point.shape, point.values):
+                if row.ok and (row.op, row.shape, row.values) == (op, point.shape, point.values):
                     panels[op, row.shape, row.mode][row.contender].append((x, row))
 
     figure = Figure(figsize=(5.5 * max(len(panels), 1), 4.2), layout="constrained")

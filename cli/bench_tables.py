@@ -14,14 +14,14 @@ if TYPE_CHECKING:
 
 def print_rows(rows: Sequence[Row]) -> None:
     """One table for each operation, shape and kind of input; then the targets and the failures."""
-    for (op, shape, inputs), group in groupby(rows, lambda row: (row.op, row.shape, row.inputs)):
-        _print_times(list(group), f"{op}, {shape}, {inputs}, on {rows[0].device}")
+    for (op, shape, values), group in groupby(rows, lambda row: (row.op, row.shape, row.values)):
+        _print_times(list(group), f"{op}, {shape}, {values}, on {rows[0].device}")
     if targets := [_target_cells(row, outcome) for row in rows for outcome in row.targets]:
         columns = ("case", "route", "what", "target", "measured", "result")
         print_table(columns, targets, title="Targets", numbers=("target", "measured"))
     for row in rows:
         if not row.ok:
-            print(f"{row.contender} failed on {row.op}, {row.shape}, {row.inputs}, {row.mode}: {row.message}")
+            print(f"{row.contender} failed on {row.op}, {row.shape}, {row.values}, {row.mode}: {row.message}")
 
 
 def _print_times(rows: Sequence[Row], title: str) -> None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from rich import box
 from rich.console import Console
@@ -17,8 +18,12 @@ Cell = str | Text
 _PIPE_WIDTH = 200  # A log or a bug report reads better unwrapped.
 
 
+def to_json(value: object) -> str:
+    return json.dumps(value, indent=2, allow_nan=False)
+
+
 def print_json(value: object) -> None:
-    print(json.dumps(value, indent=2, allow_nan=False))
+    print(to_json(value))
 
 
 def print_table(
@@ -45,8 +50,19 @@ def note(message: str) -> None:
     print(message, file=sys.stderr)
 
 
-def progress_bar() -> Progress:
-    """A bar that shows only in a terminal, and is gone when the work is done."""
+@contextmanager
+def progress(total: int, *, logged: bool = True) -> Iterator[Callable[[str], None]]:
+    """Gives a function that reports a finished step: on a bar in a terminal, elsewhere on a line if `logged`."""
     console = Console(stderr=True)
     columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
-    return Progress(*columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal)
+    bar = Progress(*columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal)
+    bar.add_task("", total=total)
+    (task,) = bar.tasks
+
+    def advance(step: str) -> None:
+        bar.update(task.id, advance=1, description=step.partition("\n")[0])
+        if logged and not console.is_terminal:
+            note(f"[{task.completed:.0f}/{total}, {task.elapsed:.0f} s] {step}")
+
+    with bar:
+        yield advance

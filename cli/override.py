@@ -29,6 +29,7 @@ def set_route(
 @app.command("unset")
 def unset_route(op: Name, as_json: Json = False) -> None:
     """Let an operation choose its route again."""
+    operations()  # Without their names, an override outside [routes] would pass for a key of the user's own.
     if not config.unset_route(op):
         operations(op)  # A name that is neither in the file nor an operation is a typo.
     list_routes(as_json)
@@ -37,6 +38,7 @@ def unset_route(op: Name, as_json: Json = False) -> None:
 @app.command("list")
 def list_routes(as_json: Json = False) -> None:
     """Show the overrides in the file. `tileway info` adds those of the environment."""
+    operations()
     saved = config.read()
     if as_json:
         print_json(saved)

@@ -36,6 +36,8 @@ def main() -> int:
         dense.call(q, k, v)  # The first call pays for setting up.
         theirs = time_call(lambda: dense.call(q, k, v), device).ms
     print(f"time    {ours:.2f} ms; {dense.name} attention takes {theirs:.2f} ms, {theirs / ours:.2f}x as long")
+    if decision.route == "reference":
+        print("        The reference route is the definition in plain PyTorch. The fast routes need an NVIDIA GPU.")
     return 0 if deviation.ok else 1
 
 

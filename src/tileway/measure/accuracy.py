@@ -47,16 +47,19 @@ def against_truth(name: str, result: Tensor, truth: Tensor, limit: float) -> Dev
     return Deviation(name, relative_error(result, truth), limit)
 
 
-def against_plain(ours: Function, plain: Function, inputs: Mapping[str, Tensor]) -> list[Deviation]:
+def against_plain(
+    ours: Function, plain: Function, inputs: Mapping[str, Tensor], *, backward: bool = True
+) -> list[Deviation]:
     """Judge every output of `ours(**inputs)`, and the gradient of every floating-point input, by the accuracy rule.
 
     `plain` runs twice: on the inputs in float64 for the truth, and on the inputs as they are for the yardstick.
-    The results are named `out`, `out1`, … and `d<input>`. Only the first output carries a gradient.
+    The results are named `out`, `out1`, … and `d<input>`. Only the first output carries a gradient. With
+    `backward=False` nothing requires grad, and only the outputs are judged.
     """
     wide = {name: x.double() if x.is_floating_point() else x for name, x in inputs.items()}
-    results = _outputs_and_gradients(ours, inputs)
-    truths = _outputs_and_gradients(plain, wide)
-    yardsticks = _outputs_and_gradients(plain, inputs)
+    results = _results(ours, inputs, backward)
+    truths = _results(plain, wide, backward)
+    yardsticks = _results(plain, inputs, backward)
     return [
         against_truth(name, results[name], truth, _limit(yardsticks[name], truth)) for name, truth in truths.items()
     ]
@@ -77,16 +80,15 @@ def _limit(yardstick: Tensor, truth: Tensor) -> float:
     return max(2 * error, 32 * torch.finfo(accumulator).eps)
 
 
-def _outputs_and_gradients(function: Function, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    leaves = {name: x.detach().requires_grad_() for name, x in inputs.items() if x.is_floating_point()}
-    with torch.enable_grad():
+def _results(function: Function, inputs: Mapping[str, Tensor], backward: bool) -> dict[str, Tensor]:
+    leaves = {name: x.detach().requires_grad_(backward) for name, x in inputs.items() if x.is_floating_point()}
+    with torch.set_grad_enabled(backward):
         returned = function(**{**inputs, **leaves})
     out, *others = returned if isinstance(returned, tuple) else (returned,)
+    outputs = {"out": out, **{f"out{index}": other for index, other in enumerate(others, start=1)}}
+    if not backward:
+        return outputs
     # Drawn in bf16, whose values the wider types hold too, so that all three runs get the same upstream gradient.
     upstream = torch.randn(out.shape, generator=torch.Generator().manual_seed(0)).bfloat16().to(out)
     gradients = torch.autograd.grad(out, list(leaves.values()), upstream, materialize_grads=True)
-    return {
-        "out": out,
-        **{f"out{index}": other for index, other in enumerate(others, start=1)},
-        **{f"d{name}": gradient for name, gradient in zip(leaves, gradients, strict=True)},
-    }
+    return outputs | {f"d{name}": gradient for name, gradient in zip(leaves, gradients, strict=True)}

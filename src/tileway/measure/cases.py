@@ -1,4 +1,7 @@
-"""What an operation gives to the `routes`, `smoke` and `bench` commands."""
+"""What an operation gives to the `routes`, `smoke` and `bench` commands.
+
+Checks and benchmarks are sent to child processes, so their functions must pickle: no lambdas, no closures.
+"""
 
 from __future__ import annotations
 
@@ -33,29 +36,27 @@ class Mode(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Contender:
-    """One way to do a benchmark's work: `call(**inputs)`, inside `setting()`.
+class Peer:
+    """Another way to do a benchmark's work: `call(**inputs)`, inside `setting()`.
 
-    `check` judges its result before it is timed. An `oblivious` contender takes as long on any values, so it is timed
-    once per shape and mode. `absent` says why it cannot run on this machine.
+    `why_absent()` says why it cannot run on this machine, or is empty. A `yardstick` computes something else, such as
+    dense attention, and takes as long on any values: it is not checked, and is timed once for each shape and mode.
     """
 
     name: str
     call: Callable[..., Tensor]
-    check: Callable[[Tensor], Deviation] | None = None
     setting: Callable[[], AbstractContextManager[object]] = nullcontext
-    oblivious: bool = False
-    absent: str = ""
+    why_absent: Callable[[], str] = str
+    yardstick: bool = False
 
 
 @dataclass(frozen=True)
 class Workload:
-    """A benchmark's tensors, and who works on them. `call` is the operation itself, timed on each of its routes."""
+    """A benchmark's tensors, the operation's `call(**inputs)`, and the `check` of a result before it is timed."""
 
     inputs: Mapping[str, Tensor]
     call: Callable[..., Tensor]
     check: Callable[[Tensor], Deviation]
-    peers: Sequence[Contender]
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,7 @@ class Benchmark:
     shape: str
     values: str
     prepare: Callable[[torch.device], Workload]
+    peers: Sequence[Peer]
     modes: Sequence[Mode] = (Mode.FORWARD,)
     targets: Sequence[Target] = ()
 

@@ -1,11 +1,61 @@
-"""The results of a benchmark, and how they compare."""
+"""What a benchmark run measures, and how the results compare."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from itertools import groupby
+from typing import NamedTuple
 
-from tileway.measure.cases import Target
+from tileway.measure.cases import Benchmark, Mode, Peer, Target
+
+
+class Entry(NamedTuple):
+    """One contender, which is a route's name or a peer, on one benchmark in one mode."""
+
+    op: str
+    benchmark: Benchmark
+    mode: Mode
+    contender: str | Peer
+
+    @property
+    def case(self) -> tuple[str, str, str]:
+        """What names the inputs."""
+        return self.op, self.benchmark.shape, self.benchmark.values
+
+    @property
+    def route(self) -> str | None:
+        """None for a peer."""
+        return None if isinstance(self.contender, Peer) else self.contender
+
+    @property
+    def name(self) -> str:
+        """The contender's."""
+        return self.contender.name if isinstance(self.contender, Peer) else f"tileway {self.contender}"
+
+    @property
+    def timed_mode(self) -> Mode:
+        """Peers make no promise of repeatability, so our deterministic pass is held against their ordinary one."""
+        return Mode.TRAINING if self.mode is Mode.DETERMINISTIC and not self.route else self.mode
+
+    @property
+    def key(self) -> Hashable:
+        """Entries with equal keys share one measurement."""
+        is_yardstick = isinstance(self.contender, Peer) and self.contender.yardstick
+        return self.case[:2] if is_yardstick else self.case, self.timed_mode, self.name
+
+
+@dataclass(frozen=True, kw_only=True)
+class Measurement:
+    """A checked time, or with `ok` false the `message` that says why there is none."""
+
+    ok: bool = False
+    message: str = ""
+    error: float | None = None
+    ms: float | None = None
+    runs: int = 0
+    peak_bytes: int | None = None
+    peak_per_output: float | None = None
 
 
 @dataclass(frozen=True)
@@ -20,34 +70,51 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Row:
-    """One contender on one benchmark in one mode. `route` is None for a peer, and `ms` for a failure."""
-
+class _Label:
     op: str
     shape: str
-    inputs: str
+    values: str
     mode: str
     contender: str
     route: str | None
     device: str
-    ok: bool = False
-    message: str = ""
-    error: float | None = None
-    ms: float | None = None
-    runs: int = 0
-    peak_bytes: int | None = None
-    peak_per_output: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row(Measurement, _Label):
+    """An entry's measurement. One of ours also has its speed relative to each peer, and its targets."""
+
     speedup: dict[str, float] = field(default_factory=dict)
     targets: tuple[Outcome, ...] = ()
 
 
-def compared(row: Row, peers: Sequence[Row], targets: Sequence[Target]) -> Row:
-    """One of our rows, with its speed relative to each peer and the outcome of each of its targets."""
-    if row.ms is None:
-        return row
-    speedup = {peer.contender: peer.ms / row.ms for peer in peers if peer.ms is not None}
-    own = [target for target in targets if (target.route, target.mode.value) == (row.route, row.mode)]
-    return replace(row, speedup=speedup, targets=tuple(_outcome(t, speedup, row.peak_per_output) for t in own))
+def distinct(entries: Iterable[Entry]) -> list[Entry]:
+    """The entries that have to be measured: the first with each key."""
+    firsts: dict[Hashable, Entry] = {}
+    for entry in entries:
+        firsts.setdefault(entry.key, entry)
+    return list(firsts.values())
+
+
+def rows_of(entries: Iterable[Entry], measured: Mapping[Hashable, Measurement], device: str) -> list[Row]:
+    """A row for each entry whose key has been measured. Entries of one case and mode must be adjacent."""
+    rows = []
+    for _, group in groupby((e for e in entries if e.key in measured), lambda entry: (entry.case, entry.mode)):
+        rivals = [(entry, measured[entry.key]) for entry in group]
+        peers = {entry.name: result.ms for entry, result in rivals if not entry.route and result.ms}
+        rows += [_row(entry, result, peers, device) for entry, result in rivals]
+    return rows
+
+
+def _row(entry: Entry, result: Measurement, peers: Mapping[str, float], device: str) -> Row:
+    speedup: dict[str, float] = {}
+    targets: Sequence[Target] = ()
+    if entry.route and result.ms:
+        speedup = {name: ms / result.ms for name, ms in peers.items()}
+        targets = [t for t in entry.benchmark.targets if (t.route, t.mode) == (entry.route, entry.mode)]
+    outcomes = tuple(_outcome(target, speedup, result.peak_per_output) for target in targets)
+    label = *entry.case, entry.mode.value, entry.name, entry.route, device
+    return Row(*label, **asdict(result), speedup=speedup, targets=outcomes)
 
 
 def _outcome(target: Target, speedup: dict[str, float], peak: float | None) -> Outcome:

@@ -1,26 +1,42 @@
-"""Runs an operation's checks on one route."""
+"""Runs operations' checks on their routes, each check in a child process."""
 
 from __future__ import annotations
 
 import math
+import os
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from importlib import import_module
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from tileway.measure.accuracy import Deviation
-from tileway.measure.cases import cases_of
+from tileway.measure.cases import Check, cases_of
+from tileway.measure.isolation import Failure, run_isolated
 from tileway.measure.site import default_device
-from tileway.routing import RouteError, devices, machine, operations, use_route, variables
+from tileway.routing import Operation, Route, RouteError, devices, machine, operations, use_route, variables
+
+MAX_WORKERS = 16
+WORKER_BYTES = 3 * 2**30  # Room on the GPU for a CUDA context, torch's kernels and a check's tensors.
 
 
 class Trial(NamedTuple):
-    """What to check. `module` is the operation's `cases`: importing it registers the operation in a new process."""
+    """One check on one route. `compiles` says that it is slow the first time."""
 
     op: str
     route: str
-    module: str
+    check: Check
+    compiles: bool
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """Stands for the result of a check that the route does not take."""
+
+    message: str
+
+
+Result = Sequence[Deviation] | Refusal | Failure
 
 
 @dataclass(frozen=True)
@@ -34,28 +50,61 @@ class Verdict:
     message: str
 
 
-def run_trial(trial: Trial) -> Verdict:
-    """Run every check that the route takes. A route that takes none has failed."""
-    import_module(trial.module)
-    operation, device = operations()[trial.op], default_device()
-    route, chip = next(r for r in operation.routes if r.name == trial.route), devices.chip_of(device)
-    if faults := machine.lacks(route, chip, True, variables.snapshot()).faults or machine.load_faults(route, chip):
-        return Verdict(trial.op, trial.route, False, None, "; ".join(faults))
-
-    results: list[tuple[str, Deviation]] = []
-    refusals = []
+def trials_of(operation: Operation[Any], routes: Sequence[Route[Any]]) -> list[Trial]:
+    """Every check of an operation on each of these routes."""
     checks = cases_of(operation).checks
-    for check in checks:
-        torch.manual_seed(0)
-        try:
-            with use_route(**{trial.op: trial.route}):
-                results += [(check.name, deviation) for deviation in check.run(device)]
-        except RouteError as refusal:
-            refusals.append(f"{check.name}: {refusal}")
-    if not results:
-        return Verdict(trial.op, trial.route, False, None, "\n".join(["no check ran", *refusals[:1]]))
+    return [Trial(operation.name, route.name, check, route.triton) for route in routes for check in checks]
 
-    worst = max(deviation.error for _, deviation in results)
-    failures = [f"{name}: {deviation}" for name, deviation in results if not deviation.ok]
-    lines = failures or [f"{len(checks) - len(refusals)} of {len(checks)} checks ran", *refusals]
-    return Verdict(trial.op, trial.route, not failures, worst if math.isfinite(worst) else None, "\n".join(lines))
+
+def default_workers(device: torch.device) -> int:
+    """One child for each core, as far as the GPU has room. On a CPU the checks take less time than starting a child."""
+    if device.type != "cuda":
+        return 1
+    room = int(torch.cuda.get_device_properties(device).total_memory) // WORKER_BYTES
+    return max(min(len(os.sched_getaffinity(0)), room, MAX_WORKERS), 1)
+
+
+def run(trials: Sequence[Trial], timeout: float, workers: int) -> Iterator[tuple[Trial, Result]]:
+    """Each trial with its result, as they finish."""
+    # The slowest start first: those that compile, and of those the later operations, which are made of the earlier.
+    return run_isolated(_run_trial, sorted(trials[::-1], key=lambda trial: not trial.compiles), timeout, workers)
+
+
+def verdicts(trials: Sequence[Trial], results: dict[Trial, Result]) -> list[Verdict]:
+    """One for each operation and route. A route that takes none of the checks has failed."""
+    grouped: dict[tuple[str, str], dict[str, Result]] = {}
+    for trial in trials:
+        grouped.setdefault((trial.op, trial.route), {})[trial.check.name] = results[trial]
+    return [_verdict(op, route, by_check) for (op, route), by_check in grouped.items()]
+
+
+def _run_trial(trial: Trial) -> Result:
+    torch.set_num_threads(1)  # The children already fill the cores.
+    torch.manual_seed(0)
+    device = default_device()
+    route, chip = next(r for r in operations()[trial.op].routes if r.name == trial.route), devices.chip_of(device)
+    if faults := machine.lacks(route, chip, True, variables.snapshot()).faults or machine.load_faults(route, chip):
+        return Refusal("; ".join(faults))
+    try:
+        with use_route(**{trial.op: trial.route}):
+            return trial.check.run(device)
+    except RouteError as refusal:
+        return Refusal(str(refusal))
+
+
+def _verdict(op: str, route: str, results: dict[str, Result]) -> Verdict:
+    errors, failures, refusals = [], [], dict[str, list[str]]()
+    for name, result in results.items():
+        if isinstance(result, Refusal):
+            refusals.setdefault(result.message, []).append(name)
+        elif isinstance(result, Failure):
+            errors.append(math.inf)
+            failures.append(f"{name}: {result.message}")
+        else:
+            errors.append(max(deviation.error for deviation in result))
+            failures += [f"{name}: {deviation}" for deviation in result if not deviation.ok]
+    if not errors:
+        return Verdict(op, route, False, None, "\n".join(["no check ran", *refusals]))
+    skipped = (f"{'; '.join(names)}: {reason}" for reason, names in refusals.items())
+    lines = failures or [f"{len(errors)} of {len(results)} checks ran", *skipped]
+    return Verdict(op, route, not failures, max(errors) if math.isfinite(max(errors)) else None, "\n".join(lines))

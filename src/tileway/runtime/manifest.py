@@ -12,7 +12,9 @@ from packaging.version import Version
 DIRECTORY = Path(__file__).parent.parent / "cubins"
 
 _FORMAT = 1
-_FIX = "Reinstall with `pip install --force-reinstall --no-deps tileway`, or build the kernels in a source checkout"
+_FIX = (
+    "Reinstall the wheel file with `pip install --force-reinstall --no-deps FILE`, or run `make cubins` in a checkout"
+)
 _ARCH_OF_MAJOR = {8: "sm80", 10: "sm100f", 12: "sm120"}
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 import tileway
 from tileway.measure.accuracy import Deviation, against_truth
-from tileway.measure.cases import Benchmark, Contender, Mode, Sweep, Target, Workload
+from tileway.measure.cases import Benchmark, Mode, Peer, Sweep, Target, Workload
 from tileway.ops.vsa import plain
 from tileway.ops.vsa.clips import H3, SMALL, WAN_1_3B, WAN_14B, WRONG, Clip, typical_clip
 from tileway.ops.vsa.peers import FASTVIDEO_CUDA, FASTVIDEO_TRITON, dense_attention, fastvideo_layers
@@ -23,7 +23,6 @@ SPARSITIES = (0.0, 0.5, 0.7, 0.8, 0.9, 0.95)
 def _targets(forward_bar: float) -> list[Target]:
     fastvideo = (FASTVIDEO_CUDA, FASTVIDEO_TRITON)
     return [
-        Target("bar", "cubin", Mode.FORWARD, 1.45, fastvideo),
         Target("bar", "cubin", Mode.FORWARD, forward_bar, fastvideo),
         Target("goal", "cubin", Mode.FORWARD, 2.2, fastvideo),
         Target("bar", "cubin", Mode.FORWARD, 1.6),
@@ -45,29 +44,54 @@ def vsa(device: torch.device) -> list[Benchmark]:
     targets = TARGETS if on_gpu and "H100" in torch.cuda.get_device_name(device) else {}
     benchmarks = []
     for clip in (WAN_1_3B, WAN_14B, H3) if on_gpu else (SMALL,):
+        peers, own = _peers(clip, device), targets.get(clip, ())
         benchmarks += [
-            Benchmark(clip.name, "independent", partial(_vsa, clip, False), tuple(Mode), targets.get(clip, ())),
-            Benchmark(clip.name, "smooth", partial(_vsa, clip, True), tuple(Mode)),
+            Benchmark(clip.name, "independent", partial(_vsa, clip, False), peers, tuple(Mode), own),
+            Benchmark(clip.name, "smooth", partial(_vsa, clip, True), peers, tuple(Mode)),
         ]
     return benchmarks
 
 
 def vsa_sweep(device: torch.device) -> Sweep:
     """Time against sparsity, on independent inputs."""
-    clip = typical_clip(device)
+    clips = {x: replace(typical_clip(device), sparsity=x) for x in SPARSITIES}
     points = {
-        x: Benchmark(clip.name, f"sparsity {x:g}", partial(_vsa, replace(clip, sparsity=x), False), BOTH_PASSES)
-        for x in SPARSITIES
+        x: Benchmark(clip.name, f"sparsity {x:g}", partial(_vsa, clip, False), _peers(clip, device), BOTH_PASSES)
+        for x, clip in clips.items()
     }
     return Sweep("sparsity", points)
 
 
+def block_sparse_attention(device: torch.device) -> list[Benchmark]:
+    """A random mask with the typical clip's count of blocks in each row."""
+    return _stage(_block_sparse_attention, typical_clip(device), dense_attention(device), BOTH_PASSES)
+
+
+def block_mean(device: torch.device) -> list[Benchmark]:
+    """Full blocks."""
+    return _stage(_block_mean, typical_clip(device), Peer("PyTorch mean", plain.block_mean), BOTH_PASSES)
+
+
+def topk_mask(device: torch.device) -> list[Benchmark]:
+    """The typical clip's scores, in fp32."""
+    clip = typical_clip(device)
+    return _stage(_topk_mask, clip, Peer("PyTorch topk", partial(_with_topk, k=clip.topk)), (Mode.FORWARD,))
+
+
+def _stage(
+    prepare: Callable[[Clip, torch.device], Workload], clip: Clip, peer: Peer, modes: Sequence[Mode]
+) -> list[Benchmark]:
+    return [Benchmark(clip.name, "independent", partial(prepare, clip), [peer], modes)]
+
+
+def _peers(clip: Clip, device: torch.device) -> list[Peer]:
+    layers = fastvideo_layers(clip.grid, clip.topk) if device.type == "cuda" else []
+    return [*layers, dense_attention(device)]
+
+
 def _vsa(clip: Clip, smooth: bool, device: torch.device) -> Workload:
     inputs = clip.inputs(device, smooth=smooth)
-    check = clip.checker(**inputs)
-    layers = fastvideo_layers(clip.grid, clip.topk, check, device) if device.type == "cuda" else []
-    call = partial(tileway.vsa, grid=clip.grid, sparsity=clip.sparsity)
-    return Workload(inputs, call, check, [*layers, dense_attention(device)])
+    return Workload(inputs, partial(tileway.vsa, grid=clip.grid, sparsity=clip.sparsity), clip.checker(**inputs))
 
 
 def _block_sparse_attention(clip: Clip, device: torch.device) -> Workload:
@@ -80,33 +104,21 @@ def _block_sparse_attention(clip: Clip, device: torch.device) -> Workload:
         return against_truth("out", out[:, -64:, -1:], truth, WRONG)
 
     call = partial(tileway.block_sparse_attention, mask=mask)
-    return Workload({"q": q, "k": k, "v": v}, call, check, [dense_attention(device)])
+    return Workload({"q": q, "k": k, "v": v}, call, check)
 
 
 def _block_mean(clip: Clip, device: torch.device) -> Workload:
     x = clip.noise(64 * clip.tiles, device)
     check = partial(against_truth, "out", truth=plain.block_mean(x.double()), limit=WRONG)
-    return Workload({"x": x}, tileway.block_mean, check, [Contender("PyTorch mean", plain.block_mean)])
+    return Workload({"x": x}, tileway.block_mean, check)
 
 
 def _topk_mask(clip: Clip, device: torch.device) -> Workload:
-    def with_topk(scores: Tensor) -> Tensor:
-        best = scores.topk(clip.topk, sorted=False).indices
-        return torch.zeros_like(scores, dtype=torch.bool).scatter_(-1, best, True)
-
-    scores = torch.randn(1, clip.heads, clip.tiles, clip.tiles, device=device)
+    # Distinct scores, because `torch.topk` may break a tie either way.
+    scores = torch.rand(1, clip.heads, clip.tiles, clip.tiles, device=device).argsort().float() / clip.tiles - 0.5
     check = partial(against_truth, "the mask", truth=plain.topk_mask(scores, clip.topk), limit=0)
-    call = partial(tileway.topk_mask, k=clip.topk)
-    return Workload({"scores": scores}, call, check, [Contender("PyTorch topk", with_topk)])
+    return Workload({"scores": scores}, partial(tileway.topk_mask, k=clip.topk), check)
 
 
-def _stage(
-    prepare: Callable[[Clip, torch.device], Workload], modes: Sequence[Mode], device: torch.device
-) -> list[Benchmark]:
-    clip = typical_clip(device)
-    return [Benchmark(clip.name, "independent", partial(prepare, clip), modes)]
-
-
-block_sparse_attention = partial(_stage, _block_sparse_attention, BOTH_PASSES)
-block_mean = partial(_stage, _block_mean, BOTH_PASSES)
-topk_mask = partial(_stage, _topk_mask, (Mode.FORWARD,))
+def _with_topk(scores: Tensor, k: int) -> Tensor:
+    return torch.zeros_like(scores, dtype=torch.bool).scatter_(-1, scores.topk(k, sorted=False).indices, True)

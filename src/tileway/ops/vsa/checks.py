@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -56,7 +56,13 @@ def _vsa(variant: Variant, device: torch.device) -> list[Deviation]:
     ours = partial(tileway.vsa, grid=GRID, tile=variant.tile, prefix=PREFIX, topk=TOPK)
     _, mask = ours(inputs["q"], inputs["k"], inputs["v"], gate=inputs["gate"], return_mask=True)
     truth = partial(plain.vsa, grid=GRID, tile=variant.tile, prefix=PREFIX, mask=mask)
-    return [*_judge_choice(mask, inputs["q"], inputs["k"], tiles), *against_plain(ours, truth, inputs)]
+    # A forward that saves nothing for a backward may be another kernel.
+    (inference,) = against_plain(ours, truth, inputs, backward=False)
+    return [
+        *_judge_choice(mask, inputs["q"], inputs["k"], tiles),
+        replace(inference, name="out without grad"),
+        *against_plain(ours, truth, inputs),
+    ]
 
 
 def _judge_choice(mask: Tensor, q: Tensor, k: Tensor, tiles: Tensor) -> list[Deviation]:

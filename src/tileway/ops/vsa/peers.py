@@ -4,29 +4,31 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache, partial
 from importlib import import_module
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from tileway.measure.accuracy import Deviation
-from tileway.measure.cases import Contender
+from tileway.measure.cases import Peer
 from tileway.ops.vsa.plain import tile_of_token
 
 FASTVIDEO_CUDA = "FastVideo CUDA"
 FASTVIDEO_TRITON = "FastVideo Triton"
 
 
-def dense_attention(device: torch.device) -> Contender:
+def dense_attention(device: torch.device) -> Peer:
     """`scaled_dot_product_attention` over all tokens, on cuDNN where that runs: it is the fastest on Hopper."""
     if device.type == "cuda" and _cudnn_runs(device):
-        cudnn = partial(sdpa_kernel, SDPBackend.CUDNN_ATTENTION)
-        return Contender("dense cuDNN", _dense, setting=cudnn, oblivious=True)
-    return Contender("dense SDPA", _dense, oblivious=True)
+        return Peer("dense cuDNN", _dense, _on_cudnn, yardstick=True)
+    return Peer("dense SDPA", _dense, yardstick=True)
+
+
+def _on_cudnn() -> AbstractContextManager[object]:
+    return sdpa_kernel(SDPBackend.CUDNN_ATTENTION)
 
 
 def _dense(q: Tensor, k: Tensor, v: Tensor, **_: Tensor) -> Tensor:
@@ -34,9 +36,10 @@ def _dense(q: Tensor, k: Tensor, v: Tensor, **_: Tensor) -> Tensor:
     return torch.nn.functional.scaled_dot_product_attention(q, k, v).transpose(1, 2)
 
 
+@cache
 def _cudnn_runs(device: torch.device) -> bool:
     x = torch.zeros(1, 128, 1, 128, dtype=torch.bfloat16, device=device)
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION), warnings.catch_warnings():
+    with _on_cudnn(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
             _dense(x, x, x)
@@ -45,45 +48,38 @@ def _cudnn_runs(device: torch.device) -> bool:
     return True
 
 
-def fastvideo_layers(
-    grid: Sequence[int], topk: int, check: Callable[[Tensor], Deviation], device: torch.device
-) -> list[Contender]:
+def fastvideo_layers(grid: tuple[int, int, int], topk: int) -> list[Peer]:
     """FastVideo's attention layer on each of its two routes."""
-    layer = _FastVideoLayer(grid, topk, device)
+    layer = partial(_fastvideo_layer, grid, topk)
     return [
-        Contender(name, layer, check, partial(_fastvideo_route, triton), absent=_why_absent(triton))
+        Peer(name, layer, partial(_fastvideo_route, triton), partial(_why_absent, triton))
         for name, triton in ((FASTVIDEO_CUDA, False), (FASTVIDEO_TRITON, True))
     ]
 
 
-class _FastVideoLayer:
-    """All that `tileway.vsa` replaces in FastVideo: tiling the four inputs, `video_sparse_attn`, and untiling.
+def _fastvideo_layer(grid: tuple[int, int, int], topk: int, q: Tensor, k: Tensor, v: Tensor, gate: Tensor) -> Tensor:
+    """All that `tileway.vsa` replaces in FastVideo: tiling the four inputs, `video_sparse_attn`, and untiling."""
+    sizes, tokens, slots, slot_of_token = _fastvideo_indices(grid, q.device)
 
-    It moves the data in the same steps as FastVideo does, and its indices too are made once, outside the timing.
-    """
-
-    def __init__(self, grid: Sequence[int], topk: int, device: torch.device) -> None:
-        tiles = tile_of_token(grid).to(device)
-        sizes = tiles.bincount()
-        real = torch.arange(64, device=device) < sizes[:, None]
-        self.topk = topk
-        self.sizes = sizes.int()
-        self.tokens = tiles.argsort(stable=True)
-        self.slots = real.flatten().nonzero().flatten()
-        self.slot_of_token = self.slots[self.tokens.argsort()]
-
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, gate: Tensor) -> Tensor:
-        attend = import_module("fastvideo_kernel").video_sparse_attn
-        q, k, v, gate = (self._tiled(x) for x in (q, k, v, gate))
-        out: Tensor = attend(q, k, v, self.sizes, self.sizes, self.topk, (4, 4, 4), compress_attn_weight=gate)
-        return out.transpose(1, 2)[:, self.slot_of_token]
-
-    def _tiled(self, x: Tensor) -> Tensor:
-        buffer = x.new_zeros(x.shape[0], 64 * len(self.sizes), *x.shape[2:])
-        buffer[:, self.slots] = x[:, self.tokens]
+    def tiled(x: Tensor) -> Tensor:
+        buffer = x.new_zeros(x.shape[0], 64 * len(sizes), *x.shape[2:])
+        buffer[:, slots] = x[:, tokens]
         return buffer.transpose(1, 2).contiguous()
 
+    attend = import_module("fastvideo_kernel").video_sparse_attn
+    out: Tensor = attend(tiled(q), tiled(k), tiled(v), sizes, sizes, topk, (4, 4, 4), compress_attn_weight=tiled(gate))
+    return out.transpose(1, 2)[:, slot_of_token]
 
+
+@cache  # FastVideo too makes these once, so they stay out of the timing.
+def _fastvideo_indices(grid: tuple[int, int, int], device: torch.device) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    tiles = tile_of_token(grid).to(device)
+    sizes, tokens = tiles.bincount(), tiles.argsort(stable=True)
+    slots = (torch.arange(64, device=device) < sizes[:, None]).flatten().nonzero().flatten()
+    return sizes.int(), tokens, slots, slots[tokens.argsort()]
+
+
+@cache
 def _why_absent(triton: bool) -> str:
     try:
         kernels = import_module("fastvideo_kernel.block_sparse_attn")
