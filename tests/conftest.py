@@ -1,15 +1,19 @@
-"""What every test shares: Triton's interpreter where there is no GPU, and settings that are the test's own."""
+"""What every test shares: the `route` fixture, Triton's interpreter where there is no GPU, and clean settings."""
 
 import os
+from collections.abc import Iterator
 from importlib.util import find_spec
 
 import pytest
 import torch
 
-HAS_GPU = torch.cuda.is_available()
+import tileway
+from support.routes import HAS_GPU, ROUTES
 
 
-def pytest_configure() -> None:
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "heavy: too slow for Triton's interpreter, so only there it is skipped")
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # or the deterministic mode refuses every matmul
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)  # the workers already fill the cores
     if not HAS_GPU and find_spec("triton"):
@@ -30,3 +34,20 @@ def _default_settings(monkeypatch: pytest.MonkeyPatch, tmp_path_factory: pytest.
     for name in [name for name in os.environ if name.startswith("TILEWAY_")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+
+
+@pytest.fixture(params=ROUTES)
+def route(request: pytest.FixtureRequest) -> Iterator[str]:
+    """Runs the test once on each route that the machine has, forced. Its tensors belong on `support.routes.DEVICE`."""
+    if request.param == "triton" and not HAS_GPU and request.node.get_closest_marker("heavy"):
+        pytest.skip("too slow for Triton's interpreter")
+    with tileway.use_route(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def deterministic() -> Iterator[None]:
+    """Makes backward passes repeatable. PyTorch then also fills new tensors with NaN, so an unwritten row shows."""
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)

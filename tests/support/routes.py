@@ -1,0 +1,31 @@
+"""The routes that this machine can run, and the device that they run on."""
+
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
+
+_PRESENT = {
+    "cubin": HAS_GPU and torch.cuda.get_device_capability(DEVICE) == (9, 0),
+    "triton": find_spec("triton") is not None,
+    "reference": True,
+}
+ROUTES = tuple(name for name, is_present in _PRESENT.items() if is_present)
+
+
+def only(*names):
+    """Narrows a test's `route` fixture to these routes. Those that the machine lacks are skipped."""
+    absent = pytest.mark.skip(reason="this machine cannot run the route")
+    routes = [pytest.param(name, marks=() if name in ROUTES else absent) for name in names]
+    return pytest.mark.parametrize("route", routes, indirect=True)
+
+
+fast_routes = only("cubin", "triton")
+
+
+def heavy(*values, **options):
+    """A set of parameters that the interpreter leaves out."""
+    return pytest.param(*values, marks=pytest.mark.heavy, **options)
