@@ -2,10 +2,15 @@
 
 # One line per source, relative to kernels_cuda/. The file's stem is the cubin's name in the manifest.
 SOURCES = (
+    "portable/gate_backward.cu",
     "portable/mask_bits.cu",
+    "portable/mask_transpose.cu",
     "portable/tile_mean.cu",
+    "portable/tile_mean_backward.cu",
     "portable/tile_scores.cu",
     "portable/topk.cu",
+    "sm90/sparse_dkdv.cu",
+    "sm90/sparse_dq.cu",
     "sm90/sparse_forward.cu",
 )
 

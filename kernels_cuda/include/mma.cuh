@@ -1,0 +1,19 @@
+// The warp-wide tensor core product that every chip from sm80 on has.
+#pragma once
+#include "numbers.cuh"
+
+// c[16 x 8] += a[16 x 16] b[16 x 8]. With g = lane / 4 and p = 2 (lane % 4), a lane holds
+//   a: pairs along k from (g, p), (g + 8, p), (g, p + 8), (g + 8, p + 8)
+//   b: pairs along k from (p, g), (p + 8, g)
+//   c: (g, p), (g, p + 1), (g + 8, p), (g + 8, p + 1)
+template <class T>
+__device__ inline void mma(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
+#define TILEWAY_MMA(type)                                                             \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  if constexpr (kIsBf16<T>) TILEWAY_MMA("bf16");
+  else TILEWAY_MMA("f16");
+#undef TILEWAY_MMA
+}
