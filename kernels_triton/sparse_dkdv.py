@@ -1,0 +1,84 @@
+"""The gradients of block-sparse attention's keys and values.
+
+A program owns 64 keys of one tile and head at a time, and walks the list of the queries that chose them, read from the
+mask's column. No sum is shared between programs, so the result is repeatable. Shared memory holds the keys, the values
+and the steps of queries and output gradients in flight. The two sums fill half the registers, which bounds the step.
+"""
+
+import triton
+import triton.language as tl
+
+from tileway.kernels_triton.launch import Schedule
+from tileway.kernels_triton.rows import LOG2_E, load_row, load_rows, store_rows
+from tileway.kernels_triton.tiles import PART, averaged, part_tokens, unravel
+from tileway.kernels_triton.token_list import COUNTS, draw, last_step, list_tokens, mask_start, own_list
+
+SCHEDULE = Schedule(step=64, warps=4, stages=3)
+
+
+@triton.jit
+def _step(d_keys, d_values, keys, values, q, d_out, levels, deltas, batch, head, tokens, rate, PADDED: tl.constexpr):
+    queries = load_rows(q, batch, head, tokens, keys.shape[1], PADDED)
+    d_rows = load_rows(d_out, batch, head, tokens, keys.shape[1], PADDED)
+    if PADDED:
+        level = tl.load(levels + tokens, mask=tokens >= 0, other=float("inf"))
+        delta = tl.load(deltas + tokens, mask=tokens >= 0, other=0.0)
+    else:
+        level = tl.load(levels + tokens)
+        delta = tl.load(deltas + tokens)
+    weights = tl.exp2(tl.dot(keys, tl.trans(queries)) * rate - level[None, :])
+    d_scores = weights * (tl.dot(values, tl.trans(d_rows)) - delta[None, :])
+    d_values = tl.dot(weights.to(keys.dtype), d_rows, d_values)
+    return tl.dot(d_scores.to(keys.dtype), queries, d_keys), d_values
+
+
+@triton.jit(do_not_specialize=COUNTS, do_not_specialize_on_alignment=["k_sizes"])
+def sparse_dkdv(
+    q, k, v, d_out, levels, deltas, dk, dv, dk_mean, dv_mean, scale,
+    queue, scratch, bits, q_members, q_sizes, k_members, k_sizes,
+    items, heads, q_tokens, q_tiles, k_tiles, split, mask_batches, mask_heads,
+    DIM: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
+    listed = own_list(scratch, q_tiles << split)
+    rate = scale * LOG2_E
+    item = draw(queue)
+    while item < items:
+        # Backwards: the small tiles at the video's end have the most extreme means, so most queries choose them.
+        batch, head, part = unravel(items - 1 - item, heads, k_tiles << split)
+        tile = part >> split
+        own, existing, present = part_tokens(k_members, k_sizes, part, split)
+        keys = load_rows(k, batch, head, existing, DIM)
+        values = load_rows(v, batch, head, existing, DIM)
+        by_head = (batch * heads + head).to(tl.int64) * q_tokens
+        level, delta = levels + by_head, deltas + by_head
+        start = mask_start(batch, head, mask_batches, mask_heads, q_tiles, k_tiles)
+
+        d_keys = tl.zeros((PART, DIM), tl.float32)
+        d_values = tl.zeros((PART, DIM), tl.float32)
+        cursor = tl.where(present > 0, 0, q_tiles << split)
+        while cursor < q_tiles << split:
+            count, cursor, _faults = list_tokens(
+                listed, cursor, bits, start, tile, q_members, q_sizes, q_tiles, k_tiles, split, True
+            )
+            for step in range(count // STEP):
+                tokens = tl.load(listed + step * STEP + tl.arange(0, STEP))
+                d_keys, d_values = _step(
+                    d_keys, d_values, keys, values, q, d_out, level, delta, batch, head, tokens, rate, False
+                )
+            if count % STEP != 0:
+                rest = last_step(listed, count, STEP)
+                d_keys, d_values = _step(
+                    d_keys, d_values, keys, values, q, d_out, level, delta, batch, head, rest, rate, True
+                )
+
+        _finish(dk, d_keys * scale, dk_mean, batch, head, tile, own, present, k_sizes, split)
+        _finish(dv, d_values, dv_mean, batch, head, tile, own, present, k_sizes, split)
+        item = draw(queue)
+
+
+@triton.jit
+def _finish(gradient, total, d_mean, batch, head, tile, own, present, sizes, split):
+    if d_mean is not None:
+        total += averaged(load_row(d_mean, batch, head, tile, total.shape[1]), sizes, tile, split)
+    # The loop does not mask keys that do not exist: each spoils only its own row.
+    store_rows(gradient, batch, head, own, tl.where(tl.arange(0, PART)[:, None] < present, total, 0.0))
