@@ -13,7 +13,7 @@ def patch():
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle, _get_np_dtype
 
     narrow = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
-    cast, dot = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot
+    cast = InterpreterBuilder.cast_impl
 
     def widened(x):
         if x.dtype.scalar.name not in narrow:
@@ -29,5 +29,30 @@ def patch():
         bits = values.to(target).view(torch.uint8 if target.itemsize == 1 else torch.int16)
         return TensorHandle(bits.numpy().view(_get_np_dtype(dtype.scalar)), dtype.scalar)
 
+    def dot(_self, a, b, total, *_):
+        # Not matmul: its threads cost far more than these small products do.
+        a, b = (widened(x).data.astype(total.data.dtype) for x in (a, b))
+        return TensorHandle(np.einsum("...ik,...kj", a, b) + total.data, total.dtype.scalar)
+
     InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = rounded
-    InterpreterBuilder.create_dot = lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)
+    InterpreterBuilder.create_dot = dot
+    _patch_language_once_a_launch()
+
+
+def _patch_language_once_a_launch():
+    """The interpreter does it again for every call of a device function, which takes a third of its time."""
+    from triton.runtime import interpreter
+
+    patch_language, launch, seen = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_new_module(fn):
+        if fn.__module__ in seen:
+            return None
+        seen.add(fn.__module__)
+        return patch_language(fn)
+
+    def launch_afresh(*args, **kwargs):
+        seen.clear()
+        return launch(*args, **kwargs)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_new_module, launch_afresh
