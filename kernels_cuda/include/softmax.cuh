@@ -1,0 +1,46 @@
+// The running softmax of a lane's two rows, in base 2.
+#pragma once
+#include "fragments.cuh"
+
+struct Softmax {
+  // Weights may grow to 2^8 before the shift follows the maximum. Most steps then need no shuffle and no rescale.
+  static constexpr float kSlack = 8;
+
+  float shift[2] = {-3e38f, -3e38f};  // finite, so that a row of hidden keys gives zeros and not NaN
+  float total[2] = {};                // this lane's share
+
+  // Turns scores into weights, and keeps `sum` on their scale. `scale` is positive.
+  template <int N, int M>
+  __device__ void update(float (&scores)[N], float (&sum)[M], float scale) {
+    float top[2] = {scores[0], scores[2]};
+#pragma unroll
+    for (int i = 1; i < N; ++i) top[i / 2 % 2] = fmaxf(top[i / 2 % 2], scores[i]);
+    if (__any_sync(kAllLanes, top[0] * scale - shift[0] > kSlack || top[1] * scale - shift[1] > kSlack)) {
+      float shrink[2];
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        const float raised = fmaxf(shift[row], quad_max(top[row]) * scale);
+        shrink[row] = exp2_approx(shift[row] - raised);
+        shift[row] = raised, total[row] *= shrink[row];
+      }
+#pragma unroll
+      for (int i = 0; i < M; ++i) sum[i] *= shrink[i / 2 % 2];
+    }
+#pragma unroll
+    for (int i = 0; i < N; ++i) total[i / 2 % 2] += scores[i] = exp2_approx(scores[i] * scale - shift[i / 2 % 2]);
+  }
+
+  // Divides `sum` by the denominator, and gives the denominator's natural log. A row with no key stays zero.
+  template <int M>
+  __device__ void finish(float (&sum)[M], float (&lse)[2]) const {
+    float inverse[2];
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const float denominator = quad_sum(total[row]);
+      inverse[row] = denominator == 0 ? 0 : __fdividef(1, denominator);
+      lse[row] = (shift[row] + __log2f(denominator)) * kLn2;
+    }
+#pragma unroll
+    for (int i = 0; i < M; ++i) sum[i] *= inverse[i / 2 % 2];
+  }
+};

@@ -1,0 +1,90 @@
+// dk and dv of block-sparse attention, over the transposed mask.
+//
+// Each consumer warpgroup owns 64 keys, with their dk and dv in registers. Shared memory holds their k and v, and a
+// ring of q, d_out and the statistics that sparse_dq.cu left. Scores are computed transposed, so that they feed the
+// next matmul from registers. The tensor cores bound it, with shared memory's bandwidth close behind.
+#include "sparse_gradients.cuh"
+#include "sparse_producer.cuh"
+
+constexpr int kConsumers = 2, kStages = 5;
+
+// Mirrors `KeyGradients` in ops/vsa/cubin/attention.py.
+struct Params {
+  Rows k, v;
+  Gradient dk, dv;
+  const int* sizes;  // or null. With sizes, tiles are runs of `volume` tokens.
+  int volume;
+  float scale;
+};
+
+template <int D>
+struct Shared {
+  Tile<D> keys[kConsumers], values[kConsumers];
+  Ring<D, kStages, kConsumers, true> ring;
+};
+
+// `at` without the keys that lie past their tile's size. They may hold NaN.
+__device__ RowPair existing(const Params& p, const Place& at) {
+  RowPair rows = at;
+  if (p.sizes && at.tile >= 0) {
+#pragma unroll
+    for (int& token : rows.tokens) token = (token & (p.volume - 1)) < uint32_t(__ldg(p.sizes + at.tile)) ? token : -1;
+  }
+  return rows;
+}
+
+template <class T, int D, class Ring>
+__device__ void differentiate(Reader<Ring>& reader, Shared<D>& shared, const Schedule& schedule, const Params& p) {
+  const int consumer = warp_index() / 4, item = reader.item;
+  Tile<D>&k = shared.keys[consumer], &v = shared.values[consumer];
+  RowPair real = existing(p, Place::of<kConsumers>(schedule, item));
+  sync_warpgroup(consumer);
+  load_tile(k, p.k, real), load_tile(v, p.v, real);
+  fence_async(), sync_warpgroup(consumer);
+
+  const float scale = p.scale * kLog2e;
+  float dk[D / 2] = {}, dv[D / 2] = {};
+  for (; reader.next(); reader.release()) {
+    const float2* stats = reader.stats() + 2 * quad_lane();
+    float weights[32], d_weights[32];
+    uint32_t rounded[16], d_scores[16];
+    wgmma::start_scores<T>(weights, k, reader.tile(0));
+    wgmma::start_scores<T>(d_weights, v, reader.tile(1));
+    wgmma::wait<1>(weights);
+#pragma unroll
+    for (int i = 0; i < 32; ++i) {
+      const float2 lse = lse_pair(stats, i / 4 * 8);
+      weights[i] = exp2_approx(weights[i] * scale - (i % 2 ? lse.y : lse.x));
+    }
+    reader.hide(weights, 0);
+    pack_fragment<T>(rounded, weights);
+    wgmma::start_sum<T>(dv, rounded, reader.tile(1));
+    wgmma::wait<1>(d_weights);
+#pragma unroll
+    for (int i = 0; i < 32; ++i) {
+      const float2 delta = delta_pair(stats, i / 4 * 8);
+      weights[i] *= d_weights[i] - (i % 2 ? delta.y : delta.x);
+    }
+    pack_fragment<T>(d_scores, weights);
+    wgmma::start_sum<T>(dk, d_scores, reader.tile(0));
+    wgmma::wait(dk, dv, rounded);
+  }
+
+  const Place at = Place::of<kConsumers>(schedule, opaque(item));  // the loop has no registers to keep it in
+  if (at.tile < 0) return;
+  real = existing(p, at);
+#pragma unroll
+  for (int i = 0; i < D / 2; ++i)
+    if (real.tokens[i / 2 % 2] < 0) dk[i] = dv[i] = 0;
+  p.dk.store<T>(dk, p.scale, at), p.dv.store<T>(dv, 1, at);
+}
+
+template <class T, int D>
+__device__ void sparse_dkdv(const Streams& streams, const Schedule& schedule, const Params& params) {
+  auto& shared = shared_memory<Shared<D>>();
+  run_roles(shared.ring, schedule, streams, [&] {
+    for (Reader reader(shared.ring); reader.item >= 0;) differentiate<T>(reader, shared, schedule, params);
+  });
+}
+
+TW_SPARSE_KERNELS(sparse_dkdv, (kConsumers + 1) * kWarpgroup)

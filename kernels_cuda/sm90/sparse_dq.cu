@@ -1,0 +1,81 @@
+// dq of block-sparse attention. It also leaves each query's statistics for sparse_dkdv.cu.
+//
+// The schedule is the forward's. Each consumer warpgroup holds q, d_out and dq of 64 queries in registers, and shared
+// memory is a ring of key and value tiles. L2 and the tensor cores bound it about equally.
+// Two kernels do seven matmuls where one would do five, but one would add dq in fp32 through L2, which is slower
+// still and not repeatable.
+#include "sparse_gradients.cuh"
+#include "sparse_producer.cuh"
+
+constexpr int kConsumers = 2, kStages = 7;
+
+// Mirrors `QueryGradient` in ops/vsa/cubin/attention.py.
+struct Params {
+  Rows q, d_out, out, lse;
+  Gradient dq;
+  float2* stats;  // [batch * heads, 64 * groups]
+  float scale;
+};
+
+template <class T, int N>
+__device__ void row_statistics(float (&lse)[2], float (&delta)[2], const uint32_t (&d_out)[N], const Params& p,
+                               const Place& at) {
+  uint32_t out[N];
+  load_fragment(out, p.out, at);
+  delta[0] = delta[1] = 0;
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    const float2 a = unpack<T>(d_out[i]), b = unpack<T>(out[i]);
+    delta[i % 2] += a.x * b.x + a.y * b.y;
+  }
+#pragma unroll
+  for (int row = 0; row < 2; ++row) {
+    const float natural = at.tokens[row] < 0 ? -infinity() : *p.lse.at<float>(at.batch, at.tokens[row], at.head);
+    lse[row] = natural == -infinity() ? infinity() : natural * kLog2e;  // padding and empty rows get weights of zero
+    delta[row] = quad_sum(delta[row]);
+  }
+}
+
+template <class T, int D, class Ring>
+__device__ void differentiate(Reader<Ring>& reader, const Schedule& schedule, const Params& p, const Place& at) {
+  uint32_t q[D / 4], d_out[D / 4];
+  float lse[2], delta[2];
+  load_fragment(q, p.q, at), load_fragment(d_out, p.d_out, at);
+  row_statistics<T>(lse, delta, d_out, p, at);
+  if (at.slot >= 0 && quad_lane() == 0) {
+    float2* stats = p.stats + int64_t(at.batch * schedule.heads + at.head) * 64 * schedule.groups;
+    store_stats(stats, at.slot, lse[0], delta[0]), store_stats(stats, at.slot + 8, lse[1], delta[1]);
+  }
+  wgmma::pin(q), wgmma::pin(d_out);
+
+  const float scale = p.scale * kLog2e;
+  float dq[D / 2] = {};
+  for (; reader.next(); reader.release()) {
+    float weights[32], d_weights[32];
+    uint32_t d_scores[16];
+    wgmma::start_scores<T>(weights, q, reader.tile(0));
+    wgmma::start_scores<T>(d_weights, d_out, reader.tile(1));
+    wgmma::wait<1>(weights);
+#pragma unroll
+    for (int i = 0; i < 32; ++i) weights[i] = exp2_approx(weights[i] * scale - lse[i / 2 % 2]);
+    reader.hide(weights, 0);
+    wgmma::wait(d_weights);
+#pragma unroll
+    for (int i = 0; i < 32; ++i) weights[i] *= d_weights[i] - delta[i / 2 % 2];
+    pack_fragment<T>(d_scores, weights);
+    wgmma::start_sum<T>(dq, d_scores, reader.tile(0));
+    wgmma::wait(dq);
+  }
+  if (at.tile >= 0) p.dq.store<T>(dq, p.scale, at);
+}
+
+template <class T, int D>
+__device__ void sparse_dq(const Streams& streams, const Schedule& schedule, const Params& params) {
+  auto& ring = shared_memory<Ring<D, kStages, kConsumers>>();
+  run_roles(ring, schedule, streams, [&] {
+    for (Reader reader(ring); reader.item >= 0;)
+      differentiate<T, D>(reader, schedule, params, Place::of<kConsumers>(schedule, reader.item));
+  });
+}
+
+TW_SPARSE_KERNELS(sparse_dq, (kConsumers + 1) * kWarpgroup)

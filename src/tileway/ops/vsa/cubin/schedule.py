@@ -1,0 +1,74 @@
+"""Launching a block-sparse kernel, which holds one side of the attention still and streams the other past it."""
+
+from __future__ import annotations
+
+import ctypes
+from ctypes import c_int, c_void_p
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tileway.ops.vsa import tables
+from tileway.ops.vsa.cubin import pieces
+from tileway.ops.vsa.layout import Tiling
+from tileway.runtime.kernel import TYPE_NAMES, address, kernel, multiprocessors
+
+SHARED_BYTES = 227 * 1024
+WARPGROUP = 128
+
+
+class Schedule(ctypes.Structure):
+    """Mirrors `Schedule` in sparse_schedule.cuh."""
+
+    _fields_ = (
+        *((name, c_void_p) for name in ("counter", "tokens", "tiles", "order", "bits")),
+        *((name, c_void_p) for name in ("pieces", "piece_tiles", "sizes", "stats")),
+        *((name, c_int) for name in ("items", "teams", "heads", "groups", "mask_batch", "mask_head", "rows", "words")),
+        *((name, c_int) for name in ("piece_count", "wholes", "volume", "slots")),
+    )
+
+
+class Still(NamedTuple):
+    tiling: Tiling
+    bits: Tensor | None  # a row for each of its tiles
+    order: Tensor | None = None  # int32 [masks, groups]
+
+
+class Streamed(NamedTuple):
+    first: Tensor
+    second: Tensor
+    tiling: Tiling
+    sizes: Tensor | None = None
+    stats: Tensor | None = None  # fp32 [B, H, slots, 2]
+
+
+def launch(cubin: str, still: Still, streamed: Streamed, params: ctypes.Structure) -> None:
+    """Run `cubin` with one resident block on each multiprocessor."""
+    x, has_sizes = streamed.first, streamed.sizes is not None
+    (batch, _, heads, dim), device = x.shape, x.device
+    function = kernel(cubin, f"{cubin}_{TYPE_NAMES[x.dtype]}_{dim}", device, params=3, shared=SHARED_BYTES)
+    tokens, tiles = tables.groups(still.tiling, device)
+    table = pieces.table(streamed.tiling, device, has_sizes=has_sizes)
+    groups, consumers = tiles.shape[0], function.threads // WARPGROUP - 1
+    teams = -(-groups // consumers)
+    mask_batches, mask_heads, rows, words = (1, 1, 0, 0) if still.bits is None else still.bits.shape
+    counter = torch.zeros(1, dtype=torch.int32, device=device)
+    schedule = Schedule(
+        *map(address, (counter, tokens, tiles, still.order, still.bits)),
+        *map(address, (table.records, table.tiles, streamed.sizes, streamed.stats)),
+        items=batch * heads * teams,
+        teams=teams,
+        heads=heads,
+        groups=groups,
+        mask_batch=mask_heads if mask_batches > 1 else 0,
+        mask_head=mask_heads > 1,
+        rows=rows,
+        words=words,
+        piece_count=table.tiles.shape[0],
+        wholes=table.wholes,
+        volume=streamed.tiling.volume,
+        slots=0 if streamed.stats is None else streamed.stats.shape[2],
+    )
+    streams = pieces.streams(x, streamed.second, streamed.tiling, has_sizes=has_sizes)
+    function.launch(min(schedule.items, multiprocessors(device)), streams, schedule, params)
