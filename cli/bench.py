@@ -19,7 +19,7 @@ from tileway.routing import Operation, active_overrides
 if TYPE_CHECKING:
     import torch
 
-    from tileway.measure.cases import Benchmark
+    from tileway.measure.cases import Benchmark, Peer
     from tileway.measure.rows import Entry, Measurement, Row
 
 
@@ -88,12 +88,13 @@ def _entries(operation: Operation[Any], benchmarks: Iterable[Benchmark], device:
     from tileway.measure.site import sort_routes
 
     usable, _ = sort_routes(operation, device)
-    routes = [route.name for route in [route for route in usable if route.cubins or route.triton] or usable]
+    fast = [route for route in usable if route.cubins or route.triton]
+    routes: list[str | Peer] = [route.name for route in fast or usable]
     return [
         Entry(operation.name, benchmark, mode, contender)
         for benchmark in benchmarks
         for mode in benchmark.modes
-        for contender in (*routes, *benchmark.peers)
+        for contender in routes + list(benchmark.peers)
     ]
 
 

@@ -96,9 +96,10 @@ def _overrides(problems: _Problems) -> list[dict[str, Any]]:
             meant = difflib.get_close_matches(name, variables.VARIABLES, n=1, cutoff=0.85)
             if meant and meant != [name]:
                 problems.append(f"{name} is set, but tileway does not read it. Did you mean {meant[0]}?")
+    overrides: list[dict[str, Any]] = []
     with problems.noting():
-        return [override._asdict() for override in active_overrides()]
-    return []
+        overrides += [override._asdict() for override in active_overrides()]
+    return overrides
 
 
 def _print(report: dict[str, Any]) -> None:

@@ -63,8 +63,8 @@ def _decide(operation: Operation[Any], call: object, chip: devices.Chip) -> dict
     try:
         return asdict(plan(operation, call, chip))
     except RouteError as error:
-        undecided = {"op": operation.name, "route": None, "arch": chip.arch, "source": None, "refused": {}}
-        return {**undecided, "notes": [], "stages": [], "error": str(error)}
+        undecided = {"op": operation.name, "route": None, "arch": chip.arch, "source": None}
+        return {**undecided, "refused": {}, "notes": [], "stages": [], "error": str(error)}
 
 
 def _cells(row: dict[str, Any]) -> tuple[Cell, ...]:

@@ -10,12 +10,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
+import tileway
 from tileway.measure.cases import Mode, Peer, Workload
 from tileway.measure.isolation import Failure, run_isolated
 from tileway.measure.rows import Entry, Measurement
 from tileway.measure.site import default_device
 from tileway.measure.timing import time_call
-from tileway.routing import RouteError, use_route
+from tileway.routing import RouteError
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,8 @@ class _Stopwatch:
     def _measure(self, entry: Entry, device: torch.device) -> Measurement:
         workload, contender = self._workload(entry, device), entry.contender
         if not isinstance(contender, Peer):
-            contender = Peer(entry.name, workload.call, partial(use_route, **{entry.op: contender}))
+            # The public name also registers the operations.
+            contender = Peer(entry.name, workload.call, partial(tileway.use_route, **{entry.op: contender}))
         with contender.setting(), _in_mode(entry.timed_mode):
             call, error, output_bytes = _warm_up(contender, workload, entry.timed_mode)
             timing = time_call(call, device, self.budget)

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+import tileway
 from tileway.measure.accuracy import Deviation
 from tileway.measure.cases import Check, cases_of
 from tileway.measure.isolation import Failure, run_isolated
 from tileway.measure.site import default_device
-from tileway.routing import Operation, Route, RouteError, devices, machine, operations, use_route, variables
+from tileway.routing import Operation, Route, RouteError, devices, machine, operations, variables
 
 MAX_WORKERS = 16
 WORKER_BYTES = 3 * 2**30  # Room on the GPU for a CUDA context, torch's kernels and a check's tensors.
@@ -67,7 +68,8 @@ def default_workers(device: torch.device) -> int:
 def run(trials: Sequence[Trial], timeout: float, workers: int) -> Iterator[tuple[Trial, Result]]:
     """Each trial with its result, as they finish."""
     # The slowest start first: those that compile, and of those the later operations, which are made of the earlier.
-    return run_isolated(_run_trial, sorted(trials[::-1], key=lambda trial: not trial.compiles), timeout, workers)
+    fastest_first = sorted(trials, key=lambda trial: trial.compiles)
+    return run_isolated(_run_trial, reversed(fastest_first), timeout, workers)
 
 
 def verdicts(trials: Sequence[Trial], results: dict[Trial, Result]) -> list[Verdict]:
@@ -82,12 +84,12 @@ def _run_trial(trial: Trial) -> Result:
     torch.set_num_threads(1)  # The children already fill the cores.
     torch.manual_seed(0)
     device = default_device()
-    route, chip = next(r for r in operations()[trial.op].routes if r.name == trial.route), devices.chip_of(device)
-    if faults := machine.lacks(route, chip, True, variables.snapshot()).faults or machine.load_faults(route, chip):
-        return Refusal("; ".join(faults))
     try:
-        with use_route(**{trial.op: trial.route}):
-            return trial.check.run(device)
+        with tileway.use_route(**{trial.op: trial.route}):  # The public name also registers the operations.
+            (route,) = (route for route in operations()[trial.op].routes if route.name == trial.route)
+            chip = devices.chip_of(device)
+            faults = machine.lacks(route, chip, True, variables.snapshot()).faults or machine.load_faults(route, chip)
+            return Refusal("; ".join(faults)) if faults else trial.check.run(device)
     except RouteError as refusal:
         return Refusal(str(refusal))
 

@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -55,7 +56,8 @@ def _cpu_times(call: Callable[[], object], runs: int) -> list[float]:
 
 def _gpu_times(call: Callable[[], object], runs: int, flush: torch.Tensor) -> list[float]:
     # One sync at the end lets the host run ahead of the GPU, as it does in a model.
-    events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(runs)]
+    event = partial(torch.cuda.Event, enable_timing=True)
+    events = [(event(), event()) for _ in range(runs)]
     for start, end in events:
         flush.zero_()
         start.record()

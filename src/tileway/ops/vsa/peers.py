@@ -79,7 +79,6 @@ def _fastvideo_indices(grid: tuple[int, int, int], device: torch.device) -> tupl
     return sizes.int(), tokens, slots, slots[tokens.argsort()]
 
 
-@cache
 def _why_absent(triton: bool) -> str:
     try:
         kernels = import_module("fastvideo_kernel.block_sparse_attn")

@@ -41,7 +41,7 @@ def tile_of_token(grid: Sequence[int], tile: Sequence[int] = (4, 4, 4), prefix: 
 
 def tile_means(x: Tensor, tiles: Tensor) -> Tensor:
     """`[B, tiles, H, D]`: the mean of each tile's tokens, given the tile of each token."""
-    by_tile = x[:, tiles.argsort(stable=True)].split(tiles.bincount().tolist(), dim=1)
+    by_tile = torch.split(x[:, tiles.argsort(stable=True)], tiles.bincount().tolist(), dim=1)
     return torch.stack([tokens.mean(dim=1) for tokens in by_tile], dim=1)
 
 
@@ -93,7 +93,7 @@ def block_sparse_attention(
 
 def block_mean(x: Tensor, *, block: int = 64, sizes: Tensor | None = None) -> Tensor:
     """`tileway.block_mean`."""
-    blocks = x.unflatten(1, (x.shape[1] // block, block))
+    blocks = torch.unflatten(x, 1, (x.shape[1] // block, block))
     if sizes is None:
         return blocks.mean(dim=2)
     real = _real_rows(sizes, block)[:, :, None, None]

@@ -1,0 +1,100 @@
+import json
+import sys
+from dataclasses import replace
+from functools import partial
+
+import pytest
+
+from support import mishaps
+from tileway.cli.bench_filters import chosen
+from tileway.measure.cases import Benchmark, Mode, Peer, Target
+from tileway.ops.vsa import clips
+from tileway.routing import operations
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def _tiny_clip(monkeypatch):
+    tiny = replace(clips.SMALL, grid=(5, 6, 9), heads=1)
+    monkeypatch.setattr(clips, "SMALL", tiny)
+    monkeypatch.setattr("tileway.ops.vsa.benchmarks.SMALL", tiny)
+
+
+def toy(call, *peers, modes=(Mode.FORWARD,), targets=()):
+    return lambda device: [Benchmark("toy", "ones", partial(mishaps.workload, call), peers, modes, targets)]
+
+
+def test_one_run_gives_the_tables_and_the_json(cli, tmp_path):
+    done = cli("bench", "--budget", 0, "--save", tmp_path / "rows.json")
+    rows = json.loads((tmp_path / "rows.json").read_text())
+    assert done.code == 0
+    assert {row["op"] for row in rows} == set(operations())
+    assert {row["mode"] for row in rows} == {mode.value for mode in Mode}
+    for row in rows:
+        assert (row["ok"], row["device"], row["peak_bytes"]) == (True, "cpu", None)
+        assert f"{row['ms']:.3f}" in done.out
+        assert not row["route"] or (row["error"] < 1e-5 and row["speedup"])
+    assert "\n[1/" in done.err
+
+
+def test_filters_narrow_the_rows_and_the_sweep(cli, tmp_path):
+    pytest.importorskip("matplotlib")
+    filters = "--shape", "SMALL", "--values", "smooth", "--mode", "forward", "--contender", "reference"
+    rows = cli("bench", "vsa", "--budget", 0, "--json", "--plot", tmp_path / "times.svg", *filters).json
+    assert {(row["mode"], row["contender"]) for row in rows} == {("forward", "tileway reference")}
+    assert [row["values"] for row in rows[:3]] == ["smooth", "sparsity 0", "sparsity 0.5"]
+    assert "tileway reference" in (tmp_path / "times.svg").read_text()
+
+
+def test_no_peer_costs_another_its_row(cli, with_cases):
+    peers = [
+        Peer("absent", mishaps.crash, why_absent=partial(str, "not installed")),
+        Peer("wrong", mishaps.triple),
+        Peer("greedy", mishaps.out_of_memory),
+        Peer("nan", mishaps.double_with_a_nan_gradient),
+        Peer("crash", mishaps.crash),
+        Peer("yardstick", mishaps.triple, yardstick=True),
+    ]
+    with_cases(benchmarks=toy(mishaps.double, *peers, modes=[Mode.TRAINING]))
+    done = cli("bench", "block_mean", "--budget", 0, "--json")
+    ours, wrong, greedy, nan, crash, yardstick = done.json
+    assert done.code == 0
+    assert ours["speedup"] == {"yardstick": yardstick["ms"] / ours["ms"]}
+    assert (wrong["ms"], wrong["message"]) == (None, "wrong result: out errs by 5.00e-01 (limit 0.00e+00)")
+    assert (greedy["message"], nan["message"]) == ("out of memory", "wrong result: a gradient is not finite")
+    assert crash["message"].startswith("crashed (signal 9")
+    assert "skipped absent: not installed" in done.err
+
+
+def test_a_wrong_result_of_ours_fails_and_a_missed_target_shows(cli, with_cases):
+    target = Target("bar", "reference", Mode.FORWARD, 1e9, ("peer",))
+    (right,) = toy(mishaps.double, Peer("peer", mishaps.double), targets=[target])(None)
+    (wrong,) = toy(mishaps.triple)(None)
+    with_cases(benchmarks=lambda device: [replace(wrong, shape="other"), right])
+    done = cli("bench", "block_mean", "--budget", 0)
+    assert done.code == 1
+    assert "tileway reference failed on block_mean, other, ones, forward: wrong result" in done.out
+    assert "not met" in done.out
+
+
+def test_plot_without_matplotlib_says_so_before_any_timing(cli, monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    done = cli("bench", "vsa", "--plot", tmp_path / "times.png")
+    assert (done.code, done.out) == (2, "")
+    assert "pip install matplotlib" in done.err
+
+
+@pytest.mark.parametrize(
+    ("filters", "expected"),
+    [
+        (None, "ABC"),
+        (["triton"], "BC"),
+        (["TRITON fastvideo"], "C"),
+        (["cubin, fastvideo"], "AC"),
+        (["cubin"] * 2, "A"),
+    ],
+)
+def test_a_filter_is_words(filters, expected):
+    names = {"A": "tileway cubin", "B": "tileway triton", "C": "FastVideo Triton"}
+    assert chosen("--contender", filters, names.values()) == {names[letter] for letter in expected}

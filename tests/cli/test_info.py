@@ -1,0 +1,60 @@
+import pytest
+
+import tileway
+from tileway.routing import devices
+from tileway.runtime import driver
+
+
+def test_a_sound_installation(cli, cubins):
+    done = cli("info", "--json")
+    report = done.json
+    assert (done.code, report["version"], report["devices"], report["problems"]) == (0, tileway.__version__, [], [])
+    assert {"name": "topk", "arch": "sm100f", "ok": True} in report["cubins"]
+    assert len(report["cubins"]) == len(list(cubins.glob("*.cubin")))
+    assert cli("info").out.endswith("No problems found.\n")
+
+
+def test_each_damaged_or_missing_cubin_is_named(cli, cubins):
+    (cubins / "topk.sm90a.cubin").write_text("flipped")
+    (cubins / "tile_mean.sm100f.cubin").unlink()
+    done = cli("info", "--json")
+    assert done.code == 1
+    assert [cubin["name"] for cubin in done.json["cubins"] if not cubin["ok"]] == ["tile_mean", "topk"]
+    missing, damaged = done.json["problems"]
+    assert "tile_mean.sm100f.cubin is missing" in missing
+    assert "topk.sm90a.cubin is damaged" in damaged
+    assert cli("info").out.count("BROKEN") == 2
+
+
+def test_one_problem_does_not_hide_the_next(cli, cubins, routes_file, monkeypatch):
+    (cubins / "manifest.json").write_text("{")
+    routes_file.write_text("[routes")
+    monkeypatch.setenv("TILEWAY_STRICT", "maybe")
+    monkeypatch.setenv("TILEWAY_CHEK", "1")
+    done = cli("info")
+    assert done.code == 1
+    for problem in ("manifest.json is damaged", f"{routes_file} is damaged", "'maybe'", "Did you mean TILEWAY_CHECK?"):
+        assert problem in done.out
+
+
+@pytest.mark.parametrize(
+    ("cuda", "compiler", "problem"), [((12, 8), None, "580 or newer"), ((13, 0), "/nonexistent", "C compiler")]
+)
+def test_what_a_gpu_lacks(cli, monkeypatch, cuda, compiler, problem):
+    monkeypatch.setattr(devices, "visible_gpus", lambda: [devices.Gpu(0, "H100", devices.parse_arch("90"), 80 << 30)])
+    monkeypatch.setattr(driver, "cuda_version", lambda: cuda)
+    if compiler:
+        monkeypatch.setenv("CC", compiler)
+    done = cli("info")
+    assert done.code == 1
+    assert "H100, sm90, 80 GiB" in done.out
+    assert problem in done.out
+
+
+def test_overrides_are_listed_strongest_first(cli, routes_file, monkeypatch):
+    routes_file.write_text('[routes]\nvsa = "triton"\n')
+    monkeypatch.setenv("TILEWAY_ROUTE", "reference")
+    assert cli("info", "--json").json["overrides"] == [
+        {"op": None, "route": "reference", "source": "TILEWAY_ROUTE"},
+        {"op": "vsa", "route": "triton", "source": str(routes_file)},
+    ]

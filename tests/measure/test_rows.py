@@ -1,0 +1,48 @@
+from tileway.measure.cases import Benchmark, Mode, Peer, Target
+from tileway.measure.rows import Entry, Measurement, distinct, rows_of
+
+PEERS = Peer("slow", print), Peer("quick", print), Peer("dense", print, yardstick=True)
+TARGETS = (
+    Target("bar", "cubin", Mode.FORWARD, 1.5, ("slow", "quick")),
+    Target("goal", "cubin", Mode.FORWARD, 2.5, ("slow", "quick")),
+    Target("bar", "cubin", Mode.FORWARD, 1.6),
+    Target("bar", "triton", Mode.FORWARD, 9.0, ("slow",)),
+)
+
+
+def entries(*modes, values="noise"):
+    benchmark = Benchmark("clip", values, print, PEERS, modes, TARGETS)
+    return [Entry("op", benchmark, mode, contender) for mode in modes for contender in ("cubin", *PEERS)]
+
+
+def timed(entries, *times):
+    measurements = (Measurement(ok=ms is not None, ms=ms, peak_per_output=1.25) for ms in times)
+    return rows_of(entries, dict(zip((entry.key for entry in distinct(entries)), measurements, strict=False)), "gpu")
+
+
+def test_a_target_is_held_against_the_faster_peer():
+    ours, *peers = timed(entries(Mode.FORWARD), 2.0, 8.0, 4.0, 20.0)
+    assert ours.speedup == {"slow": 4.0, "quick": 2.0, "dense": 10.0}
+    assert [(outcome.measured, outcome.met) for outcome in ours.targets] == [(2.0, True), (2.0, False), (1.25, True)]
+    assert [(peer.route, peer.speedup, peer.targets) for peer in peers] == [(None, {}, ())] * 3
+
+
+def test_a_target_is_not_met_by_the_faster_peer_failing():
+    ours, *_ = timed(entries(Mode.FORWARD), 2.0, 8.0, None, 20.0)
+    assert [outcome.met for outcome in ours.targets] == [None, None, True]
+
+
+def test_a_run_that_is_cut_short_has_the_rows_so_far():
+    assert [row.contender for row in timed(entries(Mode.FORWARD), 2.0, 8.0)] == ["tileway cubin", "slow"]
+
+
+def test_the_deterministic_pass_is_held_against_the_peers_ordinary_one():
+    both = entries(Mode.TRAINING, Mode.DETERMINISTIC)
+    assert len(distinct(both)) == 5
+    deterministic = timed(both, 2.0, 8.0, 4.0, 20.0, 4.0)[4]
+    assert (deterministic.mode, deterministic.speedup["slow"]) == ("deterministic", 2.0)
+
+
+def test_a_yardstick_is_timed_once_for_all_values():
+    jobs = distinct(entries(Mode.FORWARD) + entries(Mode.FORWARD, values="smooth"))
+    assert [entry.name for entry in jobs if entry.benchmark.values == "smooth"] == ["tileway cubin", "slow", "quick"]

@@ -1,0 +1,79 @@
+"""What the VSA family gives to `bench`: its check of a result, its peers, and records that a child can receive."""
+
+import os
+import pickle
+import sys
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import tileway
+from tileway.ops.vsa import clips, peers, plain
+from tileway.ops.vsa.cases import CASES
+
+CPU = torch.device("cpu")
+CLIP = replace(clips.SMALL, grid=(5, 10, 13))
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("smooth", [False, True])
+def test_the_check_passes_vsa_and_notices_a_dropped_tile_or_gate(smooth):
+    inputs = CLIP.inputs(CPU, smooth=smooth)
+    check = CLIP.checker(**inputs)
+    assert check(tileway.vsa(**inputs, grid=CLIP.grid, sparsity=CLIP.sparsity)).error < 1e-5
+    assert not check(tileway.vsa(**inputs, grid=CLIP.grid, topk=CLIP.topk - 1)).ok
+    assert not check(tileway.vsa(**inputs | {"gate": 0.0}, grid=CLIP.grid, topk=CLIP.topk)).ok
+
+
+def test_the_production_shapes():
+    shapes = [(clip.tiles, clip.topk) for clip in (clips.WAN_1_3B, clips.WAN_14B, clips.H3)]
+    assert shapes == [(624, 125), (1440, 144), (660, 66)]
+
+
+@pytest.mark.parametrize("op", CASES)
+def test_the_gpu_records_reach_a_child(op, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "NVIDIA H100")
+    monkeypatch.setattr(peers, "_cudnn_runs", lambda device: True)
+    cases, gpu = CASES[op], torch.device("cuda")
+    sent = [*cases.benchmarks(gpu), *(cases.sweep(gpu).points.values() if cases.sweep else ())]
+    received = pickle.loads(pickle.dumps(sent))
+    assert len({(benchmark.shape, benchmark.values) for benchmark in received}) == len(sent)
+    for benchmark in received:
+        assert {name for target in benchmark.targets for name in target.peers} <= {p.name for p in benchmark.peers}
+
+
+def test_the_fastvideo_layer_tiles_and_untiles_as_its_kernel_expects(monkeypatch):
+    forced = []
+
+    def video_sparse_attn(q, k, v, sizes, q_sizes, topk, block_size, compress_attn_weight):
+        forced.append(os.environ["FASTVIDEO_VSA_TRITON"])
+        assert q.is_contiguous()
+        q, k, v, gate = (x.transpose(1, 2) for x in (q, k, v, compress_attn_weight))
+        q_means, k_means, v_means = (plain.block_mean(x, sizes=sizes).transpose(1, 2) for x in (q, k, v))
+        scores = q_means @ k_means.mT * q.shape[-1] ** -0.5
+        coarse = (scores.softmax(-1) @ v_means).transpose(1, 2).repeat_interleave(64, dim=1)
+        sparse = plain.block_sparse_attention(q, k, v, plain.topk_mask(scores, topk), kv_sizes=sizes)
+        return (sparse + gate * coarse).transpose(1, 2)
+
+    monkeypatch.setitem(sys.modules, "fastvideo_kernel", SimpleNamespace(video_sparse_attn=video_sparse_attn))
+    monkeypatch.delenv("FASTVIDEO_VSA_TRITON", raising=False)
+    inputs = CLIP.inputs(CPU, smooth=False)
+    for peer in peers.fastvideo_layers(CLIP.grid, CLIP.topk):
+        with peer.setting():
+            assert CLIP.checker(**inputs)(peer.call(**inputs)).error < 1e-5
+    assert forced == ["0", "1"]
+    assert "FASTVIDEO_VSA_TRITON" not in os.environ
+
+
+def test_fastvideo_without_its_extension_is_not_timed_as_cuda(monkeypatch):
+    kernels = SimpleNamespace(_is_sm90=lambda: True, _get_sm90_ops=lambda: (None, None))
+    monkeypatch.setitem(sys.modules, "fastvideo_kernel.block_sparse_attn", kernels)
+    cuda, triton = peers.fastvideo_layers(CLIP.grid, CLIP.topk)
+    assert "does not load" in cuda.why_absent()
+    assert triton.why_absent() == ""
