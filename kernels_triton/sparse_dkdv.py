@@ -17,15 +17,14 @@ SCHEDULE = Schedule(step=64, warps=4, stages=3)
 
 
 @triton.jit
-def _step(d_keys, d_values, keys, values, q, d_out, levels, deltas, batch, head, tokens, rate, PADDED: tl.constexpr):
+def _step(d_keys, d_values, keys, values, q, d_out, notes, batch, head, tokens, rate, PADDED: tl.constexpr):
     queries = load_rows(q, batch, head, tokens, keys.shape[1], PADDED)
     d_rows = load_rows(d_out, batch, head, tokens, keys.shape[1], PADDED)
-    if PADDED:
-        level = tl.load(levels + tokens, mask=tokens >= 0, other=float("inf"))
-        delta = tl.load(deltas + tokens, mask=tokens >= 0, other=0.0)
+    at = notes + tokens[:, None] * 2 + tl.arange(0, 2)[None, :]
+    if PADDED:  # its rows are zeros, so padding adds nothing as long as its weights are finite
+        level, delta = tl.split(tl.load(at, mask=tokens[:, None] >= 0, other=0.0))
     else:
-        level = tl.load(levels + tokens)
-        delta = tl.load(deltas + tokens)
+        level, delta = tl.split(tl.load(at))
     weights = tl.exp2(tl.dot(keys, tl.trans(queries)) * rate - level[None, :])
     d_scores = weights * (tl.dot(values, tl.trans(d_rows)) - delta[None, :])
     d_values = tl.dot(weights.to(keys.dtype), d_rows, d_values)
@@ -34,7 +33,7 @@ def _step(d_keys, d_values, keys, values, q, d_out, levels, deltas, batch, head,
 
 @triton.jit(do_not_specialize=COUNTS, do_not_specialize_on_alignment=["k_sizes"])
 def sparse_dkdv(
-    q, k, v, d_out, levels, deltas, dk, dv, dk_mean, dv_mean, scale,
+    q, k, v, d_out, notes, dk, dv, dk_mean, dv_mean, scale,
     queue, scratch, bits, q_members, q_sizes, k_members, k_sizes,
     items, heads, q_tokens, q_tiles, k_tiles, split, mask_batches, mask_heads,
     DIM: tl.constexpr, STEP: tl.constexpr,
@@ -49,8 +48,7 @@ def sparse_dkdv(
         own, existing, present = part_tokens(k_members, k_sizes, part, split)
         keys = load_rows(k, batch, head, existing, DIM)
         values = load_rows(v, batch, head, existing, DIM)
-        by_head = (batch * heads + head).to(tl.int64) * q_tokens
-        level, delta = levels + by_head, deltas + by_head
+        noted = notes + (batch * heads + head).to(tl.int64) * q_tokens * 2
         start = mask_start(batch, head, mask_batches, mask_heads, q_tiles, k_tiles)
 
         d_keys = tl.zeros((PART, DIM), tl.float32)
@@ -63,13 +61,11 @@ def sparse_dkdv(
             for step in range(count // STEP):
                 tokens = tl.load(listed + step * STEP + tl.arange(0, STEP))
                 d_keys, d_values = _step(
-                    d_keys, d_values, keys, values, q, d_out, level, delta, batch, head, tokens, rate, False
+                    d_keys, d_values, keys, values, q, d_out, noted, batch, head, tokens, rate, False
                 )
             if count % STEP != 0:
                 rest = last_step(listed, count, STEP)
-                d_keys, d_values = _step(
-                    d_keys, d_values, keys, values, q, d_out, level, delta, batch, head, rest, rate, True
-                )
+                d_keys, d_values = _step(d_keys, d_values, keys, values, q, d_out, noted, batch, head, rest, rate, True)
 
         _finish(dk, d_keys * scale, dk_mean, batch, head, tile, own, present, k_sizes, split)
         _finish(dv, d_values, dv_mean, batch, head, tile, own, present, k_sizes, split)

@@ -2,7 +2,7 @@
 
 As in the forward, a program owns 64 queries at a time and walks the list of their keys, so no sum is shared between
 programs. Shared memory holds the queries, their output's gradient and the steps of keys and values in flight. It also
-leaves two numbers a query for `sparse_dkdv.py`, laid out by head so that a tile's share few cache lines.
+leaves `notes [batch, heads, seq, 2]` for `sparse_dkdv.py`: each query's lse in base 2, and `d_out · out`.
 """
 
 import triton
@@ -30,7 +30,7 @@ def _step(total, queries, d_rows, level, delta, k, v, batch, head, tokens, rate,
 
 @triton.jit(do_not_specialize=COUNTS, do_not_specialize_on_alignment=["k_sizes"])
 def sparse_dq(
-    q, k, v, d_out, levels, deltas, out, lse, dq, d_mean, scale,
+    q, k, v, d_out, notes, out, lse, dq, d_mean, scale,
     queue, scratch, bits, q_members, q_sizes, k_members, k_sizes,
     items, heads, q_tokens, q_tiles, k_tiles, split, mask_batches, mask_heads,
     DIM: tl.constexpr, STEP: tl.constexpr,
@@ -46,9 +46,9 @@ def sparse_dq(
         d_rows = load_rows(d_out, batch, head, own, DIM)
         level = tl.load(lse + (batch.to(tl.int64) * q_tokens + own) * heads + head, mask=own >= 0, other=0.0) * LOG2_E
         delta = tl.sum(d_rows.to(tl.float32) * load_rows(out, batch, head, own, DIM).to(tl.float32), 1)
-        by_head = (batch * heads + head).to(tl.int64) * q_tokens + own
-        tl.store(levels + by_head, level, mask=own >= 0)
-        tl.store(deltas + by_head, delta, mask=own >= 0)
+        noted = notes + ((batch * heads + head).to(tl.int64) * q_tokens + own) * 2
+        tl.store(noted, level, mask=own >= 0)
+        tl.store(noted + 1, delta, mask=own >= 0)
         start = mask_start(batch, head, mask_batches, mask_heads, q_tiles, k_tiles)
 
         total = tl.zeros((PART, DIM), tl.float32)

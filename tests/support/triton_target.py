@@ -1,7 +1,7 @@
 """Compiles the kernels of the `triton` route for a chip, with no GPU: `python -m support.triton_target 90`.
 
 It calls the route on CPU tensors, with each launch turned into a compilation, so Triton specialises the arguments just
-as it does in use. It prints one JSON record for each distinct compilation. The interpreter must be off.
+as it does in use. It prints a JSON list of the distinct compilations. The interpreter must be off.
 """
 
 import json
@@ -63,10 +63,30 @@ def call_every_kernel(batch, heads, tiling, dim=128, dtype=torch.bfloat16):
     route.gate_backward(x, gated, tiling, True)
 
 
+def call_other_variants():
+    """The other side of each flag, at the other head size and dtype."""
+    x, tiling = torch.empty(1, 64, 1, 64, dtype=torch.float16), Tiling.blocks(64, 64)
+    pattern, gated = Pattern(tiling, tiling), Gated(0.5, x[:, :1].float())
+    result = route.attend((x, x, x), pattern, -1.0, gated, torch.float32)
+    route.attend_backward(x, (x, x, x), result, pattern, -1.0)
+    route.gate_backward(x, gated, tiling, False)
+    route.tile_mean((x[..., :24],), tiling, None)
+
+
+def report(kernel, is_repeat):
+    return {
+        "name": kernel.name,
+        "shared": kernel.metadata.shared,
+        "prefetches": "cp.async.cg" in kernel.asm["ptx"],  # the 16-byte form
+        "is_repeat": is_repeat,
+    }
+
+
 if __name__ == "__main__":
     kernels = compile_instead_of_launching(int(sys.argv[1]))
-    for shape in SHAPES:
+    call_other_variants()
+    call_every_kernel(*SHAPES[0])
+    variants = set(kernels)
+    for shape in SHAPES[1:]:
         call_every_kernel(*shape)
-    for kernel in kernels.values():
-        prefetches = "cp.async" in kernel.asm["ptx"]
-        print(json.dumps({"name": kernel.name, "shared": kernel.metadata.shared, "prefetches": prefetches}))
+    print(json.dumps([report(kernel, key not in variants) for key, kernel in kernels.items()]))

@@ -76,7 +76,7 @@ def attend_backward(
     q, lse = qkv[0], result.lse.contiguous()
     dq, dk, dv = (x.new_empty(x.shape) for x in qkv)
     dq_mean, dk_mean, dv_mean = map(_rows, d_means or (None,) * 3)
-    shared = *map(_rows, (*qkv, d_out)), lse.new_empty(lse.mT.shape), lse.new_empty(lse.mT.shape)
+    shared = *map(_rows, (*qkv, d_out)), lse.new_empty(*lse.mT.shape, 2)
     of_queries = *shared, _rows(result.out), lse, _rows(dq), dq_mean, float(scale)
     _by_parts(sparse_dq.sparse_dq, sparse_dq.SCHEDULE, q, pattern, of_queries)
     of_keys = *shared, _rows(dk), _rows(dv), dk_mean, dv_mean, float(scale)

@@ -1,0 +1,47 @@
+"""Every kernel compiles for every chip. This needs no GPU, but a process without the interpreter."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+pytestmark = pytest.mark.slow
+
+# The most shared memory that a block may have. Code for SM80 also stands for SM86 and SM89, which have the least.
+SHARED_KIB = {80: 99, 90: 227, 100: 227, 120: 99}
+
+
+@pytest.fixture(scope="module", params=SHARED_KIB)
+def capability(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def kernels(capability):
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-m", "support.triton_target", str(capability)]
+    child = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900, check=False)
+    assert child.returncode == 0, child.stderr
+    return json.loads(child.stdout)
+
+
+def test_every_kernel_fits_the_shared_memory(kernels, capability):
+    from tileway import kernels_triton
+
+    sources = Path(kernels_triton.__file__).parent.glob("*.py")
+    launched = {source.stem for source in sources if "@triton.jit(" in source.read_text()}
+    assert {kernel["name"] for kernel in kernels} == launched
+    assert [kernel for kernel in kernels if kernel["shared"] > SHARED_KIB[capability] * 1024] == []
+
+
+def test_other_shapes_compile_nothing(kernels):
+    assert [kernel["name"] for kernel in kernels if kernel["is_repeat"]] == []
+
+
+def test_attention_prefetches_its_rows(kernels):
+    names = {kernel["name"] for kernel in kernels if kernel["prefetches"]}
+    assert names >= {"sparse_forward", "sparse_dq", "sparse_dkdv"}

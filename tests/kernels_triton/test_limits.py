@@ -1,0 +1,85 @@
+"""Inputs that cross the kernels' own thresholds, which the family's tests know nothing about."""
+
+import math
+from functools import partial
+
+import pytest
+import torch
+
+import tileway
+from tileway.measure.accuracy import against_plain, assert_accurate
+from tileway.ops.vsa import bits, plain, reference
+from tileway.ops.vsa.backend import Pattern, backend
+from tileway.ops.vsa.layout import Tiling
+
+token_list = pytest.importorskip("tileway.kernels_triton.token_list")
+topk = pytest.importorskip("tileway.kernels_triton.topk")
+route = backend("triton")
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@pytest.fixture(autouse=True)
+def _seeded_on_triton():
+    torch.manual_seed(0)
+    with tileway.use_route("triton"):
+        yield
+
+
+def noise(tokens):
+    return torch.randn(1, tokens, 1, 64).to(DEVICE, torch.bfloat16)
+
+
+def assert_attends(mask, gain=1, **options):
+    ours, truth = (
+        partial(function, mask=mask[None, None].to(DEVICE), return_lse=True, **options)
+        for function in (tileway.block_sparse_attention, plain.block_sparse_attention)
+    )
+    queries, keys = (64 * blocks for blocks in mask.shape)
+    assert_accurate(against_plain(ours, truth, {"q": gain * noise(queries), "k": gain * noise(keys), "v": noise(keys)}))
+
+
+@pytest.mark.slow
+def test_keys_that_take_several_scans_and_rounds():
+    blocks = token_list.SCANNED.value + 40
+    mask = torch.stack([torch.ones(blocks, dtype=torch.bool), torch.arange(blocks) % 50 == 49])
+    assert_attends(mask, kv_sizes=torch.randint(4, (blocks,)).to(DEVICE))
+
+
+@pytest.mark.slow
+def test_queries_that_take_several_rounds():
+    assert_attends(torch.ones(token_list.ROUND.value + 3, 1, dtype=torch.bool))
+
+
+@pytest.mark.parametrize(("scale", "gain"), [(0.0, 1), (-0.125, 1), (-0.125, 32), (0.125, 32)])
+def test_the_maximum_suits_any_scale(scale, gain):
+    assert_attends(torch.ones(2, 3, dtype=torch.bool), gain, scale=scale, kv_sizes=torch.tensor([64, 9, 60]).to(DEVICE))
+
+
+@pytest.mark.parametrize("size", [-1, 65, 2**31 - 1, -(2**31)])
+def test_a_size_out_of_range_spoils_the_rows_that_it_feeds(size):
+    qkv, tiling = [noise(128) for _ in range(3)], Tiling.blocks(128, 64)
+    sizes = torch.tensor([size, 64], dtype=torch.int32, device=DEVICE)
+    pattern = Pattern(tiling, tiling, bits.pack(torch.eye(2, dtype=torch.bool, device=DEVICE)[None, None]), sizes)
+    result = route.attend(qkv, pattern, 0.125)
+    gradients = route.attend_backward(noise(128), qkv, result, pattern, 0.125)
+    for x in (result.out, result.lse, *gradients, route.tile_mean(qkv, tiling, sizes)[0]):
+        spoiled, sound = x.chunk(2, dim=1)
+        assert spoiled.isnan().all()
+        assert sound.isfinite().all()
+
+
+@pytest.mark.parametrize("k", [1, 700, 3000, 5000])
+def test_a_row_longer_than_the_registers_hold(k):
+    scores = torch.randn(3, 2 * topk.HELD.value + 77)
+    scores[1] = scores[1].round()
+    scores[2, ::2] = math.nan
+    assert torch.equal(tileway.topk_mask(scores.to(DEVICE), k).cpu(), plain.topk_mask(scores, k))
+
+
+@pytest.mark.parametrize("always", [0, 31, topk.CHUNK.value + 5])
+def test_the_choice_follows_any_number_of_prefix_tiles(always):
+    q_mean, k_mean = noise(3).round(), noise(300).round()  # whole scores, the same on every route
+    ours, truth = torch.zeros(2, 1, 1, 3, bits.words(always + 300), dtype=torch.int32, device=DEVICE)
+    route.choose(q_mean, k_mean, 1.0, 40, always, ours)
+    reference.choose(q_mean, k_mean, 1.0, 40, always, truth)
+    assert torch.equal(bits.unpack(ours, always + 300), bits.unpack(truth, always + 300))
