@@ -1,13 +1,10 @@
 // The producer warpgroup of the block-sparse kernels: it turns mask rows into steps, and fetches them.
 //
-// A piece that several consumers select is fetched once. Pieces are sorted by exactly which consumers select them, and
+// A piece that both consumers select is fetched once. Pieces are sorted by exactly which consumers select them, and
 // these kinds take turns, so that no consumer idles behind a run of another's steps. The four warps all follow the
 // same plan and each fetches every fourth step, since one warp cannot issue the 16 copies of four quarters in time.
 #pragma once
 #include "sparse_ring.cuh"
-#ifndef REGS
-#define REGS 160
-#endif
 
 template <class Ring>
 class Producer {
@@ -19,15 +16,13 @@ class Producer {
     for (int index = blockIdx.x; index < s_.items; index = take_item()) {
       announce(index);
       const Item item(s_, index);
-      const int group = lane() < 4 * kConsumers ? item.group<kConsumers>(s_, lane() / 4) : -1;
-      row_ = group < 0 ? -1 : __ldg(s_.tiles + 4 * group + lane() % 4);
+      row_ = __ldg(s_.tiles + 4 * item.group(s_, lane() / 16) + lane() / 4 % 4);
       for (int first = 0; first < s_.piece_count; first += kWindow) scan(item, first), drain(item, first);
     }
     announce(-1);
   }
 
  private:
-  static constexpr int kConsumers = Ring::kConsumers;
   static constexpr int kWindow = 32 * 32;  // pieces planned at once: a word of bits in each lane
 
   Ring& ring_;
@@ -35,7 +30,7 @@ class Producer {
   const Streams& streams_;
   Cursor<Ring::kStages> at_;
   int turn_;                       // steps until this warp's own
-  int row_;                        // in lane i, the tile of consumer warp i
+  int row_;                        // in lane i, the tile of consumer warp i / 4
   uint32_t pending_[kConsumers];  // the window's pieces that each consumer still waits for
 
   static __device__ int lane() { return threadIdx.x % 32; }
@@ -72,7 +67,7 @@ class Producer {
       uint32_t found = 0;
 #pragma unroll 2
       for (int warp = 0; warp < 4 * kConsumers; ++warp) {
-        const int row = __shfl_sync(kAllLanes, row_, warp);
+        const int row = __shfl_sync(kAllLanes, row_, 4 * warp);
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) found |= uint32_t(selects(item, row, tiles[i])) << (warp / 4 * kBatch + i);
       }
@@ -124,14 +119,10 @@ class Producer {
     Step step = {};
     if (s_.sizes) {
       const int size = __ldg(s_.sizes + piece.tile);
-      if (uint32_t(size) > s_.volume) step.chosen[1] = Step::kPoisoned, piece.rows = 0;
+      if (uint32_t(size) > s_.volume) step.kind = Step::kPoisoned, piece.rows = 0;
       else piece.w = min(size - piece.rank - 16, 0), piece.rows = 0xffff << -piece.w & 0xffff;
     }
-#pragma unroll
-    for (int half = 0; 2 * half < kConsumers; ++half) {
-      const int row = __shfl_sync(kAllLanes, row_, 8 * half + lane() / 4);
-      step.chosen[half] |= __ballot_sync(kAllLanes, !is_filler && selects(item, row, piece.tile));
-    }
+    step.chosen = __ballot_sync(kAllLanes, !is_filler && selects(item, row_, piece.tile));
     step.rows[0] = piece.rows | __shfl_down_sync(kAllLanes, piece.rows, 1) << 16;
     step.rows[1] = __shfl_down_sync(kAllLanes, step.rows[0], 2);
     publish(step, sizeof(ring_.tiles[0]) + Ring::kStats * sizeof(ring_.stats[0]));
@@ -154,7 +145,7 @@ class Producer {
   }
 
   __device__ void announce(int index) {
-    if (turn_ == 0) publish({{0, Step::kHeader}, {uint32_t(index), 0}}, 0);
+    if (turn_ == 0) publish({Step::kHeader, 0, {uint32_t(index), 0}}, 0);
     advance();
   }
 
@@ -170,26 +161,25 @@ class Producer {
 // The body of a block-sparse kernel: the last warpgroup produces, and the others run `consume`.
 template <class Ring, class Consume>
 __device__ inline void run_roles(Ring& ring, const Schedule& schedule, const Streams& streams, Consume consume) {
-  constexpr bool kIsPair = Ring::kConsumers == 2;
   ring.init();
-  if (warp_index() / 4 == Ring::kConsumers) {
-    give_registers<kIsPair ? 40 : 512 - 3 * REGS>();
+  if (warp_index() / 4 == kConsumers) {
+    give_registers<40>();
     Producer<Ring>(ring, schedule, streams).run();
   } else {
-    take_registers<kIsPair ? 232 : REGS>();
+    take_registers<232>();
     consume();
   }
 }
 
 // Defines the kernels NAME_bf16_64 to NAME_fp16_128, which call NAME<T, D>.
-#define TW_SPARSE_KERNEL(name, T, D, threads)                                                             \
-  extern "C" __global__ __launch_bounds__(threads, 1) void name##_##T##_##D(                              \
-      const __grid_constant__ Streams streams, const __grid_constant__ Schedule schedule,                 \
-      const __grid_constant__ Params params) {                                                            \
-    name<T, D>(streams, schedule, params);                                                                \
+#define TW_SPARSE_KERNEL(name, T, D)                                                      \
+  extern "C" __global__ __launch_bounds__(kThreads, 1) void name##_##T##_##D(             \
+      const __grid_constant__ Streams streams, const __grid_constant__ Schedule schedule, \
+      const __grid_constant__ Params params) {                                            \
+    name<T, D>(streams, schedule, params);                                                \
   }
-#define TW_SPARSE_KERNELS(name, threads)     \
-  TW_SPARSE_KERNEL(name, bf16, 64, threads)  \
-  TW_SPARSE_KERNEL(name, bf16, 128, threads) \
-  TW_SPARSE_KERNEL(name, fp16, 64, threads)  \
-  TW_SPARSE_KERNEL(name, fp16, 128, threads)
+#define TW_SPARSE_KERNELS(name)     \
+  TW_SPARSE_KERNEL(name, bf16, 64)  \
+  TW_SPARSE_KERNEL(name, bf16, 128) \
+  TW_SPARSE_KERNEL(name, fp16, 64)  \
+  TW_SPARSE_KERNEL(name, fp16, 128)

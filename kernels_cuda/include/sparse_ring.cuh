@@ -5,19 +5,18 @@
 
 // What a stage holds. A header holds no tiles: it ends one item and names the next, or -1.
 struct alignas(16) Step {
-  static constexpr uint32_t kHeader = 1u << 31, kPoisoned = 1u << 30;
+  enum Kind : uint32_t { kTiles, kPoisoned, kHeader };
 
-  uint32_t chosen[2];  // bit 4 * warp + quarter: that consumer warp selects it. The flags above sit in chosen[1].
-  uint32_t rows[2];    // a bit for each row that is no padding; in a header, the item
+  Kind kind;
+  uint32_t chosen;   // bit 4 * warp + quarter: that consumer warp selects it
+  uint32_t rows[2];  // a bit for each row that is no padding; in a header, the item
 };
 
-template <int kDim, int kStageCount, int kConsumerCount, bool kHasStats = false>
+template <int kDim, int kStageCount, bool kHasStats = false>
 struct Ring {
-  static constexpr int D = kDim, kStages = kStageCount, kConsumers = kConsumerCount;
-  static constexpr int kThreads = (kConsumers + 1) * kWarpgroup;
+  static constexpr int D = kDim, kStages = kStageCount;
   static constexpr bool kStats = kHasStats;
-  static_assert(kConsumers <= 3, "a step has 16 bits for each consumer, and its flags");
-  static_assert(kStages >= 4, "or one of the four producer warps could run two phases ahead of a barrier");
+  static_assert(kStages > 4, "or one of the four producer warps could run two phases ahead of a barrier");
 
   Tile<D> tiles[kStages][2];
   float2 stats[kStats ? kStages : 1][64];
@@ -52,37 +51,53 @@ class Reader {
   // Waits for this warpgroup's next step. At the end of an item it returns false, and `item` is the next one.
   __device__ bool next() {
     for (;; release()) {
-      ring_.full[at_.stage].wait(at_.phase);
-      const Step step = ring_.steps[at_.stage];
-      if (__any_sync(kAllLanes, step.chosen[1] & Step::kHeader)) {
+      const Step step = look();
+      if (is_mine(step)) return true;
+      if (is_header(step)) {
         item = uniform(step.rows[0]);
         release();
         return false;
       }
-      const uint32_t chosen = __byte_perm(step.chosen[0], step.chosen[1], 0x10 + 0x22 * (warp_ / 4)) & 0xffff;
-      quarters_ = chosen >> warp_ % 4 * 4 & 15;
-      is_plain_ = __all_sync(kAllLanes, quarters_ == 15 && (step.rows[0] & step.rows[1]) == ~0u);
-      if (__any_sync(kAllLanes, chosen)) return true;
     }
   }
 
-  __device__ void release() {
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) ring_.empty[at_.stage].arrive();
-    at_.advance();
+  // The same while an earlier stage is held, which stops the ring: it gives up soon, and at the end of an item.
+  __device__ bool next_if_near() {
+    constexpr int kSkips = 2;
+    static_assert(Ring::kStages > 4 + kSkips, "as in Ring, for releases that come out of order");
+#pragma unroll 1
+    for (int skipped = 0;; ++skipped, release()) {
+      const Step step = look();
+      if (is_mine(step)) return true;
+      if (is_header(step) || skipped == kSkips) return false;
+    }
   }
 
-  __device__ const Tile<Ring::D>& tile(int which) const { return ring_.tiles[at_.stage][which]; }
+  // Moves on, and leaves the stage for a later `release`.
+  __device__ int hold() {
+    const int stage = at_.stage;
+    at_.advance();
+    return stage;
+  }
+
+  __device__ void release(int stage) {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) ring_.empty[stage].arrive();
+  }
+  __device__ void release() { release(hold()); }
+
+  __device__ const Tile<Ring::D>& tile(int which, int stage) const { return ring_.tiles[stage][which]; }
+  __device__ const Tile<Ring::D>& tile(int which) const { return tile(which, at_.stage); }
   __device__ const float2* stats() const { return ring_.stats[at_.stage]; }
 
   // Overwrites the columns that are padding or that this warp does not select. A poisoned step makes all NaN.
   __device__ void hide(float (&scores)[32], float fill) const {
     if (is_plain_) return;
     const Step step = ring_.steps[at_.stage];
-    if (step.chosen[1] & Step::kPoisoned) fill = not_a_number();
+    if (step.kind == Step::kPoisoned) fill = not_a_number();
 #pragma unroll
     for (int quarter = 0; quarter < 4; ++quarter) {
-      const uint32_t seen = quarters_ >> quarter & 1 ? step.rows[quarter / 2] >> 2 * quad_lane() : 0;
+      const uint32_t seen = step.chosen >> (4 * warp_ + quarter) & 1 ? step.rows[quarter / 2] >> 2 * quad_lane() : 0;
 #pragma unroll
       for (int i = 8 * quarter; i < 8 * quarter + 8; ++i) scores[i] = seen >> (i / 4 % 4 * 8 + i % 2) & 1 ? scores[i] : fill;
     }
@@ -92,6 +107,16 @@ class Reader {
   Ring& ring_;
   const int warp_;
   Cursor<Ring::kStages> at_;
-  uint32_t quarters_;
   bool is_plain_;
+
+  __device__ Step look() {
+    ring_.full[at_.stage].wait(at_.phase);
+    const Step step = ring_.steps[at_.stage];
+    is_plain_ = __all_sync(kAllLanes, (step.chosen >> 4 * warp_ & 15) == 15 && (step.rows[0] & step.rows[1]) == ~0u);
+    return step;
+  }
+
+  // Every lane sees the same step. The votes only tell the compiler so.
+  __device__ bool is_mine(const Step& step) const { return __any_sync(kAllLanes, step.chosen & 0xffff << warp_ / 4 * 16); }
+  __device__ bool is_header(const Step& step) const { return __any_sync(kAllLanes, step.kind == Step::kHeader); }
 };

@@ -1,10 +1,12 @@
 // Who works on what in the block-sparse kernels. ops/vsa/slots.py explains groups, wholes and quarters.
 //
-// One side of the attention stays still: each consumer warpgroup holds one group of it. An item is the groups that
-// a block holds together, in one head. The other side streams past in steps of one whole or four quarters.
+// One side of the attention stays still: each consumer warpgroup holds one group of it. An item is the pair of
+// groups that a block holds, in one head. The other side streams past in steps of one whole or four quarters.
 #pragma once
 #include "fragments.cuh"
 #include "hopper.cuh"
+
+constexpr int kConsumers = 2, kThreads = (kConsumers + 1) * kWarpgroup;
 
 // One box of the streamed side. Mirrors the rows of the table in ops/vsa/cubin/pieces.py.
 struct alignas(16) Piece {
@@ -31,36 +33,33 @@ struct Schedule {
   const int* piece_tiles;  // their `tile` again, dense for the scan
   const int* sizes;        // of the streamed tiles, if they are known only on the GPU
   const float2* stats;     // [batch * heads, slots] to stream along, or null
-  int items, teams, heads, groups;  // teams: items a head
+  int items, heads, groups;
   int mask_batch, mask_head, rows, words;
   int piece_count, wholes, volume, slots;
 };
 
 struct Item {
-  int batch, head, team, mask;
+  int batch, head, pair, mask;
 
-  __device__ Item(const Schedule& s, int index)
-      : batch(index / s.teams / s.heads), head(index / s.teams % s.heads), team(index % s.teams) {
+  __device__ Item(const Schedule& s, uint32_t index) {
+    const uint32_t pairs = s.groups / kConsumers;
+    pair = index % pairs, head = index / pairs % s.heads, batch = index / pairs / s.heads;
     mask = batch * s.mask_batch + head * s.mask_head;
   }
 
-  // The group of one of the block's consumers, or -1.
-  template <int kConsumers>
   __device__ int group(const Schedule& s, int consumer) const {
-    const int index = team * kConsumers + consumer;
-    return index >= s.groups ? -1 : s.order ? __ldg(s.order + int64_t(mask) * s.groups + index) : index;
+    const int index = pair * kConsumers + consumer;
+    return s.order ? __ldg(s.order + int64_t(mask) * s.groups + index) : index;
   }
 };
 
 // The rows that a consumer's lane holds during one item.
 struct Place : RowPair {
-  int tile, slot;  // slot: of the first row, or -1
+  int tile, slot;  // tile: -1 if the warp has no rows. slot: of the first row.
 
-  template <int kConsumers>
   static __device__ Place of(const Schedule& s, int index) {
     const Item item(s, index);
-    const int group = uniform(item.group<kConsumers>(s, warp_index() / 4)), warp = threadIdx.x / 32 % 4;
-    if (group < 0) return {{item.batch, item.head, {-1, -1}}, -1, -1};
+    const int group = item.group(s, warp_index() / 4), warp = warp_index() % 4;
     const int slot = 64 * group + 16 * warp + threadIdx.x % 32 / 4;
     return {{item.batch, item.head, {__ldg(s.tokens + slot), __ldg(s.tokens + slot + 8)}},
             uniform(__ldg(s.tiles + 4 * group + warp)), slot};

@@ -6,7 +6,7 @@
 #include "sparse_gradients.cuh"
 #include "sparse_producer.cuh"
 
-constexpr int kConsumers = 2, kStages = 5;
+constexpr int kStages = 5;
 
 // Mirrors `KeyGradients` in ops/vsa/cubin/attention.py.
 struct Params {
@@ -20,7 +20,7 @@ struct Params {
 template <int D>
 struct Shared {
   Tile<D> keys[kConsumers], values[kConsumers];
-  Ring<D, kStages, kConsumers, true> ring;
+  Ring<D, kStages, true> ring;
 };
 
 // `at` without the keys that lie past their tile's size. They may hold NaN.
@@ -37,7 +37,7 @@ template <class T, int D, class Ring>
 __device__ void differentiate(Reader<Ring>& reader, Shared<D>& shared, const Schedule& schedule, const Params& p) {
   const int consumer = warp_index() / 4, item = reader.item;
   Tile<D>&k = shared.keys[consumer], &v = shared.values[consumer];
-  RowPair real = existing(p, Place::of<kConsumers>(schedule, item));
+  RowPair real = existing(p, Place::of(schedule, item));
   sync_warpgroup(consumer);
   load_tile(k, p.k, real), load_tile(v, p.v, real);
   fence_async(), sync_warpgroup(consumer);
@@ -70,7 +70,7 @@ __device__ void differentiate(Reader<Ring>& reader, Shared<D>& shared, const Sch
     wgmma::wait(dk, dv, rounded);
   }
 
-  const Place at = Place::of<kConsumers>(schedule, opaque(item));  // the loop has no registers to keep it in
+  const Place at = Place::of(schedule, opaque(item));  // the loop has no registers to keep it in
   if (at.tile < 0) return;
   real = existing(p, at);
 #pragma unroll
@@ -87,4 +87,4 @@ __device__ void sparse_dkdv(const Streams& streams, const Schedule& schedule, co
   });
 }
 
-TW_SPARSE_KERNELS(sparse_dkdv, (kConsumers + 1) * kWarpgroup)
+TW_SPARSE_KERNELS(sparse_dkdv)

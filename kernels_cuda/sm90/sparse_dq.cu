@@ -7,7 +7,7 @@
 #include "sparse_gradients.cuh"
 #include "sparse_producer.cuh"
 
-constexpr int kConsumers = 2, kStages = 7;
+constexpr int kStages = 7;
 
 // Mirrors `QueryGradient` in ops/vsa/cubin/attention.py.
 struct Params {
@@ -42,7 +42,7 @@ __device__ void differentiate(Reader<Ring>& reader, const Schedule& schedule, co
   float lse[2], delta[2];
   load_fragment(q, p.q, at), load_fragment(d_out, p.d_out, at);
   row_statistics<T>(lse, delta, d_out, p, at);
-  if (at.slot >= 0 && quad_lane() == 0) {
+  if (quad_lane() == 0) {
     float2* stats = p.stats + int64_t(at.batch * schedule.heads + at.head) * 64 * schedule.groups;
     store_stats(stats, at.slot, lse[0], delta[0]), store_stats(stats, at.slot + 8, lse[1], delta[1]);
   }
@@ -71,11 +71,11 @@ __device__ void differentiate(Reader<Ring>& reader, const Schedule& schedule, co
 
 template <class T, int D>
 __device__ void sparse_dq(const Streams& streams, const Schedule& schedule, const Params& params) {
-  auto& ring = shared_memory<Ring<D, kStages, kConsumers>>();
+  auto& ring = shared_memory<Ring<D, kStages>>();
   run_roles(ring, schedule, streams, [&] {
     for (Reader reader(ring); reader.item >= 0;)
-      differentiate<T, D>(reader, schedule, params, Place::of<kConsumers>(schedule, reader.item));
+      differentiate<T, D>(reader, schedule, params, Place::of(schedule, reader.item));
   });
 }
 
-TW_SPARSE_KERNELS(sparse_dq, (kConsumers + 1) * kWarpgroup)
+TW_SPARSE_KERNELS(sparse_dq)

@@ -3,31 +3,17 @@
 // A block stays resident and takes one item after another. Each consumer warpgroup holds 64 queries and their output
 // in registers. Shared memory is a ring of key and value tiles, which the producer warpgroup fills by TMA.
 // A tile that serves only 64 queries is bound by L2, so speed comes from fetching less: no padding, and a tile that
-// several consumers select only once. While one consumer does its softmax, another has the tensor cores.
+// both consumers select only once. A step's softmax runs while the tensor cores add the step before it.
 #include "softmax.cuh"
 #include "sparse_producer.cuh"
 
-#ifndef CONSUMERS
-#define CONSUMERS 2
-#endif
-#ifndef STAGES
-#define STAGES 7
-#endif
-constexpr int kConsumers = CONSUMERS, kStages = STAGES;
+constexpr int kStages = 7;
 
 // Mirrors `Forward` in ops/vsa/cubin/attention.py. `gate`, `coarse` and `bare` may be null.
 struct Params {
   Rows q, out, lse, gate, coarse, bare;
   float scale, gate_number;
   int is_bare_fp32;
-};
-
-template <int D>
-struct Shared {
-#ifdef QS
-  Tile<D> q[kConsumers];
-#endif
-  Ring<D, kStages, kConsumers> ring;
 };
 
 template <class T, int N>
@@ -44,38 +30,40 @@ __device__ void add_gated(float (&out)[N], const Params& p, const Place& at) {
 }
 
 template <class T, int D, class Ring>
-__device__ void attend(Reader<Ring>& reader, const Schedule& schedule, const Params& p) {
-  const int item = reader.item;
-  Place at = Place::of<kConsumers>(schedule, item);
+__device__ void attend(Reader<Ring>& reader, const Params& p, const Place& at) {
   // The softmax needs a positive scale, so its sign goes into q.
-  const float scale = fmaxf(fabsf(p.scale) * kLog2e, 1e-30f);
-#ifdef QS
-  Tile<D>& q = shared_memory<Shared<D>>().q[warp_index() / 4];
-  sync_warpgroup(warp_index() / 4);
-  load_tile(q, p.q, at);
-  fence_async(), sync_warpgroup(warp_index() / 4);
-#else
   uint32_t q[D / 4];
   load_fragment(q, p.q, at);
 #pragma unroll
   for (uint32_t& pair : q) pair ^= p.scale < 0 ? 0x80008000u : 0;
   wgmma::pin(q);
-#endif
+  Softmax softmax{fmaxf(fabsf(p.scale) * kLog2e, 1e-30f)};
 
   float out[D / 2] = {};
-  Softmax softmax;
-  for (; reader.next(); reader.release()) {
+  while (reader.next()) {
     float scores[32];
     uint32_t weights[16];
     wgmma::start_scores<T>(scores, q, reader.tile(0));
     wgmma::wait(scores);
-    reader.hide(scores, -infinity());
-    softmax.update(scores, out, scale);
+    reader.hide(scores, -infinity()), softmax.weigh(scores);
+    if (softmax.has_moved) softmax.rescale(out);
     pack_fragment<T>(weights, scores);
-    wgmma::start_sum<T>(out, weights, reader.tile(1));
+    int before = reader.hold();
+    for (; reader.next_if_near(); before = reader.hold()) {
+      wgmma::start_scores<T>(scores, q, reader.tile(0));
+      wgmma::start_sum<T>(out, weights, reader.tile(1, before));
+      wgmma::wait<1>(scores);
+      reader.hide(scores, -infinity()), softmax.weigh(scores);
+      // Without a branch between them, ptxas would hoist the wait above the exponentials.
+      if (softmax.has_moved) wgmma::wait(out), softmax.rescale(out);
+      wgmma::wait(out, weights);
+      reader.release(before);
+      pack_fragment<T>(weights, scores);
+    }
+    wgmma::start_sum<T>(out, weights, reader.tile(1, before));
     wgmma::wait(out);
+    reader.release(before);
   }
-  if (kConsumers > 2) at = Place::of<kConsumers>(schedule, opaque(item));
   if (at.tile < 0) return;
 
   float lse[2];
@@ -91,10 +79,10 @@ __device__ void attend(Reader<Ring>& reader, const Schedule& schedule, const Par
 
 template <class T, int D>
 __device__ void sparse_forward(const Streams& streams, const Schedule& schedule, const Params& params) {
-  auto& ring = shared_memory<Shared<D>>().ring;
+  auto& ring = shared_memory<Ring<D, kStages>>();
   run_roles(ring, schedule, streams, [&] {
-    for (Reader reader(ring); reader.item >= 0;) attend<T, D>(reader, schedule, params);
+    for (Reader reader(ring); reader.item >= 0;) attend<T, D>(reader, params, Place::of(schedule, reader.item));
   });
 }
 
-TW_SPARSE_KERNELS(sparse_forward, (kConsumers + 1) * kWarpgroup)
+TW_SPARSE_KERNELS(sparse_forward)

@@ -15,7 +15,6 @@ from tileway.ops.vsa.layout import Tiling
 from tileway.runtime.kernel import TYPE_NAMES, address, kernel, multiprocessors
 
 SHARED_BYTES = 227 * 1024
-WARPGROUP = 128
 
 
 class Schedule(ctypes.Structure):
@@ -24,7 +23,7 @@ class Schedule(ctypes.Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("counter", "tokens", "tiles", "order", "bits")),
         *((name, c_void_p) for name in ("pieces", "piece_tiles", "sizes", "stats")),
-        *((name, c_int) for name in ("items", "teams", "heads", "groups", "mask_batch", "mask_head", "rows", "words")),
+        *((name, c_int) for name in ("items", "heads", "groups", "mask_batch", "mask_head", "rows", "words")),
         *((name, c_int) for name in ("piece_count", "wholes", "volume", "slots")),
     )
 
@@ -50,15 +49,13 @@ def launch(cubin: str, still: Still, streamed: Streamed, params: ctypes.Structur
     function = kernel(cubin, f"{cubin}_{TYPE_NAMES[x.dtype]}_{dim}", device, params=3, shared=SHARED_BYTES)
     tokens, tiles = tables.groups(still.tiling, device)
     table = pieces.table(streamed.tiling, device, has_sizes=has_sizes)
-    groups, consumers = tiles.shape[0], function.threads // WARPGROUP - 1
-    teams = -(-groups // consumers)
+    groups = tiles.shape[0]
     mask_batches, mask_heads, rows, words = (1, 1, 0, 0) if still.bits is None else still.bits.shape
     counter = torch.zeros(1, dtype=torch.int32, device=device)
     schedule = Schedule(
         *map(address, (counter, tokens, tiles, still.order, still.bits)),
         *map(address, (table.records, table.tiles, streamed.sizes, streamed.stats)),
-        items=batch * heads * teams,
-        teams=teams,
+        items=batch * heads * groups // 2,
         heads=heads,
         groups=groups,
         mask_batch=mask_heads if mask_batches > 1 else 0,
