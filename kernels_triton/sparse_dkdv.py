@@ -10,7 +10,7 @@ import triton.language as tl
 
 from tileway.kernels_triton.launch import Schedule
 from tileway.kernels_triton.rows import LOG2_E, load_row, load_rows, store_rows
-from tileway.kernels_triton.tiles import PART, averaged, part_tokens, unravel
+from tileway.kernels_triton.tiles import PART, averaged, part_tokens, unravel, volume_of
 from tileway.kernels_triton.token_list import COUNTS, draw, last_step, list_tokens, mask_start, own_list
 
 SCHEDULE = Schedule(step=64, warps=4, stages=3)
@@ -75,6 +75,6 @@ def sparse_dkdv(
 @triton.jit
 def _finish(gradient, total, d_mean, batch, head, tile, own, present, sizes, split):
     if d_mean is not None:
-        total += averaged(load_row(d_mean, batch, head, tile, total.shape[1]), sizes, tile, split)
+        total += averaged(load_row(d_mean, batch, head, tile, total.shape[1]), sizes, tile, volume_of(split))
     # The loop does not mask keys that do not exist: each spoils only its own row.
     store_rows(gradient, batch, head, own, tl.where(tl.arange(0, PART)[:, None] < present, total, 0.0))

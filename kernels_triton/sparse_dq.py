@@ -10,7 +10,7 @@ import triton.language as tl
 
 from tileway.kernels_triton.launch import Schedule
 from tileway.kernels_triton.rows import LOG2_E, load_row, load_rows, store_rows
-from tileway.kernels_triton.tiles import PART, averaged, part_tokens, unravel
+from tileway.kernels_triton.tiles import PART, averaged, part_tokens, unravel, volume_of
 from tileway.kernels_triton.token_list import COUNTS, draw, last_step, list_tokens, mask_start, own_list
 
 SCHEDULE = Schedule(step=64, warps=4, stages=3)
@@ -66,6 +66,6 @@ def sparse_dq(
 
         total *= scale
         if d_mean is not None:
-            total += averaged(load_row(d_mean, batch, head, tile, DIM), q_sizes, tile, split)
+            total += averaged(load_row(d_mean, batch, head, tile, DIM), q_sizes, tile, volume_of(split))
         store_rows(dq, batch, head, own, total)
         item = draw(queue)

@@ -4,15 +4,17 @@ import triton
 import triton.language as tl
 
 from tileway.kernels_triton.rows import addresses
-from tileway.kernels_triton.tiles import averaged, own_columns, part_tokens
+from tileway.kernels_triton.tiles import PART, averaged, is_out_of_range, own_columns
 
 
-@triton.jit(do_not_specialize=["heads", "tiles", "split"], do_not_specialize_on_alignment=["sizes"])
-def tile_mean_backward(d_mean, dx, members, sizes, heads, tiles, split, DIM: tl.constexpr, WIDTH: tl.constexpr):
+@triton.jit(do_not_specialize=["heads", "tiles", "volume"], do_not_specialize_on_alignment=["sizes"])
+def tile_mean_backward(d_mean, dx, members, sizes, heads, tiles, volume, DIM: tl.constexpr, WIDTH: tl.constexpr):
     batch, tile, head, columns = own_columns(tiles, heads, DIM, WIDTH)
     row = tl.load(addresses(d_mean, batch, head, tile, columns), mask=columns < DIM, other=0.0)
-    share = averaged(row.to(tl.float32), sizes, tile, split)
-    for part in range(tile << split, (tile + 1) << split):
-        tokens, existing, _count = part_tokens(members, sizes, part, split)
-        at = addresses(dx, batch, head, tokens[:, None], columns)
-        tl.store(at, tl.where(existing[:, None] >= 0, share, 0.0), mask=(tokens[:, None] >= 0) & (columns < DIM))
+    share = averaged(row.to(tl.float32), sizes, tile, volume)
+    size = tl.load(sizes + tile)
+    for first in range(0, volume, PART):
+        slots = first + tl.arange(0, PART)
+        tokens = tl.load(members + tile * volume + slots, mask=slots < volume, other=-1)[:, None]
+        rows = tl.where((slots[:, None] < size) | is_out_of_range(size, volume), share, 0.0)
+        tl.store(addresses(dx, batch, head, tokens, columns), rows, mask=(tokens >= 0) & (columns < DIM))

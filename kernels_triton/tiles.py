@@ -1,7 +1,7 @@
 """Tiles as the kernels see them.
 
-`members` lists each tile's tokens, then -1, and only the first `sizes[tile]` of them exist. A tile is handled in
-`1 << split` *parts* of 64 slots, so that its volume is not compiled in.
+`members` lists each tile's tokens, then -1, and only the first `sizes[tile]` of them exist. Attention handles a tile
+in `1 << split` *parts* of 64 slots, so that its volume is not compiled in.
 """
 
 import triton
@@ -11,15 +11,20 @@ PART = tl.constexpr(64)
 
 
 @triton.jit
-def is_out_of_range(size, split):
-    return (size < 0) | (size > (1 << split) * PART)
+def volume_of(split):
+    return (1 << split) * PART
+
+
+@triton.jit
+def is_out_of_range(size, volume):
+    return (size < 0) | (size > volume)
 
 
 @triton.jit
 def part_size(size, part, split):
     """How many tokens of a part exist. A size out of range counts as full, so that its NaN reaches every gradient."""
     rest = size - (part - (part >> split << split)) * PART
-    return tl.where(is_out_of_range(size, split), PART, tl.minimum(tl.maximum(rest, 0), PART))
+    return tl.where(is_out_of_range(size, volume_of(split)), PART, tl.minimum(tl.maximum(rest, 0), PART))
 
 
 @triton.jit
@@ -32,10 +37,10 @@ def part_tokens(members, sizes, part, split):
 
 
 @triton.jit
-def averaged(total, sizes, tile, split):
+def averaged(total, sizes, tile, volume):
     """`total` over the size of a tile: NaN if that is out of range."""
     size = tl.load(sizes + tile)
-    return total / tl.where(is_out_of_range(size, split), float("nan"), tl.maximum(size, 1).to(tl.float32))
+    return total / tl.where(is_out_of_range(size, volume), float("nan"), tl.maximum(size, 1).to(tl.float32))
 
 
 @triton.jit

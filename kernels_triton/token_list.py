@@ -9,7 +9,7 @@ memory is taken in rounds.
 import triton
 import triton.language as tl
 
-from tileway.kernels_triton.tiles import PART, is_out_of_range, part_size
+from tileway.kernels_triton.tiles import PART, is_out_of_range, part_size, volume_of
 
 ROUND = tl.constexpr(256)  # parts in a list
 WORDS_PER_PART = tl.constexpr(PART.value + 2)  # of scratch memory: the tokens, the part's number and its span
@@ -70,7 +70,7 @@ def list_tokens(listed, cursor, bits, start, own, members, sizes, tiles, k_tiles
         tl.store(spans + before // RANK, before % RANK * (2 * PART) + count, mask=fits & (count > 0))
         filled += tl.sum(tl.where(fits, weight, 0))
         cursor += tl.sum(fits.to(tl.int32))
-        faults |= tl.max((chosen & is_out_of_range(size, split)).to(tl.int32))
+        faults |= tl.max((chosen & is_out_of_range(size, volume_of(split))).to(tl.int32))
     tl.debug_barrier()
 
     slots = tl.arange(0, PART)[None, :]

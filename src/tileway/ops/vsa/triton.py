@@ -119,7 +119,7 @@ def _by_strips(kernel: Any, source: Tensor, target: Tensor, tiling: Tiling, size
     width = 64 if dim <= 64 else 128
     operands = _rows(source), _rows(target), *_members(tiling, sizes, source.device)
     programs = batch * tiles * heads * -(-dim // width)
-    launch(kernel, source.device, programs, *operands, heads, tiles, _split(tiling), dim, width)
+    launch(kernel, source.device, programs, *operands, heads, tiles, tiling.volume, dim, width)
 
 
 def _best(scores: Tensor, k: int, always: int, into: Tensor) -> None:
