@@ -53,8 +53,10 @@ def mean(sizes=None, *, block=64, batch=2, heads=2, dim=64, dtype=torch.bfloat16
     return Sample(tileway.block_mean, plain.block_mean, {"x": _padded(x, sizes, block)}, options)
 
 
-def topk(columns=37, k=5, *, batch=2, dtype=torch.float32):
-    return Sample(tileway.topk_mask, plain.topk_mask, {"scores": noise(batch, 2, 3, columns, dtype=dtype)}, {"k": k})
+def topk(columns=37, k=5, *, batch=2, heads=2, dtype=torch.float32):
+    return Sample(
+        tileway.topk_mask, plain.topk_mask, {"scores": noise(batch, heads, 3, columns, dtype=dtype)}, {"k": k}
+    )
 
 
 def rows_holding(counts, tiles):
@@ -67,3 +69,18 @@ def _padded(x, sizes, block):
     for index, size in enumerate(sizes or ()):
         x[:, index * block + size : (index + 1) * block] = math.nan
     return x
+
+
+def _sizes():
+    return [64, *torch.randint(1, 64, (2,)).tolist()]
+
+
+# For the promises that every operation makes. Each call draws new values, masks and sizes in the same shapes.
+SAMPLES = {
+    "vsa": lambda batch=2, heads=2: layer((3, 4, 7), batch=batch, heads=heads, prefix=5, topk=1),
+    "block_sparse_attention": lambda batch=2, heads=2: attention(
+        coins(batch, heads, 3, 3, chance=0.7), sizes=_sizes(), batch=batch, heads=heads
+    ),
+    "block_mean": lambda batch=2, heads=2: mean(_sizes(), batch=batch, heads=heads),
+    "topk_mask": lambda batch=2, heads=2: topk(batch=batch, heads=heads),
+}

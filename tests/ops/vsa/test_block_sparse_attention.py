@@ -40,7 +40,6 @@ def test_masks_broadcast(rows):
     attention(coins(*rows, 5, 3), heads=3).assert_accurate()
 
 
-@pytest.mark.heavy
 def test_masks_and_sizes_of_any_strides_and_index_type():
     sample = attention(coins(2, 1, 5, 3).mT.expand(2, 2, 3, 5), sizes=[3, 64, 0, 40, 63])
     sample.given(kv_sizes=sample.options["kv_sizes"].long().repeat_interleave(2)[::2]).assert_accurate()

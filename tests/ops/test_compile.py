@@ -1,0 +1,71 @@
+"""Every operation is a well-formed torch operator, and compiles as one graph."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+import tileway
+from support.operations import attentions
+from support.routes import only
+from support.tensors import assert_same
+
+pytestmark = pytest.mark.usefixtures("route", "deterministic", "compiler")
+
+
+class Calls(TorchDispatchMode):
+    """Records the calls of tileway's operators."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "tileway":
+            self.seen.append((operator, args))
+        return operator(*args, **kwargs or {})
+
+
+def compiled(sample, backend="aot_eager", **options):
+    return sample.wrapped(lambda function: torch.compile(function, fullgraph=True, backend=backend, **options))
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+def test_one_graph_gives_the_same_bits(sample, dynamic):
+    assert_same(compiled(sample, dynamic=dynamic).results(), sample.results())
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@only("cubin")
+@attentions
+def test_inductor_gives_the_same_bits(sample):
+    assert_same(compiled(sample, "inductor", options={"compile_threads": 1}).results(), sample.results())
+
+
+@pytest.mark.heavy
+def test_opcheck(sample):
+    with Calls() as calls:
+        sample.results()
+    forward, *backward = calls.seen
+    torch.library.opcheck(*forward)
+    for operator, args in backward:
+        torch.library.opcheck(operator, tree_map_only(torch.Tensor, torch.Tensor.detach, args))
+
+
+def test_meta_tensors_give_the_shapes_of_a_real_call(draw):
+    sample = draw(batch=1, heads=1)
+    on_meta = sample.given(**{name: x.to("meta") for name, x in sample.tensors.items()}).results()
+    shapes = [
+        {name: (x.shape, x.dtype, x.stride()[-1]) for name, x in each.items()} for each in (on_meta, sample.results())
+    ]
+    assert shapes[0] == shapes[1]
+
+
+@only("reference")
+def test_a_compiled_function_follows_use_route(sample):
+    wide = compiled(sample.mapped(torch.Tensor.double))
+    wide()
+    with tileway.use_route("triton"), pytest.raises(tileway.RouteError, match="float64"):
+        wide()

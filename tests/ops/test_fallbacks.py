@@ -1,0 +1,105 @@
+"""What happens to real calls when no route is forced, on a healthy installation and on a broken one."""
+
+import os
+import shutil
+import subprocess
+import sys
+import warnings
+
+import pytest
+import torch
+
+import tileway
+from support.operations import attentions
+from support.routes import ROUTES
+from tileway.routing import selector
+from tileway.runtime import manifest
+
+needs_cubins = pytest.mark.skipif("cubin" not in ROUTES, reason="needs a Hopper GPU")
+
+WITHOUT_TRITON = """
+import sys
+sys.modules["triton"] = None  # importing it now fails
+import tileway
+from support.operations import SAMPLES
+for draw in SAMPLES.values():
+    sample = draw()
+    assert all(x.isfinite().any() for x in sample.results().values())
+    print(tileway.explain(sample.function, **sample.inputs, **sample.options).route)
+"""
+
+
+@pytest.fixture(autouse=True)
+def _fresh_selector():
+    selector.reset()
+    yield
+    selector.reset()
+
+
+@pytest.fixture(params=["flipped", "deleted"])
+def damaged(request, tmp_path, monkeypatch):
+    """The name of a broken file in a copy of the cubins."""
+    monkeypatch.setattr(manifest, "DIRECTORY", shutil.copytree(manifest.DIRECTORY, tmp_path / "cubins"))
+    path = manifest.find("sparse_forward", (9, 0)).path
+    if request.param == "deleted":
+        path.unlink()
+    else:
+        image = bytearray(path.read_bytes())
+        image[len(image) // 2] ^= 1
+        path.write_bytes(image)
+    return path.name
+
+
+def route_warnings(*calls):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for call in calls:
+            call()
+    return [str(warning.message) for warning in caught if warning.category is tileway.RouteWarning]
+
+
+@pytest.mark.gpu
+@needs_cubins
+def test_hopper_takes_the_cubins_without_a_word(sample):
+    decision = tileway.explain(sample.function, **sample.inputs, **sample.options)
+    assert {each.route for each in (decision, *decision.stages)} == {"cubin"}
+    assert route_warnings(sample.results) == []
+
+
+@pytest.mark.gpu
+@needs_cubins
+@attentions
+def test_a_damaged_cubin_warns_once_and_the_result_stays_right(sample, damaged):
+    (message,) = route_warnings(sample.assert_accurate, sample.assert_accurate)
+    assert damaged in message
+
+
+@pytest.mark.gpu
+@needs_cubins
+@attentions
+def test_a_damaged_cubin_is_an_error_when_strict_or_forced(sample, damaged, monkeypatch):
+    with tileway.use_route("cubin"), pytest.raises(tileway.RouteError, match=damaged):
+        sample()
+    monkeypatch.setenv("TILEWAY_STRICT", "1")
+    with pytest.raises(tileway.RouteError, match=damaged):
+        sample()
+
+
+@pytest.mark.gpu
+def test_a_gpu_call_that_lands_on_the_reference_says_so_once(sample, monkeypatch):
+    wide = sample.mapped(torch.Tensor.double)
+    (message,) = route_warnings(wide.results, wide.results)
+    assert "float64" in message
+    monkeypatch.setenv("TILEWAY_STRICT", "1")
+    with pytest.raises(tileway.RouteError, match="float64"):
+        wide()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available() and "cubin" not in ROUTES, reason="this GPU needs Triton")
+def test_the_default_route_needs_neither_triton_nor_a_c_compiler():
+    settings = {"PYTHONPATH": os.pathsep.join(sys.path), "CC": "/nonexistent", "TILEWAY_STRICT": "1"}
+    command = [sys.executable, "-c", WITHOUT_TRITON]
+    child = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, timeout=300, check=False)
+    assert child.returncode == 0, child.stderr
+    assert set(child.stdout.split()) == {"cubin" if "cubin" in ROUTES else "reference"}

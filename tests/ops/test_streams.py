@@ -1,0 +1,72 @@
+"""Streams, graphs, threads and devices."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from support.routes import fast_routes
+from support.tensors import assert_same
+
+pytestmark = pytest.mark.usefixtures("route", "deterministic")
+
+
+def overwrite(sample, other):
+    for name, x in sample.tensors.items():
+        x.copy_(other.tensors[name])
+
+
+@pytest.mark.gpu
+@fast_routes
+def test_a_graph_replays_on_new_values_masks_and_sizes(draw):
+    sample, graph = draw(), torch.cuda.CUDAGraph()
+    sample.results()  # Triton cannot load a kernel during a capture
+    with torch.cuda.graph(graph):
+        results = sample.results()
+    for other in (draw(), draw()):
+        overwrite(sample, other)
+        graph.replay()
+        assert_same(results, other.results())
+
+
+@pytest.mark.gpu
+def test_work_goes_to_the_current_stream(draw):
+    sample, other, stream = draw(), draw(), torch.cuda.Stream()
+    expected = other.results()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        sample.results()  # fills this stream's memory pool, since a new allocation could synchronize
+        torch.cuda._sleep(100_000_000)  # a kernel on another stream would now read the old values
+        overwrite(sample, other)
+        results = sample.results()
+    stream.synchronize()
+    assert_same(results, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+@fast_routes
+def test_the_host_never_waits(sample):
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        results = sample.results()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_same(results, sample.results())
+
+
+@pytest.mark.heavy  # nor is the interpreter safe in threads
+def test_several_threads_at_once(draw):
+    samples = [draw() for _ in range(4)]
+    expected = [sample.results() for sample in samples]
+    with ThreadPoolExecutor(len(samples)) as pool:
+        results = list(pool.map(lambda sample: sample.results(), samples * 3))
+    assert_same(results, expected * 3)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_device_that_is_not_the_current_one(sample):
+    moved = sample.given(**{name: x.to("cuda:1") for name, x in sample.tensors.items()})
+    assert_same(moved.results(), {name: x.to("cuda:1") for name, x in sample.results().items()})
+    assert torch.cuda.current_device() == 0

@@ -1,0 +1,85 @@
+"""Inputs may have any strides and are never written. Results are contiguous."""
+
+import pytest
+import torch
+
+import tileway
+from support.operations import differentiable
+from support.routes import DEVICE, fast_routes
+from support.tensors import COPIED, LAYOUTS, assert_same
+from tileway.measure.accuracy import relative_error
+
+pytestmark = pytest.mark.usefixtures("route", "deterministic")
+
+
+def assert_agree(results, expected):
+    """Other strides may order a sum differently, and so turn the last bit of some values."""
+    assert {name: x.is_contiguous() for name, x in results.items()} == dict.fromkeys(expected, True)
+    for name, x in expected.items():
+        assert relative_error(results[name], x) <= torch.finfo(torch.bfloat16).eps / 4, name
+
+
+def dense(sample):
+    return sample.mapped(lambda x: x.clone(memory_format=torch.contiguous_format))
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_inputs_and_upstream_gradients_of_any_strides(sample, layout):
+    lay = LAYOUTS[layout]
+    strided = sample.mapped(lay)
+    expected = dense(strided).results(lambda out: lay(out.cos()).contiguous())
+    assert_agree(strided.results(lambda out: lay(out.cos())), expected)
+
+
+def test_each_input_has_strides_of_its_own_and_is_never_written(sample):
+    layouts = (LAYOUTS[name] for name in ("cropped", "heads_first", "fused", "misaligned_base"))
+    strided = sample.given(**{name: lay(x) for (name, x), lay in zip(sample.inputs.items(), layouts, strict=False)})
+    before = {name: x.clone() for name, x in strided.tensors.items()}
+    # The gradient of a sum is one number, expanded along every axis.
+    results = strided.results(lambda out: out.new_ones(()).expand_as(out))
+    assert_same(strided.tensors, before)
+    assert_agree(results, sample.results(torch.ones_like))
+
+
+@differentiable
+@fast_routes
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_copy_is_made_only_where_explain_says(sample, layout):
+    name, x = list(sample.inputs.items())[-1]
+    decision = tileway.explain(sample.function, **sample.inputs | sample.options | {name: LAYOUTS[layout](x)})
+    copies = [note.partition(":")[0] for note in decision.notes if "copied" in note]
+    assert copies == ([f"{name} is copied"] if layout in COPIED else [])
+
+
+def test_an_empty_batch_gives_empty_results(draw):
+    empty = draw(batch=0)
+    results = empty.results()
+    with tileway.use_route("reference"):
+        expected = {name: x[:0] for name, x in draw(batch=1).results().items()}
+    assert_same(results, expected)
+
+
+@differentiable
+def test_nan_stays_in_its_sample_and_head(sample):
+    clean = sample.results()
+    for x in sample.inputs.values():
+        x[1, 2, 0], x[1, 7, 0] = torch.nan, torch.inf
+    results = sample.results()
+    assert not results["out"].isfinite().all()
+    for name, result in results.items():
+        assert_same((result[0], result[1, :, 1]), (clean[name][0], clean[name][1, :, 1]))
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("much_memory")
+@differentiable
+@pytest.mark.parametrize("axis", [0, 1, 2], ids=["batch", "seq", "heads"])
+def test_views_of_one_tensor_of_more_than_2_31_elements(draw, axis):
+    # With three samples and heads every stride fits 32 bits, and only its product with an index does not.
+    sample = draw(batch=3, heads=3)
+    fused = torch.stack([x.movedim(axis, 0) for x in sample.inputs.values()], dim=1)
+    stride = (2**31 // (len(fused) - 1) // 128 + 1024) * 128
+    far = torch.empty_strided(fused.shape, (stride, *fused.stride()[1:]), dtype=fused.dtype, device=DEVICE).copy_(fused)
+    views = {name: x.movedim(0, axis) for name, x in zip(sample.inputs, far.unbind(1), strict=True)}
+    assert_agree(sample.given(**views).results(), sample.results())

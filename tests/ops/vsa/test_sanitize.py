@@ -1,0 +1,59 @@
+"""Small calls that reach every CUDA kernel and its branches, for compute-sanitizer (`make sanitize`)."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+import tileway
+from support.routes import only
+from support.tensors import LAYOUTS, assert_same, coins, indices
+from support.vsa import attention, layer, mean, rows_holding, topk
+
+pytestmark = [pytest.mark.gpu, pytest.mark.sanitize, pytest.mark.usefixtures("route"), only("cubin")]
+
+HALF = torch.float16
+CALLS = {
+    "whole_tiles": lambda: layer((4, 8, 12), batch=1, dim=128, topk=3),
+    "ragged": lambda: layer((5, 7, 9), prefix=(70, 3), topk=5),
+    "ragged_fp16_128": lambda: layer((5, 7, 9), batch=1, dtype=HALF, dim=128, prefix=17, gate=0.5),
+    "no_gate_fp16": lambda: layer((1, 9, 13), batch=1, dtype=HALF, gate=0),
+    "dense": lambda: layer((5, 7, 9), batch=1, heads=1, sparsity=0, scale=-0.1),
+    "volume_128": lambda: layer((5, 9, 11), batch=1, heads=1, tile=(2, 8, 8), prefix=130),
+    "volume_256": lambda: layer((5, 9, 11), batch=1, heads=1, dim=128, tile=(4, 8, 8)),
+    "many_tiles": lambda: layer((1, 2, 280), batch=1, heads=1, prefix=3, topk=40),
+    "given_mask": lambda: layer((5, 7, 9), batch=1, mask=rows_holding([1, 7, 0, 12] * 3, 12)),
+    "cropped": lambda: layer(prefix=5).mapped(LAYOUTS["cropped"]),
+    "heads_first": lambda: layer(dim=128).mapped(LAYOUTS["heads_first"]),
+    "blocks": lambda: attention(rows_holding([1, 7, 0, 9], 9), batch=1, dim=128),
+    "blocks_with_sizes": lambda: attention(coins(2, 1, 3, 5), sizes=[64, 0, 1, 63, 17]),
+    "blocks_of_256": lambda: attention(sizes=[256, 65, 0], block=256, batch=1, heads=1, dtype=HALF, dim=128),
+    "mean": lambda: mean([64, 0, 1, 63], dim=128),
+    "mean_of_odd_blocks": lambda: mean(block=100, dtype=HALF, dim=264),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_forward_and_backward(name):
+    sample = CALLS[name]()
+    choice = {"mask": sample(return_mask=True)[1]} if sample.function is tileway.vsa else {}
+
+    def on_cpu(**arguments):
+        """Keeps cuBLAS, whose kernels the sanitizer would check too, out of the run."""
+        return sample.plain(**{name: x.cpu() if torch.is_tensor(x) else x for name, x in (arguments | choice).items()})
+
+    replace(sample, plain=on_cpu).assert_accurate()
+
+
+@pytest.mark.parametrize(
+    ("columns", "dtype"), [(37, torch.bfloat16), (700, torch.float32), (1440, HALF), (9001, torch.float32)], ids=str
+)
+def test_topk(columns, dtype):
+    sample = topk(columns, columns // 3, batch=1, dtype=dtype)
+    assert_same(sample().cpu(), sample.plain(sample.inputs["scores"].cpu(), columns // 3))
+
+
+def test_sizes_out_of_range_touch_no_foreign_memory():
+    sizes = indices([-(2**31), 65, 2**31 - 1])
+    assert attention(rows_holding([3, 1], 3)).given(kv_sizes=sizes).results()["out"].isnan().all()
+    assert mean().given(sizes=sizes).results()["out"].isnan().all()

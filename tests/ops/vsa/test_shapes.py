@@ -1,0 +1,118 @@
+"""New shapes cost no compilation, and large ones no more memory than they must."""
+
+import pytest
+import torch
+
+import tileway
+from support.memory import peak_bytes
+from support.routes import fast_routes, only
+from support.tensors import LAYOUTS, assert_same, coins
+from support.vsa import attention, layer, mean, topk
+from tileway.measure.accuracy import relative_error
+from tileway.ops.vsa import reference
+
+pytestmark = pytest.mark.usefixtures("route")
+
+OF_LENGTH = {
+    "vsa": lambda n: layer((3, 5, 2 * n + 3), prefix=n, sparsity=0.6),
+    "block_sparse_attention": lambda n: attention(coins(2, 2, n, n + 1), sizes=[40] * (n + 1)),
+    "block_mean": lambda n: mean([40] * n),
+    "topk_mask": lambda n: topk(40 + n, n),
+}
+lengths = pytest.mark.parametrize("of_length", OF_LENGTH.values(), ids=OF_LENGTH)
+
+
+@pytest.mark.gpu
+@only("triton")
+@lengths
+def test_twenty_lengths_compile_no_triton_kernel_after_the_first(of_length, monkeypatch):
+    from triton import knobs
+
+    of_length(3).results()
+    compiled = []
+    monkeypatch.setattr(knobs.runtime, "jit_cache_hook", lambda **kernel: compiled.append(kernel["repr"]))
+    for n in range(1, 21):
+        of_length(n).results()
+    assert compiled == []
+
+
+@only("reference")
+@pytest.mark.usefixtures("compiler")
+@lengths
+def test_twenty_lengths_share_a_few_graphs(of_length):
+    graphs = []
+    function = torch.compile(of_length(2).function, fullgraph=True, backend=lambda graph, _: graphs.append(0) or graph)
+    for sample in map(of_length, range(2, 22)):
+        assert_same(sample.wrapped(lambda _: function)(), sample())
+    assert len(graphs) <= 3
+
+
+@pytest.mark.heavy
+def test_a_shape_first_seen_in_inference_mode_can_be_trained():
+    sample = layer((3, 2, 13), prefix=11)
+    with torch.inference_mode():
+        sample()
+    sample.assert_accurate()
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("deterministic")
+@fast_routes
+def test_a_shape_first_seen_during_a_graph_capture(route):
+    layer(prefix=5).results()  # Triton cannot load a kernel during a capture
+    sample, graph = layer((3, 4, 9), prefix={"cubin": 21, "triton": 23}[route]), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = sample.results()
+    graph.replay()
+    assert_same(results, sample.results())
+
+
+@only("reference")
+def test_the_reference_gives_the_same_in_chunks(monkeypatch):
+    monkeypatch.setattr(reference, "CHUNK", 1)
+    layer((1, 3, 280), batch=1, dtype=torch.float32, dim=8, prefix=3, topk=9).assert_accurate()
+
+
+@pytest.fixture
+def clip():
+    """Large enough to fill the GPU several times over."""
+    return layer((13, 30, 26), batch=1, heads=4, dim=128, prefix=77, sparsity=0.8)
+
+
+@pytest.mark.gpu
+@fast_routes
+def test_a_forward_on_strided_inputs_holds_little_more_than_its_output():
+    wan = layer((21, 30, 52), batch=1, heads=1, dim=128, sparsity=0.8)
+    wan = wan.mapped(lambda x: LAYOUTS["fused"](x.expand(-1, -1, 12, -1)))
+    assert peak_bytes(wan) <= 1.6 * wan.inputs["q"].nbytes
+
+
+@pytest.mark.gpu
+def test_the_same_bits_every_time(clip, request):
+    assert_same([clip() for _ in range(4)], [clip()] * 4)
+    request.getfixturevalue("deterministic")
+    assert_same([clip.results() for _ in range(4)], [clip.results()] * 4)
+
+
+@pytest.mark.gpu
+@fast_routes
+def test_a_clip_agrees_with_the_reference_in_fp32(clip):
+    results, (_, mask) = clip.results(torch.ones_like), clip(return_mask=True)
+    with tileway.use_route("reference"):
+        truths = clip.given(sparsity=None, mask=mask).mapped(torch.Tensor.float).results(torch.ones_like)
+    errors = {name: relative_error(results[name], truth) for name, truth in truths.items()}
+    assert max(errors.values()) < torch.finfo(torch.bfloat16).eps, errors
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("deterministic", "much_memory")
+@fast_routes
+def test_results_of_more_than_2_31_elements_are_right_at_the_far_end():
+    one = layer((4, 8, 8), batch=1, heads=2, dim=128, gate=0)
+    batch = 2**31 // one.inputs["q"].numel() + 2
+
+    def upstream(out):
+        return one.inputs["v"].expand_as(out)
+
+    results = one.mapped(lambda x: x.expand(batch, -1, -1, -1)).results(upstream)
+    assert_same({name: x[-1:] for name, x in results.items()}, one.results(upstream))

@@ -1,0 +1,25 @@
+"""How much memory a call takes."""
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from support.routes import HAS_GPU
+
+
+def allocated_bytes(call):
+    """All that `call()` allocates on the routes' device, whether or not it frees it."""
+    if HAS_GPU:
+        before = torch.cuda.memory_stats()["requested_bytes.all.allocated"]
+        call()
+        return torch.cuda.memory_stats()["requested_bytes.all.allocated"] - before
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        call()
+    return sum(max(event.self_cpu_memory_usage, 0) for event in profiler.events())
+
+
+def peak_bytes(call):
+    """The most GPU memory that `call()` holds at once."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    call()
+    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before

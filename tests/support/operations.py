@@ -1,0 +1,16 @@
+"""The operations that tests/ops/test_*.py hold to the common promises. A new family adds its samples here."""
+
+import pytest
+
+from support import vsa
+
+SAMPLES = {**vsa.SAMPLES}
+
+
+def _among(*names):
+    return pytest.mark.parametrize("draw", names, indirect=True)
+
+
+# Each narrows a test's `draw` and `sample` fixtures.
+attentions = _among("vsa", "block_sparse_attention")
+differentiable = _among("vsa", "block_sparse_attention", "block_mean")
