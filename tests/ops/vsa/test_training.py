@@ -29,8 +29,8 @@ def losses(attend):
     torch.manual_seed(0)
     model = nn.ModuleList([nn.Linear(WIDTH, 4 * 2 * 64), nn.Linear(2 * 64, WIDTH)]).to(DEVICE)
     with torch.no_grad():  # keys start as the queries, so a tile takes itself and a flipped near-tie weighs little
-        model[0].weight[128:256] = model[0].weight[:128].mul_(2)
-    optimizer, curve = torch.optim.SGD(model.parameters(), lr=0.2), []
+        model[0].weight[128:256] = model[0].weight[:128]
+    optimizer, curve = torch.optim.SGD(model.parameters(), lr=0.5), []
     signal = noise(2, 5, WIDTH, dtype=torch.float32)[:, TILES]
     for _ in range(50):
         projected = model[0](signal + noise(*signal.shape, dtype=torch.float32))
