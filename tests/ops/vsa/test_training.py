@@ -48,4 +48,5 @@ def losses(attend):
 def test_fifty_steps_follow_the_loss_curve_of_plain_pytorch():
     curve, expected = losses(ours), losses(in_plain_fp32)
     assert curve[-5:].mean() < curve[0] / 3
-    torch.testing.assert_close(curve, expected, rtol=0.01, atol=0)
+    # Over seven seeds, flipped near-ties moved the curve by up to 1.5%. Dropping dq or dk moves it by 3.8%.
+    torch.testing.assert_close(curve, expected, rtol=0.02, atol=0)
