@@ -31,15 +31,6 @@ struct Ring {
   }
 };
 
-template <int kStages>
-struct Cursor {
-  int stage = 0, phase = 0;
-
-  __device__ void advance() {
-    if (++stage == kStages) stage = 0, phase ^= 1;
-  }
-};
-
 // Every consumer warp visits every stage, and releases at once those that its warpgroup does not select.
 template <class Ring>
 class Reader {
@@ -75,8 +66,8 @@ class Reader {
 
   // Moves on, and leaves the stage for a later `release`.
   __device__ int hold() {
-    const int stage = at_.stage;
-    at_.advance();
+    const int stage = stage_;
+    if (++stage_ == Ring::kStages) stage_ = 0, phase_ ^= 1;
     return stage;
   }
 
@@ -87,13 +78,13 @@ class Reader {
   __device__ void release() { release(hold()); }
 
   __device__ const Tile<Ring::D>& tile(int which, int stage) const { return ring_.tiles[stage][which]; }
-  __device__ const Tile<Ring::D>& tile(int which) const { return tile(which, at_.stage); }
-  __device__ const float2* stats() const { return ring_.stats[at_.stage]; }
+  __device__ const Tile<Ring::D>& tile(int which) const { return tile(which, stage_); }
+  __device__ const float2* stats() const { return ring_.stats[stage_]; }
 
   // Overwrites the columns that are padding or that this warp does not select. A poisoned step makes all NaN.
   __device__ void hide(float (&scores)[32], float fill) const {
     if (is_plain_) return;
-    const Step step = ring_.steps[at_.stage];
+    const Step step = ring_.steps[stage_];
     if (step.kind == Step::kPoisoned) fill = not_a_number();
 #pragma unroll
     for (int quarter = 0; quarter < 4; ++quarter) {
@@ -106,12 +97,12 @@ class Reader {
  private:
   Ring& ring_;
   const int warp_;
-  Cursor<Ring::kStages> at_;
+  int stage_ = 0, phase_ = 0;
   bool is_plain_;
 
   __device__ Step look() {
-    ring_.full[at_.stage].wait(at_.phase);
-    const Step step = ring_.steps[at_.stage];
+    ring_.full[stage_].wait(phase_);
+    const Step step = ring_.steps[stage_];
     is_plain_ = __all_sync(kAllLanes, (step.chosen >> 4 * warp_ & 15) == 15 && (step.rows[0] & step.rows[1]) == ~0u);
     return step;
   }

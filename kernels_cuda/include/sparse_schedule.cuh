@@ -42,7 +42,9 @@ struct Item {
   int batch, head, pair, mask;
 
   __device__ Item(const Schedule& s, uint32_t index) {
-    const uint32_t pairs = s.groups / kConsumers;
+    // Heads follow each other, for L2. The last two share their turn, or the last one's long items would end alone.
+    const uint32_t pairs = s.groups / kConsumers, late = index - (s.items - 2 * pairs);
+    if (s.items > pairs && late < 2 * pairs) index += late % 2 * pairs + late / 2 - late;
     pair = index % pairs, head = index / pairs % s.heads, batch = index / pairs / s.heads;
     mask = batch * s.mask_batch + head * s.mask_head;
   }

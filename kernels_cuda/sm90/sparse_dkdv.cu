@@ -82,9 +82,8 @@ __device__ void differentiate(Reader<Ring>& reader, Shared<D>& shared, const Sch
 template <class T, int D>
 __device__ void sparse_dkdv(const Streams& streams, const Schedule& schedule, const Params& params) {
   auto& shared = shared_memory<Shared<D>>();
-  run_roles(shared.ring, schedule, streams, [&] {
-    for (Reader reader(shared.ring); reader.item >= 0;) differentiate<T>(reader, shared, schedule, params);
-  });
+  const auto consume = [&](auto& reader) { differentiate<T>(reader, shared, schedule, params); };
+  run_roles(shared.ring, schedule, streams, consume, params.k, params.v);
 }
 
 TW_SPARSE_KERNELS(sparse_dkdv)

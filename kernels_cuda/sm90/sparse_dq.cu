@@ -37,7 +37,8 @@ __device__ void row_statistics(float (&lse)[2], float (&delta)[2], const uint32_
 }
 
 template <class T, int D, class Ring>
-__device__ void differentiate(Reader<Ring>& reader, const Schedule& schedule, const Params& p, const Place& at) {
+__device__ void differentiate(Reader<Ring>& reader, const Schedule& schedule, const Params& p) {
+  const Place at = Place::of(schedule, reader.item);
   uint32_t q[D / 4], d_out[D / 4];
   float lse[2], delta[2];
   load_fragment(q, p.q, at), load_fragment(d_out, p.d_out, at);
@@ -71,11 +72,8 @@ __device__ void differentiate(Reader<Ring>& reader, const Schedule& schedule, co
 
 template <class T, int D>
 __device__ void sparse_dq(const Streams& streams, const Schedule& schedule, const Params& params) {
-  auto& ring = shared_memory<Ring<D, kStages>>();
-  run_roles(ring, schedule, streams, [&] {
-    for (Reader reader(ring); reader.item >= 0;)
-      differentiate<T, D>(reader, schedule, params, Place::of(schedule, reader.item));
-  });
+  const auto consume = [&](auto& reader) { differentiate<T, D>(reader, schedule, params); };
+  run_roles(shared_memory<Ring<D, kStages>>(), schedule, streams, consume, params.q, params.d_out, params.out);
 }
 
 TW_SPARSE_KERNELS(sparse_dq)

@@ -79,10 +79,8 @@ __device__ void attend(Reader<Ring>& reader, const Params& p, const Place& at) {
 
 template <class T, int D>
 __device__ void sparse_forward(const Streams& streams, const Schedule& schedule, const Params& params) {
-  auto& ring = shared_memory<Ring<D, kStages>>();
-  run_roles(ring, schedule, streams, [&] {
-    for (Reader reader(ring); reader.item >= 0;) attend<T, D>(reader, params, Place::of(schedule, reader.item));
-  });
+  const auto consume = [&](auto& reader) { attend<T, D>(reader, params, Place::of(schedule, reader.item)); };
+  run_roles(shared_memory<Ring<D, kStages>>(), schedule, streams, consume, params.q, params.gate);
 }
 
 TW_SPARSE_KERNELS(sparse_forward)

@@ -1,0 +1,118 @@
+// Turns the mask rows of an item into steps, a window of pieces at a time.
+//
+// Pieces are of three kinds: selected by the first consumer, by the second, or by both, and then fetched once. Shared
+// steps come first. The others are dealt evenly, so that neither consumer idles behind a run of the other's.
+// Any lane can work out any step by itself, so a warp plans eight steps for the latency of one.
+#pragma once
+#include "sparse_schedule.cuh"
+
+class Plan {
+ public:
+  static constexpr int kWindow = 31 * 32;  // a word of bits in all lanes but the last, so that a count has 10 bits
+
+  struct Choice {
+    int piece;
+    bool is_whole, is_filler;
+  };
+
+  __device__ Plan(const Schedule& s, const Item& item)
+      : s_(s), mask_(item.mask), row_(__ldg(s.tiles + 4 * item.group(s, lane() / 4 % 2) + lane() % 4)) {}
+
+  // Bit 4 * w is set if consumer warp w selects the tile. All lanes call it.
+  __device__ uint32_t selectors(int tile) const {
+    uint32_t found = 0;
+#pragma unroll 4
+    for (int warp = 0; warp < 4 * kConsumers; ++warp) {
+      const int row = __shfl_sync(kAllLanes, row_, warp);
+      uint32_t word = (row | tile) < 0 ? 0 : ~0u;
+      if (word && s_.bits) word = __ldg(s_.bits + (int64_t(mask_) * s_.rows + row) * s_.words + tile / 32u);
+      found |= (word >> tile % 32u & 1) << 4 * warp;
+    }
+    return found;
+  }
+
+  // The whole producer warpgroup reads the window that starts at piece `first`. Returns its number of steps.
+  __device__ int scan(int first, uint32_t (&exchange)[kConsumers][32]) {
+    first_ = first;
+    int word = warp_index() % 4, tile = tile_of(32 * word + lane());
+#pragma unroll 1
+    for (; word < 32; word += 4) {
+      const int next = tile_of(32 * (word + 4) + lane());
+      const uint32_t found = selectors(tile);
+      const uint32_t a = __ballot_sync(kAllLanes, found & 0xffff), b = __ballot_sync(kAllLanes, found >> 16);
+      if (lane() == 0) exchange[0][word] = a, exchange[1][word] = b;
+      tile = next;
+    }
+    sync_warpgroup(kConsumers);
+    a_ = exchange[0][lane()], b_ = exchange[1][lane()];
+    sync_warpgroup(kConsumers);
+
+    const uint32_t own = counts(~0u);
+    before_ = own;
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+      const uint32_t lower = __shfl_up_sync(kAllLanes, before_, distance);
+      if (lane() >= distance) before_ += lower;
+    }
+    before_ -= own;
+    totals_ = __reduce_add_sync(kAllLanes, own);
+    wholes_ = __reduce_add_sync(kAllLanes, counts(__funnelshift_lc(~0u, 0, max(s_.wholes - first - 32 * lane(), 0))));
+    return steps(kFirst) + steps(kSecond) + steps(kBoth);
+  }
+
+  // One quarter of one step. A step that is short of quarters repeats its first, so that no stale row is multiplied.
+  __device__ Choice choose(uint32_t step, int quarter) const {
+    int kind = kBoth;
+    if (step >= steps(kBoth)) {
+      const uint32_t rest = step - steps(kBoth), share = steps(kFirst), all = share + steps(kSecond);
+      const uint32_t dealt = rest * share / all;
+      kind = (rest + 1) * share >= (dealt + 1) * all ? kFirst : kSecond;
+      step = kind == kFirst ? dealt : rest - dealt;
+    }
+    const uint32_t wholes = field(wholes_, kind), rank = step < wholes ? step : wholes + 4 * (step - wholes);
+    const bool is_whole = step < wholes, is_filler = !is_whole && rank + quarter >= field(totals_, kind);
+    return {find(kind, is_whole || is_filler ? rank : rank + quarter), is_whole, is_filler};
+  }
+
+ private:
+  static constexpr int kFirst = 0, kSecond = 10, kBoth = 20;  // where a kind's count sits in a word
+
+  const Schedule& s_;
+  const int mask_, row_;  // row: in lane i, the tile of consumer warp i % 8
+  int first_;
+  uint32_t a_, b_;                     // which of this lane's 32 pieces each consumer selects
+  uint32_t before_, totals_, wholes_;  // counts by kind: in lower lanes, in the window, and of its wholes
+
+  static __device__ int lane() { return threadIdx.x % 32; }
+  static __device__ uint32_t field(uint32_t counts, int kind) { return counts >> kind & 1023; }
+
+  __device__ uint32_t counts(uint32_t among) const {
+    return __popc(a_ & ~b_ & among) << kFirst | __popc(~a_ & b_ & among) << kSecond | __popc(a_ & b_ & among) << kBoth;
+  }
+
+  __device__ uint32_t steps(int kind) const { return (field(totals_, kind) + 3 * field(wholes_, kind) + 3) / 4; }
+
+  // With `sizes` the table lists each 64 rows both as a whole and as quarters. This gives -1 for those not in use.
+  __device__ int tile_of(int index) const {
+    const int piece = first_ + index;
+    if (index >= kWindow || piece >= s_.piece_count) return -1;
+    const int tile = __ldg(s_.piece_tiles + piece);
+    if (!s_.sizes) return tile;
+    const int size = min(uint32_t(__ldg(s_.sizes + tile)), s_.volume), rank = __ldg(&s_.pieces[piece].rank);
+    const bool is_full = size > (rank | 63);
+    return (piece < s_.wholes ? is_full : !is_full && size > rank) ? tile : -1;
+  }
+
+  // The piece of this rank among its kind: a binary search over the lanes, then one over a word's bits.
+  __device__ int find(int kind, uint32_t rank) const {
+    int word = 0, bit = 0;
+#pragma unroll
+    for (int half = 16; half; half /= 2) word += field(__shfl_sync(kAllLanes, before_, word + half), kind) <= rank ? half : 0;
+    rank -= field(__shfl_sync(kAllLanes, before_, word), kind);
+    const uint32_t a = __shfl_sync(kAllLanes, a_, word), b = __shfl_sync(kAllLanes, b_, word);
+    const uint32_t bits = (kind == kSecond ? ~a : a) & (kind == kFirst ? ~b : b);
+#pragma unroll
+    for (int half = 16; half; half /= 2) bit += __popc(bits << (32 - bit - half)) <= rank ? half : 0;
+    return first_ + 32 * word + bit;
+  }
+};
