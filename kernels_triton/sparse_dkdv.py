@@ -13,7 +13,7 @@ from tileway.kernels_triton.rows import LOG2_E, load_row, load_rows, store_rows
 from tileway.kernels_triton.tiles import PART, averaged, part_tokens, unravel, volume_of
 from tileway.kernels_triton.token_list import COUNTS, draw, last_step, list_tokens, mask_start, own_list
 
-SCHEDULE = Schedule(step=64, warps=4, stages=3)
+SCHEDULE = Schedule(step=32, warps=4, stages=7)  # a step of 64 spills, and is 10% slower on an H100
 
 
 @triton.jit

@@ -13,7 +13,7 @@ from tileway.kernels_triton.rows import LOG2_E, load_row, load_rows, store_rows
 from tileway.kernels_triton.tiles import PART, part_tokens, unravel
 from tileway.kernels_triton.token_list import COUNTS, draw, last_step, list_tokens, mask_start, own_list
 
-SCHEDULE = Schedule(step=64, warps=4, stages=5)
+SCHEDULE = Schedule(step=64, warps=4, stages=3)
 
 
 @triton.jit

@@ -31,21 +31,42 @@ __device__ inline uint4 quad_transpose(uint4 x) {
   return x;
 }
 
-// Chunk 4 * index + quad_lane() of a row. Each is read once, so it leaves L1 to the index tables.
-__device__ inline uint4 load_chunk(const Rows& x, const RowPair& at, int row, int index) {
-  uint4 chunk = {};
-  if (at.tokens[row] >= 0)
-    asm("ld.global.nc.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
-        : "=r"(chunk.x), "=r"(chunk.y), "=r"(chunk.z), "=r"(chunk.w)
-        : "l"(x.at<uint16_t>(at.batch, at.tokens[row], at.head) + 32 * index + 8 * quad_lane()));
-  return chunk;
+// Predicated stores. After a divergent branch ptxas stops using uniform registers, in the main loop too.
+__device__ inline void store_if(bool wanted, float* to, float x) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.f32 [%1], %2;}" ::"r"(int(wanted)), "l"(to), "f"(x));
+}
+__device__ inline void store_if(bool wanted, float2* to, float2 x) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.f32 [%1], {%2,%3};}"
+               ::"r"(int(wanted)), "l"(to), "f"(x.x), "f"(x.y));
+}
+__device__ inline void store_if(bool wanted, uint4* to, uint4 x) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.u32 [%1], {%2,%3,%4,%5};}"
+               ::"r"(int(wanted)), "l"(to), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w));
+}
+
+// This lane's first access to one of its rows, as a `Vector`. For a token of -1 it points at token 0.
+template <class Vector, class T>
+__device__ inline Vector* row_start(const Rows& x, const RowPair& at, int row) {
+  return reinterpret_cast<Vector*>(x.at<T>(at.batch, max(at.tokens[row], 0), at.head)) + quad_lane();
+}
+
+// Entry i is chunk 4 * (i / 2) + quad_lane() of row i % 2. Each is read once, so it leaves L1 to the index tables.
+template <int N>
+__device__ inline void load_chunks(uint4 (&chunks)[N], const Rows& x, const RowPair& at) {
+  const uint4* rows[2] = {row_start<uint4, uint16_t>(x, at, 0), row_start<uint4, uint16_t>(x, at, 1)};
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    uint4& to = chunks[i] = {};
+    asm("{.reg .pred p; setp.ge.s32 p, %5, 0; @p ld.global.nc.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];}"
+        : "+r"(to.x), "+r"(to.y), "+r"(to.z), "+r"(to.w)
+        : "l"(rows[i % 2] + i / 2 * 4), "r"(at.tokens[i % 2]));
+  }
 }
 
 template <int N>
 __device__ inline void load_fragment(uint32_t (&pairs)[N], const Rows& x, const RowPair& at) {
   uint4 chunks[N / 4];
-#pragma unroll
-  for (int i = 0; i < N / 4; ++i) chunks[i] = load_chunk(x, at, i % 2, i / 2);
+  load_chunks(chunks, x, at);
 #pragma unroll
   for (int i = 0; i < N / 4; ++i) {
     const uint4 words = quad_transpose(chunks[i]);
@@ -59,8 +80,7 @@ template <int D>
 __device__ inline void load_tile(Tile<D>& tile, const Rows& x, const RowPair& at) {
   const int row = threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
   uint4 chunks[D / 16];
-#pragma unroll
-  for (int i = 0; i < D / 16; ++i) chunks[i] = load_chunk(x, at, i % 2, i / 2);
+  load_chunks(chunks, x, at);
 #pragma unroll
   for (int i = 0; i < D / 16; ++i) tile.chunk(row + i % 2 * 8, i / 2 * 4 + quad_lane()) = chunks[i];
 }
@@ -73,23 +93,20 @@ __device__ inline void pack_fragment(uint32_t (&pairs)[N], const float (&values)
 
 template <class T, int N>
 __device__ inline void store_fragment(const Rows& x, const RowPair& at, const float (&values)[N]) {
+  uint4* rows[2] = {row_start<uint4, T>(x, at, 0), row_start<uint4, T>(x, at, 1)};
 #pragma unroll
   for (int i = 0; i < N / 8; ++i) {
     const float* from = values + i / 2 * 16 + i % 2 * 2;
     const uint4 chunk = quad_transpose({pack<T>(from[0], from[1]), pack<T>(from[4], from[5]),
                                         pack<T>(from[8], from[9]), pack<T>(from[12], from[13])});
-    const int token = at.tokens[i % 2];
-    if (token >= 0) reinterpret_cast<uint4*>(x.at<T>(at.batch, token, at.head))[i / 2 * 4 + quad_lane()] = chunk;
+    store_if(at.tokens[i % 2] >= 0, rows[i % 2] + i / 2 * 4, chunk);
   }
 }
 
 template <int N>
 __device__ inline void store_fragment_fp32(const Rows& x, const RowPair& at, const float (&values)[N]) {
+  float2* rows[2] = {row_start<float2, float>(x, at, 0), row_start<float2, float>(x, at, 1)};
 #pragma unroll
-  for (int i = 0; i < N / 2; ++i) {
-    const int token = at.tokens[i % 2];
-    if (token >= 0)
-      reinterpret_cast<float2*>(x.at<float>(at.batch, token, at.head))[i / 2 * 4 + quad_lane()] = {values[2 * i],
-                                                                                                 values[2 * i + 1]};
-  }
+  for (int i = 0; i < N / 2; ++i)
+    store_if(at.tokens[i % 2] >= 0, rows[i % 2] + i / 2 * 4, {values[2 * i], values[2 * i + 1]});
 }

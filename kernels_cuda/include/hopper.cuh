@@ -11,16 +11,17 @@ struct alignas(64) TensorMap {
 
 __device__ inline uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+// Tells the compiler that every lane has the same `x`. Loops and addresses that follow from it use uniform registers.
+__device__ inline int uniform(int x) { return __shfl_sync(0xffffffffu, x, 0); }
+__device__ inline int warp_index() { return uniform(threadIdx.x / 32); }
+
 template <class Layout>
 __device__ inline Layout& shared_memory() {
   static_assert(sizeof(Layout) <= kSharedBytes);
   extern __shared__ __align__(1024) char bytes[];
-  return reinterpret_cast<Layout&>(bytes);
+  // Left to itself, ptxas derives this address from a special register at every use.
+  return *static_cast<Layout*>(__cvta_shared_to_generic(uniform(shared_address(bytes))));
 }
-
-// Tells the compiler that every lane has the same `x`. Loops and addresses that follow from it use uniform registers.
-__device__ inline int uniform(int x) { return __shfl_sync(0xffffffffu, x, 0); }
-__device__ inline int warp_index() { return uniform(threadIdx.x / 32); }
 
 // Makes the compiler compute again what depends on `x`, where it would rather keep that in registers.
 __device__ inline int opaque(int x) {
@@ -32,6 +33,10 @@ __device__ inline int opaque(int x) {
 __device__ inline void sync_warpgroup(int warpgroup) {
   asm volatile("bar.sync %0, %1;" ::"r"(warpgroup + 1), "n"(kWarpgroup) : "memory");
 }
+
+// One warp lets another go on, through one of barriers 8 to 15.
+__device__ inline void hand_over(int baton) { asm volatile("bar.arrive %0, 64;" ::"r"(baton + 8) : "memory"); }
+__device__ inline void take_over(int baton) { asm volatile("bar.sync %0, 64;" ::"r"(baton + 8) : "memory"); }
 
 // Orders this thread's plain accesses to shared memory before those of the copy engine and the tensor cores.
 __device__ inline void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -54,8 +59,11 @@ struct Barrier {
   __device__ void init(int arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
   }
-  __device__ void arrive() {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  // One lane arrives for the warp.
+  __device__ void arrive_once(int count) {
+    asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; @p mbarrier.arrive.shared::cta.b64 _, [%0], %1;}"
+                 ::"r"(shared_address(this)), "r"(count)
+                 : "memory");
   }
   __device__ void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)

@@ -1,42 +1,24 @@
 // The running softmax of a lane's two rows, in base 2.
+//
+// Any shift near the maximum serves as well as the maximum. So a step first tries the shift that it finds, and looks
+// for maxima only if its weights come out too large. After an item's first step that is rare.
 #pragma once
 #include "fragments.cuh"
 
-struct Softmax {
-  // Weights may grow to 2^8 before the shift follows the maximum. Most steps then need no shuffle and no rescale.
-  static constexpr float kSlack = 8;
+class Softmax {
+ public:
+  __device__ explicit Softmax(float positive_scale) : scale_(positive_scale) {}
 
-  float scale;                        // positive
-  float shift[2] = {-3e38f, -3e38f};  // finite, so that a row of hidden keys gives zeros and not NaN
-  float total[2] = {};                // this lane's share
-  float shrink[2];
-  bool has_moved;
-
-  // Turns scores into weights. If the shift `has_moved`, `rescale` must follow before they are added.
-  template <int N>
-  __device__ void weigh(float (&scores)[N]) {
-    float chains[4] = {scores[0], scores[1], scores[2], scores[3]};
-#pragma unroll
-    for (int i = 4; i < N; ++i) chains[i % 4] = fmaxf(chains[i % 4], scores[i]);
-    const float top[2] = {fmaxf(chains[0], chains[1]), fmaxf(chains[2], chains[3])};
-    has_moved = __any_sync(kAllLanes, fmaxf(top[0] * scale - shift[0], top[1] * scale - shift[1]) > kSlack);
-    if (has_moved) {
-#pragma unroll
-      for (int row = 0; row < 2; ++row) {
-        const float raised = fmaxf(shift[row], quad_max(top[row]) * scale);
-        shrink[row] = exp2_approx(shift[row] - raised);
-        shift[row] = raised, total[row] *= shrink[row];
-      }
+  // Turns scores into weights, and keeps `sum` on their scale. It calls `settle` before it touches `sum`.
+  template <int N, int M, class Settle>
+  __device__ void weigh(float (&weights)[N], const float (&scores)[N], float (&sum)[M], Settle settle) {
+    float2 added = exponentiate(weights, scores);
+    if (__builtin_expect(__any_sync(kAllLanes, fmaxf(added.x, added.y) > kLargest), false)) {
+      settle();
+      follow_maximum(scores, sum);
+      added = exponentiate(weights, scores);
     }
-#pragma unroll
-    for (int i = 0; i < N; ++i) total[i / 2 % 2] += scores[i] = exp2_approx(scores[i] * scale - shift[i / 2 % 2]);
-  }
-
-  // Brings the sum so far to the scale of the last weights.
-  template <int M>
-  __device__ void rescale(float (&sum)[M]) const {
-#pragma unroll
-    for (int i = 0; i < M; ++i) sum[i] *= shrink[i / 2 % 2];
+    total_[0] += added.x, total_[1] += added.y;
   }
 
   // Divides `sum` by the denominator, and gives the denominator's natural log. A row with no key stays zero.
@@ -45,11 +27,41 @@ struct Softmax {
     float inverse[2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const float denominator = quad_sum(total[row]);
+      const float denominator = quad_sum(total_[row]);
       inverse[row] = denominator == 0 ? 0 : __fdividef(1, denominator);
-      lse[row] = (shift[row] + __log2f(denominator)) * kLn2;
+      lse[row] = (shift_[row] + __log2f(denominator)) * kLn2;
     }
 #pragma unroll
     for (int i = 0; i < M; ++i) sum[i] *= inverse[i / 2 % 2];
+  }
+
+ private:
+  static constexpr float kLargest = 1024;  // of a lane's sum of weights in one step: far inside fp16
+
+  const float scale_;
+  float shift_[2] = {-3e38f, -3e38f};  // finite, so that a row of hidden keys gives zeros and not NaN
+  float total_[2] = {};                // this lane's share
+
+  template <int N>
+  __device__ float2 exponentiate(float (&weights)[N], const float (&scores)[N]) const {
+    float added[2] = {-0.f, -0.f};  // adding to -0 folds away
+#pragma unroll
+    for (int i = 0; i < N; ++i) added[i / 2 % 2] += weights[i] = exp2_approx(fmaf(scores[i], scale_, -shift_[i / 2 % 2]));
+    return {added[0], added[1]};
+  }
+
+  template <int N, int M>
+  __device__ void follow_maximum(const float (&scores)[N], float (&sum)[M]) {
+    float top[2] = {scores[0], scores[2]}, shrink[2];
+#pragma unroll
+    for (int i = 1; i < N; ++i) top[i / 2 % 2] = fmaxf(top[i / 2 % 2], scores[i]);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const float raised = fmaxf(shift_[row], quad_max(top[row]) * scale_);
+      shrink[row] = exp2_approx(shift_[row] - raised);
+      shift_[row] = raised, total_[row] *= shrink[row];
+    }
+#pragma unroll
+    for (int i = 0; i < M; ++i) sum[i] *= shrink[i / 2 % 2];
   }
 };

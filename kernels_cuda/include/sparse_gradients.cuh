@@ -3,13 +3,30 @@
 #include "sparse_schedule.cuh"
 
 // Each query's base-2 lse and its delta = rowsum(d_out · out), in slot order. Two slots share 16 bytes, as
-// (lse, lse, delta, delta): that is how a lane of the dk/dv kernel reads its pairs of columns.
+// (lse, lse, -delta, -delta): that is how a lane of the dk/dv kernel reads its pairs of columns.
 __device__ inline void store_stats(float2* stats, int slot, float lse, float delta) {
   float* to = &stats[slot & ~1].x + slot % 2;
-  to[0] = lse, to[2] = delta;
+  to[0] = lse, to[2] = -delta;
 }
-__device__ inline float2 lse_pair(const float2* stats, int column) { return stats[column]; }
-__device__ inline float2 delta_pair(const float2* stats, int column) { return stats[column + 1]; }
+
+// The lse of this lane's columns.
+__device__ inline void load_lse(float (&lse)[16], const float2* stats) {
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const float2 pair = stats[8 * i + 2 * quad_lane()];
+    lse[2 * i] = pair.x, lse[2 * i + 1] = pair.y;
+  }
+}
+
+// Starts an accumulator at each column's -delta.
+__device__ inline void load_delta(float (&start)[32], const float2* stats) {
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const float2 pair = stats[8 * i + 2 * quad_lane() + 1];
+    start[4 * i] = start[4 * i + 2] = pair.x, start[4 * i + 1] = start[4 * i + 3] = pair.y;
+  }
+  wgmma::pin(start);
+}
 
 // One gradient, and that of its tile means (or null), which the tile's `counts` tokens share.
 struct Gradient {

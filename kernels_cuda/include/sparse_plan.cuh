@@ -1,22 +1,27 @@
 // Turns the mask rows of an item into steps, a window of pieces at a time.
 //
-// Pieces are of three kinds: selected by the first consumer, by the second, or by both, and then fetched once. Shared
-// steps come first. The others are dealt evenly, so that neither consumer idles behind a run of the other's.
+// A piece's audience is the first consumer, the second, or both, and then it is fetched once.
+// Shared steps come first. The others are dealt evenly, so that neither consumer idles behind a run of the other's.
 // Any lane can work out any step by itself, so a warp plans eight steps for the latency of one.
 #pragma once
-#include "sparse_schedule.cuh"
+#include "sparse_ring.cuh"
 
 class Plan {
  public:
   static constexpr int kWindow = 31 * 32;  // a word of bits in all lanes but the last, so that a count has 10 bits
 
   struct Choice {
-    int piece;
+    int piece, audience;
     bool is_whole, is_filler;
+  };
+  struct Successor {
+    int step, audience;
   };
 
   __device__ Plan(const Schedule& s, const Item& item)
       : s_(s), mask_(item.mask), row_(__ldg(s.tiles + 4 * item.group(s, lane() / 4 % 2) + lane() % 4)) {}
+
+  __device__ bool is_last() const { return first_ + kWindow >= s_.piece_count; }
 
   // Bit 4 * w is set if consumer warp w selects the tile. All lanes call it.
   __device__ uint32_t selectors(int tile) const {
@@ -57,40 +62,47 @@ class Plan {
     before_ -= own;
     totals_ = __reduce_add_sync(kAllLanes, own);
     wholes_ = __reduce_add_sync(kAllLanes, counts(__funnelshift_lc(~0u, 0, max(s_.wholes - first - 32 * lane(), 0))));
-    return steps(kFirst) + steps(kSecond) + steps(kBoth);
+    return steps(0) + steps(1) + steps(kBoth);
   }
 
   // One quarter of one step. A step that is short of quarters repeats its first, so that no stale row is multiplied.
   __device__ Choice choose(uint32_t step, int quarter) const {
-    int kind = kBoth;
+    int audience = kBoth;
     if (step >= steps(kBoth)) {
-      const uint32_t rest = step - steps(kBoth), share = steps(kFirst), all = share + steps(kSecond);
+      const uint32_t rest = step - steps(kBoth), share = steps(0), all = share + steps(1);
       const uint32_t dealt = rest * share / all;
-      kind = (rest + 1) * share >= (dealt + 1) * all ? kFirst : kSecond;
-      step = kind == kFirst ? dealt : rest - dealt;
+      audience = (rest + 1) * share >= (dealt + 1) * all ? 0 : 1;
+      step = audience == 0 ? dealt : rest - dealt;
     }
-    const uint32_t wholes = field(wholes_, kind), rank = step < wholes ? step : wholes + 4 * (step - wholes);
-    const bool is_whole = step < wholes, is_filler = !is_whole && rank + quarter >= field(totals_, kind);
-    return {find(kind, is_whole || is_filler ? rank : rank + quarter), is_whole, is_filler};
+    const uint32_t wholes = field(wholes_, audience), rank = step < wholes ? step : wholes + 4 * (step - wholes);
+    const bool is_whole = step < wholes, is_filler = !is_whole && rank + quarter >= field(totals_, audience);
+    return {find(audience, is_whole || is_filler ? rank : rank + quarter), audience, is_whole, is_filler};
+  }
+
+  // A consumer's first step from `step` on. With none left, the step just past the window, whose audience is both.
+  __device__ Successor successor(uint32_t step, int consumer) const {
+    if (step < steps(kBoth)) return {int(step), kBoth};
+    const uint32_t rest = step - steps(kBoth), all = steps(0) + steps(1), own = steps(consumer);
+    const uint32_t dealt = rest * steps(0) / max(all, 1), done = consumer ? rest - dealt : dealt;
+    if (done == own) return {int(steps(kBoth) + all), kBoth};
+    return {int(steps(kBoth) + (done * all + (consumer ? 0 : all - 1)) / own), consumer};
   }
 
  private:
-  static constexpr int kFirst = 0, kSecond = 10, kBoth = 20;  // where a kind's count sits in a word
-
   const Schedule& s_;
   const int mask_, row_;  // row: in lane i, the tile of consumer warp i % 8
   int first_;
   uint32_t a_, b_;                     // which of this lane's 32 pieces each consumer selects
-  uint32_t before_, totals_, wholes_;  // counts by kind: in lower lanes, in the window, and of its wholes
+  uint32_t before_, totals_, wholes_;  // counts by audience: in lower lanes, in the window, and of its wholes
 
   static __device__ int lane() { return threadIdx.x % 32; }
-  static __device__ uint32_t field(uint32_t counts, int kind) { return counts >> kind & 1023; }
+  static __device__ uint32_t field(uint32_t counts, int audience) { return counts >> 10 * audience & 1023; }
 
   __device__ uint32_t counts(uint32_t among) const {
-    return __popc(a_ & ~b_ & among) << kFirst | __popc(~a_ & b_ & among) << kSecond | __popc(a_ & b_ & among) << kBoth;
+    return __popc(a_ & ~b_ & among) | __popc(~a_ & b_ & among) << 10 | __popc(a_ & b_ & among) << 20;
   }
 
-  __device__ uint32_t steps(int kind) const { return (field(totals_, kind) + 3 * field(wholes_, kind) + 3) / 4; }
+  __device__ uint32_t steps(int audience) const { return (field(totals_, audience) + 3 * field(wholes_, audience) + 3) / 4; }
 
   // With `sizes` the table lists each 64 rows both as a whole and as quarters. This gives -1 for those not in use.
   __device__ int tile_of(int index) const {
@@ -103,14 +115,14 @@ class Plan {
     return (piece < s_.wholes ? is_full : !is_full && size > rank) ? tile : -1;
   }
 
-  // The piece of this rank among its kind: a binary search over the lanes, then one over a word's bits.
-  __device__ int find(int kind, uint32_t rank) const {
+  // The piece of this rank among its audience: a binary search over the lanes, then one over a word's bits.
+  __device__ int find(int audience, uint32_t rank) const {
     int word = 0, bit = 0;
 #pragma unroll
-    for (int half = 16; half; half /= 2) word += field(__shfl_sync(kAllLanes, before_, word + half), kind) <= rank ? half : 0;
-    rank -= field(__shfl_sync(kAllLanes, before_, word), kind);
+    for (int half = 16; half; half /= 2) word += field(__shfl_sync(kAllLanes, before_, word + half), audience) <= rank ? half : 0;
+    rank -= field(__shfl_sync(kAllLanes, before_, word), audience);
     const uint32_t a = __shfl_sync(kAllLanes, a_, word), b = __shfl_sync(kAllLanes, b_, word);
-    const uint32_t bits = (kind == kSecond ? ~a : a) & (kind == kFirst ? ~b : b);
+    const uint32_t bits = (audience == 1 ? ~a : a) & (audience == 0 ? ~b : b);
 #pragma unroll
     for (int half = 16; half; half /= 2) bit += __popc(bits << (32 - bit - half)) <= rank ? half : 0;
     return first_ + 32 * word + bit;

@@ -14,27 +14,27 @@ class Producer {
   template <class... Still>
   __device__ void run(const Still&... still) {
     for (int index = blockIdx.x; index < s_.items; index = take_item()) {
-      announce(index);
       const Item item(s_, index);
       Plan plan(s_, item);
       prefetch(item, still...);
       for (int first = 0; first < s_.piece_count; first += Plan::kWindow) {
         const int steps = plan.scan(first, ring_.window);
-        for (int step = warp_index() % 4; step < steps; step += 32) fetch_eight(item, plan, step, steps);
-        advance(steps);
+        if (warp() == 0) publish(-1, {links(plan, -1, steps), 0, {uint32_t(index)}}, kBoth, 0, lane() == 0);
+        for (int step = warp(); step < steps; step += 32) fetch_eight(item, plan, step, steps);
+        position_ = (position_ + 1 + steps) % (2 * Ring::kStages);
       }
     }
-    announce(-1);
+    if (warp() == 0) publish(-1, {0, 0, {~0u}}, kBoth, 0, lane() == 0);
   }
 
  private:
   Ring& ring_;
   const Schedule& s_;
   const Streams& streams_;
-  uint32_t position_ = 0;  // of the window's first step, in two laps of the ring
+  uint32_t position_ = 0;  // of the window's header, in two laps of the ring
 
   static __device__ int lane() { return threadIdx.x % 32; }
-  __device__ void advance(int steps) { position_ = (position_ + steps) % (2 * Ring::kStages); }
+  static __device__ int warp() { return warp_index() % 4; }
 
   __device__ int take_item() {
     if (threadIdx.x % kWarpgroup == 0) ring_.item = gridDim.x + atomicAdd(s_.counter, 1);
@@ -42,16 +42,20 @@ class Producer {
     return uniform(ring_.item);
   }
 
-  __device__ void announce(int index) {
-    if (warp_index() % 4 == 0) publish(0, {Step::kHeader, 0, {uint32_t(index), 0}}, 0, lane() == 0);
-    advance(1);
+  // Both consumers' links from this step of the window, in the first lane of each quad.
+  __device__ uint32_t links(const Plan& plan, int step, int steps) const {
+    const Plan::Successor next = plan.successor(step + 1, lane() % 2);
+    uint32_t link = Link::to((position_ + 1 + next.step) % Ring::kStages, next.audience);
+    if (next.step == steps) link |= plan.is_last() ? Link::kNextItem : Link::kHeader;
+    else if (next.step - step < Ring::kStages - 2) link |= Link::kNear;
+    return link | __shfl_down_sync(kAllLanes, link, 1) << 16;
   }
 
-  // Waits until the stage of the window's step is free, and returns it.
-  __device__ int publish(int index, const Step& step, int bytes, bool is_writer) {
-    const uint32_t position = position_ + index, stage = position % Ring::kStages;
+  // Waits until the stage of this step of the window is free, and returns it.
+  __device__ int publish(int index, const Step& step, int audience, int bytes, bool is_writer) {
+    const uint32_t position = position_ + 1 + index, stage = position % Ring::kStages;
     ring_.empty[stage].wait(position / Ring::kStages % 2 ^ 1);
-    if (is_writer) ring_.steps[stage] = step, ring_.full[stage].arrive_expecting(bytes);
+    if (is_writer) ring_.steps[stage] = step, ring_.full[stage][audience].arrive_expecting(bytes);
     __syncwarp();
     return stage;
   }
@@ -71,12 +75,13 @@ class Producer {
   // Quad i of the warp looks after step first + 4 * i, and each of its lanes after one quarter.
   __device__ void fetch_eight(const Item& item, const Plan& plan, int first, int steps) {
     const int mine = first + lane() / 4 * 4, quarter = quad_lane();
+    Step step = {links(plan, min(mine, steps - 1), steps)};
     const Plan::Choice choice = plan.choose(min(mine, steps - 1), quarter);
     Piece piece = s_.pieces[choice.piece];
-    Step step = {Step::kTiles, plan.selectors(choice.is_filler ? -1 : piece.tile) << quarter};
+    step.chosen = plan.selectors(choice.is_filler ? -1 : piece.tile) << quarter;
     if (s_.sizes) {
       const int size = __ldg(s_.sizes + piece.tile);
-      if (uint32_t(size) > s_.volume) step.kind = Step::kPoisoned, piece.rows = 0;
+      if (uint32_t(size) > s_.volume) step.links |= Link::kPoisoned * 0x10001, piece.rows = 0;
       else piece.w = min(size - piece.rank - 16, 0), piece.rows = 0xffff << -piece.w & 0xffff;
     }
     step.chosen |= __shfl_xor_sync(kAllLanes, step.chosen, 1), step.chosen |= __shfl_xor_sync(kAllLanes, step.chosen, 2);
@@ -86,24 +91,29 @@ class Producer {
     constexpr int kBytes = sizeof(ring_.tiles[0]) + Ring::kStats * sizeof(ring_.stats[0]);
 #pragma unroll 1
     for (int index = first; index < min(first + 32, steps); index += 4) {
-      const int stage = publish(index, step, kBytes, index == mine && quarter == 0);
-      if (index == mine && (quarter == 0 || !choice.is_whole)) copy(item, piece, stage, 16 * quarter, choice.is_whole);
+      // Steps are published in order, or a warp could get two phases ahead of a barrier.
+      if (index > 0) take_over(warp());
+      const int stage = publish(index, step, choice.audience, kBytes, index == mine && quarter == 0);
+      if (index + 1 < steps) hand_over((warp() + 1) % 4);
+      if (index == mine && (quarter == 0 || !choice.is_whole)) copy(item, piece, choice, stage);
       __syncwarp();
     }
   }
 
-  __device__ void copy(const Item& item, const Piece& piece, int stage, int row, bool is_whole) {
+  __device__ void copy(const Item& item, const Piece& piece, const Plan::Choice& choice, int stage) {
+    const int row = 16 * quad_lane();
+    Barrier& full = ring_.full[stage][choice.audience];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int head = item.batch * streams_.batch[i] + item.head * streams_.head[i];
 #pragma unroll
       for (int slab = 0; slab < Ring::D / 64; ++slab)
         copy_box(ring_.tiles[stage][i].slabs[slab][row], streams_.maps[i][piece.map], 64 * slab, piece.w, piece.h,
-                 piece.t, head, ring_.full[stage]);
+                 piece.t, head, full);
     }
     if constexpr (Ring::kStats) {
       const float2* stats = s_.stats + int64_t(item.batch * s_.heads + item.head) * s_.slots + piece.slot;
-      copy_bytes(ring_.stats[stage] + row, stats, (is_whole ? 64 : 16) * sizeof(float2), ring_.full[stage]);
+      copy_bytes(ring_.stats[stage] + row, stats, (choice.is_whole ? 64 : 16) * sizeof(float2), full);
     }
   }
 };
@@ -119,7 +129,8 @@ __device__ inline void run_roles(Ring& ring, const Schedule& schedule, const Str
     Producer<Ring>(ring, schedule, streams).run(still...);
   } else {
     take_registers<232>();
-    for (Reader<Ring> reader(ring); reader.item >= 0;) consume(reader);
+    Reader<Ring> reader(ring);
+    for (int item; (item = reader.next_item()) >= 0; __syncwarp()) consume(reader, item);
   }
 }
 

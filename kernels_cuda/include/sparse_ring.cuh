@@ -1,113 +1,119 @@
 // The ring of steps between a block's producer and its consumers, and the consumers' end of it.
+//
+// A consumer never looks at the other's steps: each step links to the next one of each consumer. So that it can
+// still follow a barrier's phases, a stage has one `full` barrier for each audience.
 #pragma once
 #include "sparse_schedule.cuh"
 #include "wgmma.cuh"
 
-// What a stage holds. A header holds no tiles: it ends one item and names the next, or -1.
-struct alignas(16) Step {
-  enum Kind : uint32_t { kTiles, kPoisoned, kHeader };
+// Who reads a stage: consumer 0, consumer 1, or both.
+constexpr int kBoth = 2;
 
-  Kind kind;
+// Where a consumer goes next. A header holds no tiles, and opens each window of the plan.
+struct Link {
+  static constexpr uint32_t kStage = 7, kAudienceShift = 3, kAudience = 3 << kAudienceShift;
+  static constexpr uint32_t kNear = 1 << 5;      // it can be waited for while this step is held
+  static constexpr uint32_t kHeader = 1 << 6;    // of the same item
+  static constexpr uint32_t kNextItem = 1 << 7;  // a header too
+  static constexpr uint32_t kPoisoned = 1 << 8;  // of the step that holds the link: its size is out of range
+
+  static __device__ uint32_t to(int stage, int audience) { return stage | audience << kAudienceShift; }
+};
+
+struct alignas(16) Step {
+  uint32_t links;    // 16 bits for each consumer
   uint32_t chosen;   // bit 4 * warp + quarter: that consumer warp selects it
-  uint32_t rows[2];  // a bit for each row that is no padding; in a header, the item
+  uint32_t rows[2];  // a bit for each row that is no padding; in a header, the item, or -1 after the last
 };
 
 template <int kDim, int kStageCount, bool kHasStats = false>
 struct Ring {
   static constexpr int D = kDim, kStages = kStageCount;
   static constexpr bool kStats = kHasStats;
-  static_assert(kStages > 4, "or one of the four producer warps could run two phases ahead of a barrier");
+  static_assert(kStages <= Link::kStage + 1);
 
   Tile<D> tiles[kStages][2];
   float2 stats[kStats ? kStages : 1][64];
   Step steps[kStages];
-  Barrier full[kStages], empty[kStages];
+  Barrier full[kStages][3], empty[kStages];
   uint32_t window[kConsumers][32];  // the producer's own, like `item`
   int item;
 
   __device__ void init() {
-    if (threadIdx.x < kStages) full[threadIdx.x].init(1), empty[threadIdx.x].init(4 * kConsumers), fence_async();
+    if (threadIdx.x < kStages) {
+      for (Barrier& barrier : full[threadIdx.x]) barrier.init(1);
+      empty[threadIdx.x].init(4 * kConsumers), fence_async();
+    }
     __syncthreads();
   }
 };
 
-// Every consumer warp visits every stage, and releases at once those that its warpgroup does not select.
 template <class Ring>
 class Reader {
  public:
-  int item;
+  __device__ explicit Reader(Ring& ring) : ring_(ring), warp_(warp_index()) {}
 
-  __device__ explicit Reader(Ring& ring) : ring_(ring), warp_(warp_index()) { next(); }
+  // Waits for the next item, which is -1 after the last.
+  __device__ int next_item() {
+    enter();
+    const int item = uniform(ring_.steps[at & Link::kStage].rows[0]);
+    read_step(), release(at);
+    return item;
+  }
 
-  // Waits for this warpgroup's next step. At the end of an item it returns false, and `item` is the next one.
+  // Waits for this consumer's next step. False at the end of the item. `read_step` must follow.
   __device__ bool next() {
-    for (;; release()) {
-      const Step step = look();
-      if (is_mine(step)) return true;
-      if (is_header(step)) {
-        item = uniform(step.rows[0]);
-        release();
-        return false;
-      }
-    }
+    while (link_ & Link::kHeader) next_item();
+    return !(link_ & Link::kNextItem) && enter();
   }
 
-  // The same while an earlier stage is held, which stops the ring: it gives up soon, and at the end of an item.
-  __device__ bool next_if_near() {
-    constexpr int kSkips = 2;
-    static_assert(Ring::kStages > 4 + kSkips, "as in Ring, for releases that come out of order");
-#pragma unroll 1
-    for (int skipped = 0;; ++skipped, release()) {
-      const Step step = look();
-      if (is_mine(step)) return true;
-      if (is_header(step) || skipped == kSkips) return false;
-    }
+  // The same while the current step is held. False if the wait could stop the ring.
+  __device__ bool next_if_near() { return link_ & Link::kNear && enter(); }
+
+  // Apart from `next`, so that its latency can pass while a matmul runs.
+  __device__ void read_step() {
+    const Step step = ring_.steps[at & Link::kStage];
+    link_ = uniform(step.links >> warp_ / 4 * 16);
+    is_plain_ = __all_sync(kAllLanes, (step.chosen >> 4 * warp_ & 15) == 15 && (step.rows[0] & step.rows[1]) == ~0u);
   }
 
-  // Moves on, and leaves the stage for a later `release`.
-  __device__ int hold() {
-    const int stage = stage_;
-    if (++stage_ == Ring::kStages) stage_ = 0, phase_ ^= 1;
-    return stage;
-  }
-
-  __device__ void release(int stage) {
+  __device__ void release(uint32_t step) {
     __syncwarp();
-    if (threadIdx.x % 32 == 0) ring_.empty[stage].arrive();
+    const bool is_shared = (step & Link::kAudience) == Link::to(0, kBoth);
+    ring_.empty[step & Link::kStage].arrive_once(is_shared ? 1 : kConsumers);
+    __syncwarp();
   }
-  __device__ void release() { release(hold()); }
 
-  __device__ const Tile<Ring::D>& tile(int which, int stage) const { return ring_.tiles[stage][which]; }
-  __device__ const Tile<Ring::D>& tile(int which) const { return tile(which, stage_); }
-  __device__ const float2* stats() const { return ring_.stats[stage_]; }
+  __device__ const Tile<Ring::D>& tile(int which, uint32_t step) const { return ring_.tiles[step & Link::kStage][which]; }
+  __device__ const Tile<Ring::D>& tile(int which) const { return tile(which, at); }
+  __device__ const float2* stats() const { return ring_.stats[at & Link::kStage]; }
 
   // Overwrites the columns that are padding or that this warp does not select. A poisoned step makes all NaN.
   __device__ void hide(float (&scores)[32], float fill) const {
     if (is_plain_) return;
-    const Step step = ring_.steps[stage_];
-    if (step.kind == Step::kPoisoned) fill = not_a_number();
+    const Step step = ring_.steps[at & Link::kStage];
+    if (link_ & Link::kPoisoned) fill = not_a_number();
 #pragma unroll
     for (int quarter = 0; quarter < 4; ++quarter) {
       const uint32_t seen = step.chosen >> (4 * warp_ + quarter) & 1 ? step.rows[quarter / 2] >> 2 * quad_lane() : 0;
 #pragma unroll
-      for (int i = 8 * quarter; i < 8 * quarter + 8; ++i) scores[i] = seen >> (i / 4 % 4 * 8 + i % 2) & 1 ? scores[i] : fill;
+      for (int i = 8 * quarter; i < 8 * quarter + 8; ++i)
+        scores[i] = seen >> (i / 4 % 4 * 8 + i % 2) & 1 ? scores[i] : fill;
     }
   }
+
+  uint32_t at;  // the link that led to the current step
 
  private:
   Ring& ring_;
   const int warp_;
-  int stage_ = 0, phase_ = 0;
+  uint32_t link_ = Link::to(0, kBoth), phases_ = 0;
   bool is_plain_;
 
-  __device__ Step look() {
-    ring_.full[stage_].wait(phase_);
-    const Step step = ring_.steps[stage_];
-    is_plain_ = __all_sync(kAllLanes, (step.chosen >> 4 * warp_ & 15) == 15 && (step.rows[0] & step.rows[1]) == ~0u);
-    return step;
+  __device__ bool enter() {
+    at = link_ & (Link::kStage | Link::kAudience);
+    ring_.full[at & Link::kStage][at >> Link::kAudienceShift].wait(phases_ >> at & 1);
+    phases_ ^= 1 << at;
+    return true;
   }
-
-  // Every lane sees the same step. The votes only tell the compiler so.
-  __device__ bool is_mine(const Step& step) const { return __any_sync(kAllLanes, step.chosen & 0xffff << warp_ / 4 * 16); }
-  __device__ bool is_header(const Step& step) const { return __any_sync(kAllLanes, step.kind == Step::kHeader); }
 };

@@ -76,6 +76,15 @@ __device__ inline void pin(uint32_t (&a)[N]) {
   for (uint32_t& x : a) asm volatile("" : "+r"(x)::"memory");
 }
 
+// ptxas 13.0 can hand the registers of a left operand that a loop never writes to a later matmul of the same shape
+// in that loop. This writes them, with a `zero` that it cannot see through. tests/build/test_sass.py looks for the fault.
+template <int N>
+__device__ inline void keep(uint32_t (&a)[N], uint32_t zero) {
+#pragma unroll
+  for (uint32_t& x : a) x ^= zero;
+  pin(a);
+}
+
 __device__ inline void fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ inline void commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
@@ -96,10 +105,10 @@ __device__ inline void start_scores(float (&scores)[32], const uint32_t (&a)[D /
   commit();
 }
 
-template <class T, int D>
+template <class T, bool kAdd = false, int D>
 __device__ inline void start_scores(float (&scores)[32], const Tile<D>& a, const Tile<D>& b) {
   fence();
-  mma<T, false>(scores, channels(&a, 0), channels(&b, 0));
+  mma<T, kAdd>(scores, channels(&a, 0), channels(&b, 0));
 #pragma unroll
   for (int step = 1; step < D / 16; ++step) mma<T, true>(scores, channels(&a, step), channels(&b, step));
   commit();

@@ -34,8 +34,8 @@ __device__ RowPair existing(const Params& p, const Place& at) {
 }
 
 template <class T, int D, class Ring>
-__device__ void differentiate(Reader<Ring>& reader, Shared<D>& shared, const Schedule& schedule, const Params& p) {
-  const int consumer = warp_index() / 4, item = reader.item;
+__device__ void differentiate(Reader<Ring>& reader, int item, Shared<D>& shared, const Schedule& schedule, const Params& p) {
+  const int consumer = warp_index() / 4;
   Tile<D>&k = shared.keys[consumer], &v = shared.values[consumer];
   RowPair real = existing(p, Place::of(schedule, item));
   sync_warpgroup(consumer);
@@ -44,27 +44,22 @@ __device__ void differentiate(Reader<Ring>& reader, Shared<D>& shared, const Sch
 
   const float scale = p.scale * kLog2e;
   float dk[D / 2] = {}, dv[D / 2] = {};
-  for (; reader.next(); reader.release()) {
-    const float2* stats = reader.stats() + 2 * quad_lane();
-    float weights[32], d_weights[32];
+  for (; reader.next(); reader.release(reader.at)) {
+    float weights[32], d_weights[32], lse[16];
     uint32_t rounded[16], d_scores[16];
+    load_delta(d_weights, reader.stats());
     wgmma::start_scores<T>(weights, k, reader.tile(0));
-    wgmma::start_scores<T>(d_weights, v, reader.tile(1));
+    wgmma::start_scores<T, true>(d_weights, v, reader.tile(1));
+    reader.read_step(), load_lse(lse, reader.stats());
     wgmma::wait<1>(weights);
 #pragma unroll
-    for (int i = 0; i < 32; ++i) {
-      const float2 lse = lse_pair(stats, i / 4 * 8);
-      weights[i] = exp2_approx(weights[i] * scale - (i % 2 ? lse.y : lse.x));
-    }
+    for (int i = 0; i < 32; ++i) weights[i] = exp2_approx(weights[i] * scale - lse[i / 4 * 2 + i % 2]);
     reader.hide(weights, 0);
     pack_fragment<T>(rounded, weights);
     wgmma::start_sum<T>(dv, rounded, reader.tile(1));
     wgmma::wait<1>(d_weights);
 #pragma unroll
-    for (int i = 0; i < 32; ++i) {
-      const float2 delta = delta_pair(stats, i / 4 * 8);
-      weights[i] *= d_weights[i] - (i % 2 ? delta.y : delta.x);
-    }
+    for (int i = 0; i < 32; ++i) weights[i] *= d_weights[i];
     pack_fragment<T>(d_scores, weights);
     wgmma::start_sum<T>(dk, d_scores, reader.tile(0));
     wgmma::wait(dk, dv, rounded);
@@ -82,7 +77,7 @@ __device__ void differentiate(Reader<Ring>& reader, Shared<D>& shared, const Sch
 template <class T, int D>
 __device__ void sparse_dkdv(const Streams& streams, const Schedule& schedule, const Params& params) {
   auto& shared = shared_memory<Shared<D>>();
-  const auto consume = [&](auto& reader) { differentiate<T>(reader, shared, schedule, params); };
+  const auto consume = [&](auto& reader, int item) { differentiate<T>(reader, item, shared, schedule, params); };
   run_roles(shared.ring, schedule, streams, consume, params.k, params.v);
 }
 

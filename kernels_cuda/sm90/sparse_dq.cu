@@ -37,8 +37,8 @@ __device__ void row_statistics(float (&lse)[2], float (&delta)[2], const uint32_
 }
 
 template <class T, int D, class Ring>
-__device__ void differentiate(Reader<Ring>& reader, const Schedule& schedule, const Params& p) {
-  const Place at = Place::of(schedule, reader.item);
+__device__ void differentiate(Reader<Ring>& reader, int item, const Schedule& schedule, const Params& p) {
+  const Place at = Place::of(schedule, item);
   uint32_t q[D / 4], d_out[D / 4];
   float lse[2], delta[2];
   load_fragment(q, p.q, at), load_fragment(d_out, p.d_out, at);
@@ -51,11 +51,13 @@ __device__ void differentiate(Reader<Ring>& reader, const Schedule& schedule, co
 
   const float scale = p.scale * kLog2e;
   float dq[D / 2] = {};
-  for (; reader.next(); reader.release()) {
+  for (; reader.next(); reader.release(reader.at)) {
     float weights[32], d_weights[32];
     uint32_t d_scores[16];
+    if constexpr (D == 64) wgmma::keep(q, schedule.items >> 31), wgmma::keep(d_out, schedule.items >> 31);
     wgmma::start_scores<T>(weights, q, reader.tile(0));
     wgmma::start_scores<T>(d_weights, d_out, reader.tile(1));
+    reader.read_step();
     wgmma::wait<1>(weights);
 #pragma unroll
     for (int i = 0; i < 32; ++i) weights[i] = exp2_approx(weights[i] * scale - lse[i / 2 % 2]);
@@ -72,7 +74,7 @@ __device__ void differentiate(Reader<Ring>& reader, const Schedule& schedule, co
 
 template <class T, int D>
 __device__ void sparse_dq(const Streams& streams, const Schedule& schedule, const Params& params) {
-  const auto consume = [&](auto& reader) { differentiate<T, D>(reader, schedule, params); };
+  const auto consume = [&](auto& reader, int item) { differentiate<T, D>(reader, item, schedule, params); };
   run_roles(shared_memory<Ring<D, kStages>>(), schedule, streams, consume, params.q, params.d_out, params.out);
 }
 

@@ -18,7 +18,7 @@ struct Params {
 
 template <class T, int N>
 __device__ void add_gated(float (&out)[N], const Params& p, const Place& at) {
-  uint32_t gate[N / 2];
+  uint32_t gate[N / 2] = {};
   if (p.gate.data) load_fragment(gate, p.gate, at);
   const float2* coarse = reinterpret_cast<const float2*>(p.coarse.at<float>(at.batch, at.tile, at.head)) + quad_lane();
 #pragma unroll
@@ -30,47 +30,49 @@ __device__ void add_gated(float (&out)[N], const Params& p, const Place& at) {
 }
 
 template <class T, int D, class Ring>
-__device__ void attend(Reader<Ring>& reader, const Params& p, const Place& at) {
+__device__ void attend(Reader<Ring>& reader, int item, const Schedule& schedule, const Params& p) {
   // The softmax needs a positive scale, so its sign goes into q.
   uint32_t q[D / 4];
-  load_fragment(q, p.q, at);
+  load_fragment(q, p.q, Place::of(schedule, item));
 #pragma unroll
   for (uint32_t& pair : q) pair ^= p.scale < 0 ? 0x80008000u : 0;
   wgmma::pin(q);
-  Softmax softmax{fmaxf(fabsf(p.scale) * kLog2e, 1e-30f)};
+  Softmax softmax(fmaxf(fabsf(p.scale) * kLog2e, 1e-30f));
 
   float out[D / 2] = {};
   while (reader.next()) {
-    float scores[32];
-    uint32_t weights[16];
+    float scores[32], weights[32];
+    uint32_t rounded[16];
     wgmma::start_scores<T>(scores, q, reader.tile(0));
+    reader.read_step();
     wgmma::wait(scores);
-    reader.hide(scores, -infinity()), softmax.weigh(scores);
-    if (softmax.has_moved) softmax.rescale(out);
-    pack_fragment<T>(weights, scores);
-    int before = reader.hold();
-    for (; reader.next_if_near(); before = reader.hold()) {
+    reader.hide(scores, -infinity());
+    softmax.weigh(weights, scores, out, [] {});
+    pack_fragment<T>(rounded, weights);
+    uint32_t before = reader.at;
+    for (; reader.next_if_near(); before = reader.at) {
       wgmma::start_scores<T>(scores, q, reader.tile(0));
-      wgmma::start_sum<T>(out, weights, reader.tile(1, before));
+      wgmma::start_sum<T>(out, rounded, reader.tile(1, before));
+      reader.read_step();
       wgmma::wait<1>(scores);
-      reader.hide(scores, -infinity()), softmax.weigh(scores);
-      // Without a branch between them, ptxas would hoist the wait above the exponentials.
-      if (softmax.has_moved) wgmma::wait(out), softmax.rescale(out);
-      wgmma::wait(out, weights);
+      reader.hide(scores, -infinity());
+      softmax.weigh(weights, scores, out, [&] { wgmma::wait(out); });
+      wgmma::wait(out, rounded);
       reader.release(before);
-      pack_fragment<T>(weights, scores);
+      pack_fragment<T>(rounded, weights);
     }
-    wgmma::start_sum<T>(out, weights, reader.tile(1, before));
+    wgmma::start_sum<T>(out, rounded, reader.tile(1, before));
     wgmma::wait(out);
     reader.release(before);
   }
-  if (at.tile < 0) return;
 
+  const Place at = Place::of(schedule, opaque(item));
+  if (at.tile < 0) return;
   float lse[2];
   softmax.finish(out, lse);
 #pragma unroll
   for (int row = 0; row < 2; ++row)
-    if (at.tokens[row] >= 0 && quad_lane() == 0) *p.lse.at<float>(at.batch, at.tokens[row], at.head) = lse[row];
+    store_if(at.tokens[row] >= 0 && quad_lane() == 0, row_start<float, float>(p.lse, at, row), lse[row]);
   if (p.is_bare_fp32) store_fragment_fp32(p.bare, at, out);
   else if (p.bare.data) store_fragment<T>(p.bare, at, out);
   if (p.coarse.data) add_gated<T>(out, p, at);
@@ -79,7 +81,7 @@ __device__ void attend(Reader<Ring>& reader, const Params& p, const Place& at) {
 
 template <class T, int D>
 __device__ void sparse_forward(const Streams& streams, const Schedule& schedule, const Params& params) {
-  const auto consume = [&](auto& reader) { attend<T, D>(reader, params, Place::of(schedule, reader.item)); };
+  const auto consume = [&](auto& reader, int item) { attend<T, D>(reader, item, schedule, params); };
   run_roles(shared_memory<Ring<D, kStages>>(), schedule, streams, consume, params.q, params.gate);
 }
 

@@ -1,0 +1,42 @@
+"""What ptxas made of the Hopper kernels, where it is known to go wrong or to go slow."""
+
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tileway.runtime import manifest
+
+triton = pytest.importorskip("triton", reason="its wheel brings cuobjdump")
+
+CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
+HOPPER = sorted(path.stem for path in (Path(__file__).parents[2] / "kernels_cuda/sm90").glob("*.cu"))
+FROM_REGISTERS = re.compile(r"HGMMA\S+ R\d+, (R\d+), gdesc\[UR\d+\](\.tnspB)?")
+
+
+def kernels(cubin):
+    path = manifest.find(cubin, (9, 0)).path
+    listing = subprocess.run([CUOBJDUMP, "-sass", path], capture_output=True, text=True, check=True).stdout
+    found = dict(part.split("\n", 1) for part in listing.split("Function : ")[1:])
+    assert found
+    return found
+
+
+@pytest.mark.parametrize("cubin", HOPPER)
+def test_no_loop_overwrites_the_rows_that_it_holds_in_registers(cubin):
+    """See `wgmma::keep`. Held rows meet an untransposed tile, and a step's weights a transposed one."""
+    for name, sass in kernels(cubin).items():
+        operands = FROM_REGISTERS.findall(sass)
+        held = {register for register, transposed in operands if not transposed}
+        weights = {register for register, transposed in operands if transposed}
+        assert weights, name
+        assert not held & weights, name
+
+
+@pytest.mark.parametrize("cubin", HOPPER)
+def test_the_consumers_are_known_not_to_diverge(cubin):
+    """Otherwise they lose their uniform registers, and each matmul waits for its descriptor."""
+    for name, sass in kernels(cubin).items():
+        consumers = max(sass.split("USETMAXREG"), key=lambda part: part.count("HGMMA"))
+        assert "BRA.DIV" not in consumers, name
