@@ -46,7 +46,8 @@ class Softmax {
   __device__ float2 exponentiate(float (&weights)[N], const float (&scores)[N]) const {
     float added[2] = {-0.f, -0.f};  // adding to -0 folds away
 #pragma unroll
-    for (int i = 0; i < N; ++i) added[i / 2 % 2] += weights[i] = exp2_approx(fmaf(scores[i], scale_, -shift_[i / 2 % 2]));
+    for (int i = 0; i < N; ++i)
+      added[i / 2 % 2] += weights[i] = exp2_approx(fmaf(scores[i], scale_, -shift_[i / 2 % 2]));
     return {added[0], added[1]};
   }
 

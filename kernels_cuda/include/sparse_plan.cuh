@@ -102,7 +102,9 @@ class Plan {
     return __popc(a_ & ~b_ & among) | __popc(~a_ & b_ & among) << 10 | __popc(a_ & b_ & among) << 20;
   }
 
-  __device__ uint32_t steps(int audience) const { return (field(totals_, audience) + 3 * field(wholes_, audience) + 3) / 4; }
+  __device__ uint32_t steps(int audience) const {
+    return (field(totals_, audience) + 3 * field(wholes_, audience) + 3) / 4;
+  }
 
   // With `sizes` the table lists each 64 rows both as a whole and as quarters. This gives -1 for those not in use.
   __device__ int tile_of(int index) const {
@@ -119,7 +121,8 @@ class Plan {
   __device__ int find(int audience, uint32_t rank) const {
     int word = 0, bit = 0;
 #pragma unroll
-    for (int half = 16; half; half /= 2) word += field(__shfl_sync(kAllLanes, before_, word + half), audience) <= rank ? half : 0;
+    for (int half = 16; half; half /= 2)
+      word += field(__shfl_sync(kAllLanes, before_, word + half), audience) <= rank ? half : 0;
     rank -= field(__shfl_sync(kAllLanes, before_, word), audience);
     const uint32_t a = __shfl_sync(kAllLanes, a_, word), b = __shfl_sync(kAllLanes, b_, word);
     const uint32_t bits = (audience == 1 ? ~a : a) & (audience == 0 ? ~b : b);

@@ -84,7 +84,8 @@ class Producer {
       if (uint32_t(size) > s_.volume) step.links |= Link::kPoisoned * 0x10001, piece.rows = 0;
       else piece.w = min(size - piece.rank - 16, 0), piece.rows = 0xffff << -piece.w & 0xffff;
     }
-    step.chosen |= __shfl_xor_sync(kAllLanes, step.chosen, 1), step.chosen |= __shfl_xor_sync(kAllLanes, step.chosen, 2);
+    step.chosen |= __shfl_xor_sync(kAllLanes, step.chosen, 1),
+        step.chosen |= __shfl_xor_sync(kAllLanes, step.chosen, 2);
     step.rows[0] = piece.rows | __shfl_down_sync(kAllLanes, piece.rows, 1) << 16;
     step.rows[1] = __shfl_down_sync(kAllLanes, step.rows[0], 2);
 

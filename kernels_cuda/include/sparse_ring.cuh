@@ -84,7 +84,9 @@ class Reader {
     __syncwarp();
   }
 
-  __device__ const Tile<Ring::D>& tile(int which, uint32_t step) const { return ring_.tiles[step & Link::kStage][which]; }
+  __device__ const Tile<Ring::D>& tile(int which, uint32_t step) const {
+    return ring_.tiles[step & Link::kStage][which];
+  }
   __device__ const Tile<Ring::D>& tile(int which) const { return tile(which, at); }
   __device__ const float2* stats() const { return ring_.stats[at & Link::kStage]; }
 

@@ -29,16 +29,20 @@ __device__ inline uint64_t channels(const void* tile, int step) {
   return descriptor(tile, step / 4 * kSlabBytes + step % 4 * 32);
 }
 
-#define TW_8(d, i) \
-  "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
-#define TW_32(d, i) TW_8(d, i), TW_8(d, i + 8), TW_8(d, i + 16), TW_8(d, i + 24)
-#define TW_FIRST_32 \
-  "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define TW_NEXT_32 \
-  "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define TW_MMA(shape, operands, ...)                                                                  \
-  if constexpr (kIsBf16<T>) asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.bf16.bf16 " operands : __VA_ARGS__); \
-  else asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.f16.f16 " operands : __VA_ARGS__)
+#define TW_4(d, i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define TW_16(d, i) TW_4(d, i), TW_4(d, i + 4), TW_4(d, i + 8), TW_4(d, i + 12)
+#define TW_32(d, i) TW_16(d, i), TW_16(d, i + 16)
+#define TW_FIRST_32                                        \
+  "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15," \
+  "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define TW_NEXT_32                                                   \
+  "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," \
+  "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define TW_MMA(shape, operands, ...)                                                               \
+  if constexpr (kIsBf16<T>)                                                                        \
+    asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.bf16.bf16 " operands : __VA_ARGS__); \
+  else                                                                                             \
+    asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.f16.f16 " operands : __VA_ARGS__)
 
 template <class T, bool kAdd, bool kTransposed>
 __device__ inline void mma(float (&d)[32], const uint32_t* a, uint64_t b) {
@@ -61,7 +65,8 @@ __device__ inline void mma(float (&d)[32], uint64_t a, uint64_t b) {
 #undef TW_NEXT_32
 #undef TW_FIRST_32
 #undef TW_32
-#undef TW_8
+#undef TW_16
+#undef TW_4
 
 // Keeps the compiler from moving accesses to these registers across a fence or a wait.
 template <int N>
@@ -77,7 +82,7 @@ __device__ inline void pin(uint32_t (&a)[N]) {
 }
 
 // ptxas 13.0 can hand the registers of a left operand that a loop never writes to a later matmul of the same shape
-// in that loop. This writes them, with a `zero` that it cannot see through. tests/build/test_sass.py looks for the fault.
+// in that loop. This writes them, with a `zero` that it cannot see through. test_sass.py looks for the fault.
 template <int N>
 __device__ inline void keep(uint32_t (&a)[N], uint32_t zero) {
 #pragma unroll

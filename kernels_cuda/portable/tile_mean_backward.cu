@@ -19,7 +19,7 @@ __device__ void tile_mean_backward(const Params& p) {
   const uint4 share = per_token<T>(d_mean, size, p.tiles.volume);
   column.walk<8>(
       count, [&](int token) { return column.in<T>(p.dx, token); },
-      [&](int rank, int, uint4* dx) { *dx = rank < size ? share : uint4{}; });
+      [&](int rank, int, uint4* dx) { *dx = rank < size || size < 0 ? share : uint4{}; });
 }
 
 #define KERNEL(T)                                                                                 \

@@ -34,7 +34,8 @@ __device__ RowPair existing(const Params& p, const Place& at) {
 }
 
 template <class T, int D, class Ring>
-__device__ void differentiate(Reader<Ring>& reader, int item, Shared<D>& shared, const Schedule& schedule, const Params& p) {
+__device__ void differentiate(Reader<Ring>& reader, int item, Shared<D>& shared, const Schedule& schedule,
+                              const Params& p) {
   const int consumer = warp_index() / 4;
   Tile<D>&k = shared.keys[consumer], &v = shared.values[consumer];
   RowPair real = existing(p, Place::of(schedule, item));

@@ -2,7 +2,7 @@
 //
 // A block stays resident and takes one item after another. Each consumer warpgroup holds 64 queries and their output
 // in registers. Shared memory is a ring of key and value tiles, which the producer warpgroup fills by TMA.
-// A tile that serves only 64 queries is bound by L2, so speed comes from fetching less: no padding, and a tile that
+// L2 and the chip's power limit bound it, so speed comes from fetching less: no padding, and a tile that
 // both consumers select only once. A step's softmax runs while the tensor cores add the step before it.
 #include "softmax.cuh"
 #include "sparse_producer.cuh"

@@ -11,7 +11,7 @@ import torch
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_LIBRARY = torch.library.Library("tileway", "FRAGMENT")
+_LIBRARY: Any = torch.library.Library("tileway", "FRAGMENT")  # type: ignore[no-untyped-call]
 
 
 def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -40,7 +40,7 @@ def without_autocast(function: Callable[P, R]) -> Callable[P, R]:
 
     @wraps(function)
     def exact(*args: P.args, **kwargs: P.kwargs) -> R:
-        with torch._C._DisableAutocast():  # type: ignore[attr-defined]  # one guard for every device type
+        with torch._C._DisableAutocast():  # one guard for every device type
             return function(*args, **kwargs)
 
     return exact

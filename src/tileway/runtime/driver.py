@@ -49,7 +49,7 @@ def _primary_context(index: int) -> c_void_p:
 
 
 class on_device:  # noqa: N801  # used like a function; a generator would cost a microsecond a launch
-    """Make a device current for driver calls. A new thread has no context, and torch's current device may be another."""
+    """Make a device current for driver calls. A new thread has no context, and torch's device may be another."""
 
     __slots__ = ("_context",)
 

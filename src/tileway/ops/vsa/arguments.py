@@ -115,7 +115,7 @@ def _blocks(name: str, x: Tensor, block: int) -> int:
 def _check_mask(mask: Any, q: Tensor, query_tiles: int, key_tiles: int) -> None:
     got = tuple(checks.tensor("mask", mask, (torch.bool,), q.device).shape)
     batch, _, heads, _ = q.shape
-    if got[2:] != (query_tiles, key_tiles) or (got[0] != 1 and got[0] != batch) or (got[1] != 1 and got[1] != heads):  # noqa: PLR1714
+    if got[2:] != (query_tiles, key_tiles) or (got[0] != 1 and got[0] != batch) or (got[1] != 1 and got[1] != heads):
         raise ValueError(
             f"mask must have shape ({batch} or 1, {heads} or 1, {query_tiles}, {key_tiles}) "
             f"as [batch, heads, query tiles, key tiles], got {got}"

@@ -21,7 +21,7 @@ def pack(mask: Tensor) -> Tensor:
     *rows, tiles = mask.shape
     flags = mask.new_zeros(*rows, words(tiles) * WORD, dtype=torch.uint8)
     flags[..., :tiles] = mask
-    flags = flags.unflatten(-1, (words(tiles) * 4, 8))
+    flags = torch.unflatten(flags, -1, (words(tiles) * 4, 8))
     flags <<= torch.arange(8, dtype=torch.uint8, device=mask.device)
     return flags.sum(-1, dtype=torch.uint8).flatten().view(torch.int32).view(*rows, words(tiles))
 

@@ -37,14 +37,14 @@ def combine(
         dtype = torch.promote_types(torch.promote_types(dtypes[0], dtypes[1]), dtypes[-1])
         out = sparse.to(dtype, memory_format=torch.contiguous_format, copy=True)
     elif isinstance(gate, Tensor):
-        return sparse.unflatten(1, blocks).addcmul(gate.unflatten(1, blocks), rows).flatten(1, 2)
+        return torch.unflatten(sparse, 1, blocks).addcmul(torch.unflatten(gate, 1, blocks), rows).flatten(1, 2)
     else:
-        return sparse.unflatten(1, blocks).add(rows, alpha=gate).flatten(1, 2)
+        return torch.unflatten(sparse, 1, blocks).add(rows, alpha=gate).flatten(1, 2)
 
     if isinstance(gate, Tensor):
-        out.unflatten(1, blocks).addcmul_(gate.unflatten(1, blocks), rows)
+        torch.unflatten(out, 1, blocks).addcmul_(torch.unflatten(gate, 1, blocks), rows)
     else:
-        out.unflatten(1, blocks).add_(rows, alpha=gate)
+        torch.unflatten(out, 1, blocks).add_(rows, alpha=gate)
     return out
 
 

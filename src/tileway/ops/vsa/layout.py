@@ -37,7 +37,7 @@ class Tiling:
 
     @property
     def num_prefix_tiles(self) -> int:
-        return sum([_cuts(length, self.volume) for length in self.prefix])  # noqa: C419  # dynamo needs the list
+        return sum([_cuts(length, self.volume) for length in self.prefix])  # dynamo needs the list
 
     @property
     def num_video_tiles(self) -> int:

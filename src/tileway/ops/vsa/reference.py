@@ -67,7 +67,7 @@ def attend(
 def attend_backward(
     d_out: Tensor,
     qkv: Sequence[Tensor],
-    result: Attended,  # noqa: ARG001  # the kernels reuse it; the definition recomputes
+    result: Attended,  # the kernels reuse it; the definition recomputes
     pattern: Pattern,
     scale: float,
     d_means: Sequence[Tensor] | None = None,
@@ -133,6 +133,7 @@ def _tiles(tiling: Tiling, device: torch.device) -> Tensor:
 def _exists(tiling: Tiling, sizes: Tensor | None, device: torch.device) -> Tensor:
     """Whether each token is among the first `sizes` of its tile."""
     sizes = tiling.sizes(device) if sizes is None else sizes
+    sizes = sizes.masked_fill(sizes < 0, tiling.volume)  # out of range: its rows must take part, to turn into NaN
     return tiling.positions(device) % tiling.volume < sizes[_tiles(tiling, device)]
 
 
@@ -143,7 +144,7 @@ def _counts(tiling: Tiling, sizes: Tensor | None, device: torch.device) -> Tenso
 
 
 def _tile_sum(x: Tensor, tiling: Tiling) -> Tensor:
-    return tiling.tile(x).unflatten(1, (tiling.num_tiles, tiling.volume)).sum(2, dtype=wide(x.dtype))
+    return torch.unflatten(tiling.tile(x), 1, (tiling.num_tiles, tiling.volume)).sum(2, dtype=wide(x.dtype))
 
 
 def _spread(rows: Tensor, tiling: Tiling) -> Tensor:

@@ -107,7 +107,7 @@ def _mean_gradient_shape(d_mean: Tensor, _sizes: Tensor | None, block: int, _for
     return d_mean.new_empty(d_mean.shape[0], d_mean.shape[1] * block, *d_mean.shape[2:])
 
 
-def _mean_save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:  # noqa: ARG001  # passed by name
+def _mean_save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:  # passed by name
     _, sizes, *ctx.settings = inputs
     ctx.save_for_backward(sizes)
 
