@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from tileway.ops.qat import nvfp4_fake_quantize, qat_attention
     from tileway.ops.vsa import TileLayout, block_mean, block_sparse_attention, combine, topk_mask, vsa
     from tileway.routing import Decision, RouteError, RouteWarning, explain, use_route
 
@@ -21,6 +22,8 @@ __all__ = [
     "block_sparse_attention",
     "combine",
     "explain",
+    "nvfp4_fake_quantize",
+    "qat_attention",
     "topk_mask",
     "use_route",
     "vsa",
@@ -31,7 +34,7 @@ def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module 'tileway' has no attribute {name!r}")
     # Importing the operations registers them, and the selector must know them all to judge an override.
-    for package in map(import_module, ("tileway.ops.vsa", "tileway.routing")):
+    for package in map(import_module, ("tileway.ops.vsa", "tileway.ops.qat", "tileway.routing")):
         globals().update({public: getattr(package, public) for public in package.__all__ if public in __all__})
     return globals()[name]
 

@@ -56,19 +56,30 @@ def against_plain(
     The results are named `out`, `out1`, … and `d<input>`. Only the first output carries a gradient. With
     `backward=False` nothing requires grad, and only the outputs are judged.
     """
-    wide = {name: x.double() if x.is_floating_point() else x for name, x in inputs.items()}
     results = _results(ours, inputs, backward)
-    truths = _results(plain, wide, backward)
+    truths = _results(plain, _in_float64(inputs), backward)
     yardsticks = _results(plain, inputs, backward)
     return [
         against_truth(name, results[name], truth, _limit(yardsticks[name], truth)) for name, truth in truths.items()
     ]
 
 
+def against_limits(
+    ours: Function, plain: Function, inputs: Mapping[str, Tensor], limits: Mapping[str, float], *, backward: bool = True
+) -> list[Deviation]:
+    """As `against_plain`, but with a fixed limit for each result's name."""
+    results, truths = _results(ours, inputs, backward), _results(plain, _in_float64(inputs), backward)
+    return [against_truth(name, results[name], truth, limits[name]) for name, truth in truths.items()]
+
+
 def assert_accurate(deviations: Iterable[Deviation]) -> None:
     """Raise `AssertionError` naming every result that is beyond its limit."""
     if failures := [str(deviation) for deviation in deviations if not deviation.ok]:
         raise AssertionError("; ".join(failures))
+
+
+def _in_float64(inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: x.double() if x.is_floating_point() else x for name, x in inputs.items()}
 
 
 def _limit(yardstick: Tensor, truth: Tensor) -> float:

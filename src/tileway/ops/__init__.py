@@ -1,5 +1,5 @@
 """The families of operations. Importing this package registers them all."""
 
-from tileway.ops import vsa
+from tileway.ops import qat, vsa
 
-__all__ = ["vsa"]
+__all__ = ["qat", "vsa"]

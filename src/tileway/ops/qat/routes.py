@@ -1,0 +1,108 @@
+"""The routes of each operation, and the calls that they refuse."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tileway.ops.operands import copy_notes, dtype_refusals
+from tileway.ops.qat import arguments, switches
+from tileway.ops.qat.backend import Settings
+from tileway.routing import Operation, Route, register
+
+MAX_TOKENS = 1 << 27
+TRITON_DIMS = (16, 32, 64, 128, 256)
+CASES = "tileway.ops.qat.cases"
+
+
+class Call(NamedTuple):
+    """What the routes of this family judge."""
+
+    dtype: torch.dtype
+    dim: int = 0
+    q_len: int = 0
+    k_len: int = 0
+    causal: bool = False
+    kv_tile: int = 0
+    copies: tuple[str, ...] = ()  # filled for `explain` alone: no route refuses over a copy
+
+
+def facts(q: Tensor, k: Tensor, settings: Settings) -> Call:
+    return Call(q.dtype, q.shape[3], q.shape[1], k.shape[1], settings.causal, settings.kv_tile)
+
+
+def _length_refusals(call: Call) -> list[str]:
+    return [f"the sequence is longer than {MAX_TOKENS:,}"] if max(call.q_len, call.k_len) > MAX_TOKENS else []
+
+
+def _causal_refusals(call: Call) -> list[str]:
+    return ["the call is causal, needs causal=False"] if call.causal else []
+
+
+def _untuned(call: Call) -> list[str]:
+    """How a call differs from the one that video models train with."""
+    size = [] if call.dim == 128 else [f"head size is {call.dim}, needs 128"]
+    tile = [] if call.kv_tile == 128 else [f"kv_tile is {call.kv_tile}, needs 128"]
+    return dtype_refusals(call.dtype, (torch.bfloat16,)) + size + tile
+
+
+def _cubin_refusals(call: Call) -> list[str]:
+    return _untuned(call) + _causal_refusals(call) + _length_refusals(call)
+
+
+def _triton_refusals(call: Call) -> list[str]:
+    size = [] if call.dim in TRITON_DIMS else [f"head size is {call.dim}, needs 16, 32, 64, 128 or 256"]
+    return dtype_refusals(call.dtype) + size + _length_refusals(call)
+
+
+def _long_refusals(call: Call) -> list[str]:
+    switched = [f"{name} switches it off" for name in switches.long_route_off()]
+    return _triton_refusals(call) + _causal_refusals(call) + switched
+
+
+def _long_declines(call: Call) -> list[str]:
+    if switches.is_long(call.q_len, call.k_len):
+        return _untuned(call)
+    lengths = f"the lengths are {call.q_len} and {call.k_len}, needs equal lengths of at least {switches.LONG}"
+    return [*_untuned(call), lengths]
+
+
+def _quantize_refusals(call: Call) -> list[str]:
+    return dtype_refusals(call.dtype)
+
+
+def _copies(call: Call) -> tuple[str, ...]:
+    return call.copies
+
+
+def _triton_notes(call: Call) -> tuple[str, ...]:
+    is_wide = switches.wide_backward(call.q_len, call.k_len, call.dim, call.dtype, call.causal)
+    return *call.copies, f"the backward takes {'64x128' if is_wide else '64x64'} tiles"
+
+
+def _describe_quantize(*args: Any, **kwargs: Any) -> tuple[Call, torch.device]:
+    x = arguments.nvfp4_fake_quantize(*args, **kwargs)
+    return Call(x.dtype, copies=copy_notes(x=x) if x.dim() == 4 else ()), x.device
+
+
+def _describe_attention(*args: Any, return_lse: bool = False, **kwargs: Any) -> tuple[Call, torch.device]:
+    (q, k, v), settings = arguments.qat_attention(*args, **kwargs)
+    return facts(q, k, settings)._replace(copies=copy_notes(q=q, k=k, v=v)), q.device
+
+
+_QUANTIZE_ROUTES: tuple[Route[Call], ...] = (
+    Route("cubin", _quantize_refusals, _copies, cubins=("nvfp4_quantize",)),
+    Route("triton", _quantize_refusals, _copies, triton=True),
+    Route("reference"),
+)
+_ATTENTION_ROUTES: tuple[Route[Call], ...] = (
+    Route("cubin", _cubin_refusals, _copies, cubins=("nvfp4_quantize", "qat_forward", "sparse_dq", "qat_dkdv")),
+    Route("triton_long", _long_refusals, _triton_notes, triton=True, declines=_long_declines),
+    Route("triton", _triton_refusals, _triton_notes, triton=True),
+    Route("reference"),
+)
+
+NVFP4_FAKE_QUANTIZE = register(Operation("nvfp4_fake_quantize", _QUANTIZE_ROUTES, _describe_quantize, CASES))
+QAT_ATTENTION = register(Operation("qat_attention", _ATTENTION_ROUTES, _describe_attention, CASES))
