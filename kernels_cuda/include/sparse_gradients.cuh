@@ -2,27 +2,36 @@
 #pragma once
 #include "sparse_schedule.cuh"
 
-// Each query's base-2 lse and its delta = rowsum(d_out · out), in slot order. Two slots share 16 bytes, as
-// (lse, lse, -delta, -delta): that is how a lane of the dk/dv kernel reads its pairs of columns.
-__device__ inline void store_stats(float2* stats, int slot, float lse, float delta) {
-  float* to = &stats[slot & ~1].x + slot % 2;
-  to[0] = lse, to[2] = -delta;
+// What the dq kernel leaves for each query slot: its base-2 lse, minus its delta = rowsum(d_out · out), and for
+// quantised weights also its softmax denominator and the inverse of that. Two slots interleave, as a lane of the
+// dk/dv kernel reads its columns in pairs.
+enum Stat { kLse, kMinusDelta, kDenominator, kInverse };
+
+__device__ inline float& stat(float* stats, int width, int slot, Stat which) {
+  return stats[int64_t(slot / 2) * 2 * width + 2 * which + slot % 2];
 }
 
-// The lse of this lane's columns.
-__device__ inline void load_lse(float (&lse)[16], const float2* stats) {
+// Of this lane's columns in the `block`-th eight of a step.
+template <int N>
+__device__ inline float2 stat_pair(const float2 (&stats)[32][N], int block, Stat which) {
+  return stats[4 * block + quad_lane()][which];
+}
+
+template <int N>
+__device__ inline void load_lse(float (&lse)[16], const float2 (&stats)[32][N]) {
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
-    const float2 pair = stats[8 * i + 2 * quad_lane()];
+    const float2 pair = stat_pair(stats, i, kLse);
     lse[2 * i] = pair.x, lse[2 * i + 1] = pair.y;
   }
 }
 
 // Starts an accumulator at each column's -delta.
-__device__ inline void load_delta(float (&start)[32], const float2* stats) {
+template <int N>
+__device__ inline void load_delta(float (&start)[32], const float2 (&stats)[32][N]) {
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
-    const float2 pair = stats[8 * i + 2 * quad_lane() + 1];
+    const float2 pair = stat_pair(stats, i, kMinusDelta);
     start[4 * i] = start[4 * i + 2] = pair.x, start[4 * i + 1] = start[4 * i + 3] = pair.y;
   }
   wgmma::pin(start);

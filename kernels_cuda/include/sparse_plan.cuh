@@ -9,6 +9,7 @@
 class Plan {
  public:
   static constexpr int kWindow = 31 * 32;  // a word of bits in all lanes but the last, so that a count has 10 bits
+  static_assert(kWindow % 2 == 0, "see Reader::next_of_pair");
 
   struct Choice {
     int piece, audience;

@@ -89,7 +89,7 @@ class Producer {
     step.rows[0] = piece.rows | __shfl_down_sync(kAllLanes, piece.rows, 1) << 16;
     step.rows[1] = __shfl_down_sync(kAllLanes, step.rows[0], 2);
 
-    constexpr int kBytes = sizeof(ring_.tiles[0]) + Ring::kStats * sizeof(ring_.stats[0]);
+    constexpr int kBytes = sizeof(ring_.tiles[0]) + 64 * Ring::kStats * sizeof(float);
 #pragma unroll 1
     for (int index = first; index < min(first + 32, steps); index += 4) {
       // Steps are published in order, or a warp could get two phases ahead of a barrier.
@@ -112,9 +112,10 @@ class Producer {
         copy_box(ring_.tiles[stage][i].slabs[slab][row], streams_.maps[i][piece.map], 64 * slab, piece.w, piece.h,
                  piece.t, head, full);
     }
-    if constexpr (Ring::kStats) {
-      const float2* stats = s_.stats + int64_t(item.batch * s_.heads + item.head) * s_.slots + piece.slot;
-      copy_bytes(ring_.stats[stage] + row, stats, (choice.is_whole ? 64 : 16) * sizeof(float2), full);
+    if constexpr (Ring::kStats > 0) {
+      const int64_t slot = int64_t(item.batch * s_.heads + item.head) * s_.slots + piece.slot;
+      const int bytes = (choice.is_whole ? 64 : 16) * Ring::kStats * sizeof(float);
+      copy_bytes(ring_.stats[stage][row / 2], s_.stats + slot * Ring::kStats, bytes, full);
     }
   }
 };

@@ -26,14 +26,13 @@ struct alignas(16) Step {
   uint32_t rows[2];  // a bit for each row that is no padding; in a header, the item, or -1 after the last
 };
 
-template <int kDim, int kStageCount, bool kHasStats = false>
+template <int kDim, int kStageCount, int kStatCount = 0>
 struct Ring {
-  static constexpr int D = kDim, kStages = kStageCount;
-  static constexpr bool kStats = kHasStats;
+  static constexpr int D = kDim, kStages = kStageCount, kStats = kStatCount;
   static_assert(kStages <= Link::kStage + 1);
 
   Tile<D> tiles[kStages][2];
-  float2 stats[kStats ? kStages : 1][64];
+  float2 stats[kStats ? kStages : 1][32][kStats ? kStats : 1];  // see sparse_gradients.cuh
   Step steps[kStages];
   Barrier full[kStages][3], empty[kStages];
   uint32_t window[kConsumers][32];  // the producer's own, like `item`
@@ -70,11 +69,20 @@ class Reader {
   // The same while the current step is held. False if the wait could stop the ring.
   __device__ bool next_if_near() { return link_ & Link::kNear && enter(); }
 
+  // The same for the second of two steps that both consumers take. No window ends between them.
+  __device__ void next_of_pair() { enter(); }
+
   // Apart from `next`, so that its latency can pass while a matmul runs.
   __device__ void read_step() {
     const Step step = ring_.steps[at & Link::kStage];
     link_ = uniform(step.links >> warp_ / 4 * 16);
     is_plain_ = __all_sync(kAllLanes, (step.chosen >> 4 * warp_ & 15) == 15 && (step.rows[0] & step.rows[1]) == ~0u);
+  }
+
+  // Ends the basic block with a loop that never turns. ptxas would move the work that follows ahead of the matmuls
+  // just started, and not let it run beside them.
+  __device__ void keep_order() const {
+    asm volatile("{.reg .pred p; setp.eq.u32 p, %0, -1; again: @p nanosleep.u32 0; @p bra.uni again;}" ::"r"(link_));
   }
 
   __device__ void release(uint32_t step) {
@@ -88,7 +96,7 @@ class Reader {
     return ring_.tiles[step & Link::kStage][which];
   }
   __device__ const Tile<Ring::D>& tile(int which) const { return tile(which, at); }
-  __device__ const float2* stats() const { return ring_.stats[at & Link::kStage]; }
+  __device__ const auto& stats() const { return ring_.stats[at & Link::kStage]; }
 
   // Overwrites the columns that are padding or that this warp does not select. A poisoned step makes all NaN.
   __device__ void hide(float (&scores)[32], float fill) const {

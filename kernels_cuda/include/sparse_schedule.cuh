@@ -11,7 +11,7 @@ constexpr int kConsumers = 2, kThreads = (kConsumers + 1) * kWarpgroup;
 // One box of the streamed side. Mirrors the rows of the table in ops/vsa/cubin/pieces.py.
 struct alignas(16) Piece {
   int w, h, t, map;  // its corner, and which of the tensor maps has its shape
-  int tile, rank;    // rank: where it starts within its tile
+  int tile, rank;    // rank: where it starts within its tile; valid only with `sizes`
   int slot;
   uint32_t rows;  // a bit for each of 16 rows that is no padding
 };
@@ -32,7 +32,7 @@ struct Schedule {
   const Piece* pieces;     // wholes, then quarters
   const int* piece_tiles;  // their `tile` again, dense for the scan
   const int* sizes;        // of the streamed tiles, if they are known only on the GPU
-  const float2* stats;     // [batch * heads, slots] to stream along, or null
+  const float* stats;      // [batch * heads, slots, width] to stream along, or null
   int items, heads, groups;
   int mask_batch, mask_head, rows, words;
   int piece_count, wholes, volume, slots;

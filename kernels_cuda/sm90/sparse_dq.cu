@@ -1,4 +1,4 @@
-// dq of block-sparse attention. It also leaves each query's statistics for sparse_dkdv.cu.
+// dq of block-sparse attention. It also leaves each query's statistics for the dk/dv kernels.
 //
 // The schedule is the forward's. Each consumer warpgroup holds q, d_out and dq of 64 queries in registers, and shared
 // memory is a ring of key and value tiles. L2 and the tensor cores bound it about equally.
@@ -12,14 +12,15 @@ constexpr int kStages = 7;
 // Mirrors `QueryGradient` in ops/vsa/cubin/attention.py.
 struct Params {
   Rows q, d_out, out, lse;
+  Rows row_max;  // if given, all four statistics are left, else the first two
   Gradient dq;
-  float2* stats;  // [batch * heads, 64 * groups]
+  float* stats;  // [batch * heads, 64 * groups, 2 or 4]
   float scale;
 };
 
 template <class T, int N>
-__device__ void row_statistics(float (&lse)[2], float (&delta)[2], const uint32_t (&d_out)[N], const Params& p,
-                               const Place& at) {
+__device__ void row_statistics(float (&lse)[2], float (&delta)[2], const uint32_t (&d_out)[N], const Schedule& schedule,
+                               const Params& p, const Place& at) {
   uint32_t out[N];
   load_fragment(out, p.out, at);
   delta[0] = delta[1] = 0;
@@ -28,11 +29,20 @@ __device__ void row_statistics(float (&lse)[2], float (&delta)[2], const uint32_
     const float2 a = unpack<T>(d_out[i]), b = unpack<T>(out[i]);
     delta[i % 2] += a.x * b.x + a.y * b.y;
   }
+  const int width = p.row_max.data ? 4 : 2;
+  float* stats = p.stats + int64_t(at.batch * schedule.heads + at.head) * 64 * schedule.groups * width;
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
-    const float natural = at.tokens[row] < 0 ? -infinity() : *p.lse.at<float>(at.batch, at.tokens[row], at.head);
-    lse[row] = natural == -infinity() ? infinity() : natural * kLog2e;  // padding and empty rows get weights of zero
+    const int token = max(at.tokens[row], 0);
+    const float natural = *p.lse.at<float>(at.batch, token, at.head);
+    const float top = p.row_max.data ? *p.row_max.at<float>(at.batch, token, at.head) : natural;
+    const bool is_empty = at.tokens[row] < 0 || natural == -infinity();
+    lse[row] = is_empty ? infinity() : natural * kLog2e;  // which gives weights of zero
     delta[row] = quad_sum(delta[row]);
+    const Stat mine = Stat(quad_lane());
+    const float denominator = exp2_approx((mine == kInverse ? top - natural : natural - top) * kLog2e);
+    const float value = mine == kLse ? lse[row] : mine == kMinusDelta ? -delta[row] : denominator;
+    store_if(mine < width, &stat(stats, width, at.slot + 8 * row, mine), value);
   }
 }
 
@@ -42,11 +52,7 @@ __device__ void differentiate(Reader<Ring>& reader, int item, const Schedule& sc
   uint32_t q[D / 4], d_out[D / 4];
   float lse[2], delta[2];
   load_fragment(q, p.q, at), load_fragment(d_out, p.d_out, at);
-  row_statistics<T>(lse, delta, d_out, p, at);
-  if (quad_lane() == 0) {
-    float2* stats = p.stats + int64_t(at.batch * schedule.heads + at.head) * 64 * schedule.groups;
-    store_stats(stats, at.slot, lse[0], delta[0]), store_stats(stats, at.slot + 8, lse[1], delta[1]);
-  }
+  row_statistics<T>(lse, delta, d_out, schedule, p, at);
   wgmma::pin(q), wgmma::pin(d_out);
 
   const float scale = p.scale * kLog2e;

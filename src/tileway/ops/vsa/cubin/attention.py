@@ -41,7 +41,7 @@ class QueryGradient(ctypes.Structure):
     """Mirrors `Params` in sparse_dq.cu."""
 
     _fields_ = (
-        *((name, Rows) for name in ("q", "d_out", "out", "lse")),
+        *((name, Rows) for name in ("q", "d_out", "out", "lse", "row_max")),
         ("dq", Gradient),
         ("stats", c_void_p),
         ("scale", c_float),
@@ -49,7 +49,7 @@ class QueryGradient(ctypes.Structure):
 
 
 class KeyGradients(ctypes.Structure):
-    """Mirrors `Params` in sparse_dkdv.cu."""
+    """Mirrors `Params` in sparse_keys.cuh."""
 
     _fields_ = (
         *(("k", Rows), ("v", Rows), ("dk", Gradient), ("dv", Gradient)),
@@ -78,7 +78,10 @@ def attend_backward(
     pattern: Pattern,
     scale: float,
     d_means: Sequence[Tensor] | None = None,
+    *,
+    row_max: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """With `row_max`, dv takes the weights relative to it, quantised to 4 bits."""
     d_out, out, q, k, v = map(readable, (d_out, result.out, *qkv))
     queries, keys, bits, sizes = pattern
     dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))
@@ -88,12 +91,13 @@ def attend_backward(
         for grad, d_mean in zip((dq, dk, dv), d_means or (None, None, None), strict=True)
     )
     length = tables.groups(queries, q.device).tokens.numel()
-    stats = q.new_empty(q.shape[0], q.shape[2], length, 2, dtype=torch.float32)
+    stats = q.new_empty(q.shape[0], q.shape[2], length, 2 if row_max is None else 4, dtype=torch.float32)
 
-    first = QueryGradient(*map(Rows.of, (q, d_out, out, result.lse)), for_q, address(stats), scale)
+    first = QueryGradient(*map(Rows.of, (q, d_out, out, result.lse, row_max)), for_q, address(stats), scale)
     launch("sparse_dq", Still(queries, bits), Streamed(k, v, keys, sizes), first)
     second = KeyGradients(Rows.of(k), Rows.of(v), for_k, for_v, address(sizes), keys.volume, scale)
-    launch("sparse_dkdv", _by_key(keys, bits), Streamed(q, d_out, queries, stats=stats), second)
+    cubin = "sparse_dkdv" if row_max is None else "qat_dkdv"
+    launch(cubin, _by_key(keys, bits), Streamed(q, d_out, queries, stats=stats), second)
     return dq, dk, dv
 
 

@@ -39,14 +39,14 @@ class Streamed(NamedTuple):
     second: Tensor
     tiling: Tiling
     sizes: Tensor | None = None
-    stats: Tensor | None = None  # fp32 [B, H, slots, 2]
+    stats: Tensor | None = None  # fp32 [B, H, slots, width]
 
 
-def launch(cubin: str, still: Still, streamed: Streamed, params: ctypes.Structure) -> None:
-    """Run `cubin` with one resident block on each multiprocessor."""
+def launch(cubin: str, still: Still, streamed: Streamed, params: ctypes.Structure, name: str = "") -> None:
+    """Run a kernel of `cubin`, by default its namesake, with one resident block on each multiprocessor."""
     x, has_sizes = streamed.first, streamed.sizes is not None
     (batch, _, heads, dim), device = x.shape, x.device
-    function = kernel(cubin, f"{cubin}_{TYPE_NAMES[x.dtype]}_{dim}", device, params=3, shared=SHARED_BYTES)
+    function = kernel(cubin, f"{name or cubin}_{TYPE_NAMES[x.dtype]}_{dim}", device, params=3, shared=SHARED_BYTES)
     tokens, tiles = tables.groups(still.tiling, device)
     table = pieces.table(streamed.tiling, device, has_sizes=has_sizes)
     groups = tiles.shape[0]
