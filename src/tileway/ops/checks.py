@@ -34,7 +34,7 @@ def number(name: str, value: Any) -> float:
     """A finite real number."""
     if isinstance(value, bool) or not isinstance(value, (int, float, numbers.Real)):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
-    result = float(value)
+    result = float(value) if not isinstance(value, int) or abs(value) < 1 << 1023 else float("inf")
     if not -float("inf") < result < float("inf"):
         raise ValueError(f"{name} must be finite, got {result}")
     return result

@@ -7,6 +7,7 @@ from functools import wraps
 from typing import Any, NoReturn, ParamSpec, TypeVar
 
 import torch
+from torch.autograd import forward_ad
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -20,7 +21,13 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> An
     This costs 9 µs a call, against 22 for `torch.library.custom_op`.
     """
     name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        if forward_ad._current_level >= 0:  # torch would give a tangent of zeros
+            raise NotImplementedError(f"tileway::{name} has no forward-mode derivative")
+        return run(*args, **kwargs)
+
+    _LIBRARY.impl(name, guarded, "CompositeExplicitAutograd")
     torch.library.register_fake(f"tileway::{name}", fake, lib=_LIBRARY)
     return getattr(torch.ops.tileway, name).default
 

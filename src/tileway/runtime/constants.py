@@ -22,7 +22,8 @@ from tileway.runtime import driver
 Key = TypeVar("Key", bound=Hashable)
 Tables = tuple[Tensor, ...]
 
-KEPT = 256  # a table for 75,600 tokens takes 0.4 MB
+# Freeing waits for the GPU, so it is rare: past either limit, the older half goes. 75,600 tokens take about 1 MB.
+KEPT, KEPT_BYTES = 4096, 1 << 29
 _NON_BLOCKING, _OUT_OF_MEMORY = 1, 2
 
 _recent: OrderedDict[Hashable, Tables] = OrderedDict()
@@ -36,14 +37,19 @@ def on_device(device: torch.device, build: Callable[[Key], Sequence[Tensor]], ke
     with _lock:
         tables = _captured.get(name) or _recent.pop(name, None)
         if tables is None:
+            _make_room()
             tables = tuple(_upload(table, device) if device.type == "cuda" else table for table in build(key))
         if device.type == "cuda" and _is_capturing(device):
             _captured[name] = tables
         else:
             _recent[name] = tables
-            while len(_recent) > KEPT:
-                _recent.popitem(last=False)
     return tables
+
+
+def _make_room() -> None:
+    if len(_recent) >= KEPT or sum(table.nbytes for tables in _recent.values() for table in tables) > KEPT_BYTES:
+        for _ in range((len(_recent) + 1) // 2):
+            _recent.popitem(last=False)
 
 
 def _is_capturing(device: torch.device) -> bool:

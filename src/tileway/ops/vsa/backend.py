@@ -1,4 +1,4 @@
-"""The steps that a route provides. `reference.py` defines them; `triton.py` and `cubin.py` match it."""
+"""The steps that a route provides. `reference.py` defines them; `triton.py` and `cubin/` match it."""
 
 from __future__ import annotations
 

@@ -118,6 +118,8 @@ def _backward(
         result = Attended(coarse.to(q.dtype), coarse_lse)
         d_means = steps.attend_backward(d_coarse, means.unbind(), result, _coarse_pattern(tiling), scale)
     pattern = Pattern(tiling, tiling, chosen)
+    if sparse.numel() == 0:  # the graph was exported for inference
+        sparse = steps.attend((q, k, v), pattern, scale).out
     grads = steps.attend_backward(d_out, (q, k, v), Attended(sparse, lse), pattern, scale, d_means)
     return *grads, q.new_empty(0) if d_gate is None else d_gate
 

@@ -90,6 +90,9 @@ class TileLayout(Tiling):
         tiling = checked_tiling(grid, tile, prefix)
         super().__init__(tiling.grid, tiling.box, tiling.prefix)
 
+    def __repr__(self) -> str:
+        return f"TileLayout(grid={self.grid}, tile={self.box}, prefix={self.prefix})"
+
 
 def checked_tiling(grid: object, tile: object, prefix: object) -> Tiling:
     tiling = Tiling(

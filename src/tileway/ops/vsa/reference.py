@@ -18,6 +18,7 @@ CHUNK = 1 << 24  # scores held at once, so that memory stays linear in tokens
 pack = bits.pack
 
 
+@without_autocast
 def tile_mean(xs: Sequence[Tensor], tiling: Tiling, sizes: Tensor | None) -> Tensor:
     """The mean of each tile's first `sizes` tokens, for each tensor: `[len(xs), B, tiles, H, D]`."""
     exists, counts = _exists(tiling, sizes, xs[0].device), _counts(tiling, sizes, xs[0].device)

@@ -13,7 +13,7 @@ from tileway.ops.vsa import arguments
 from tileway.ops.vsa.layout import Tiling
 from tileway.routing import Operation, Route, Stage, register
 
-MAX_TOKENS = 1 << 27  # padding included: a list entry names one of at most 2**24 pieces
+MAX_TOKENS = 1 << 27  # padding included: slots and tokens are 32-bit, with room to spare
 CASES = "tileway.ops.vsa.cases"
 
 
