@@ -56,3 +56,19 @@ def _patch_language_once_a_launch():
         return launch(*args, **kwargs)
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_new_module, launch_afresh
+
+
+def chain_dots(monkeypatch):
+    """Makes `tl.dot` add 16 terms at a time, in order, as tensor cores do. It is too slow to be the default."""
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    whole = InterpreterBuilder.create_dot
+
+    def chained(self, a, b, total, *_):
+        for start in range(0, a.data.shape[-1], 16):
+            terms = slice(start, start + 16)
+            left, right = (TensorHandle(x.copy(), a.dtype) for x in (a.data[:, terms], b.data[terms]))
+            total = whole(self, left, right, total)
+        return total
+
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", chained)
