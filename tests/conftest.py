@@ -31,7 +31,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 @pytest.fixture(autouse=True)
 def _default_settings(monkeypatch: pytest.MonkeyPatch, tmp_path_factory: pytest.TempPathFactory) -> None:
     """Hides the developer's overrides from the test, and their routes.toml from its writes."""
-    for name in [name for name in os.environ if name.startswith("TILEWAY_")]:
+    for name in [name for name in os.environ if name.startswith(("TILEWAY_", "FASTVIDEO_"))]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
 
@@ -39,7 +39,7 @@ def _default_settings(monkeypatch: pytest.MonkeyPatch, tmp_path_factory: pytest.
 @pytest.fixture(params=ROUTES)
 def route(request: pytest.FixtureRequest) -> Iterator[str]:
     """Runs the test once on each route that the machine has, forced. Its tensors belong on `support.routes.DEVICE`."""
-    if request.param == "triton" and not HAS_GPU and request.node.get_closest_marker("heavy"):
+    if request.param.startswith("triton") and not HAS_GPU and request.node.get_closest_marker("heavy"):
         pytest.skip("too slow for Triton's interpreter")
     with tileway.use_route(request.param):
         yield request.param

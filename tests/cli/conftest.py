@@ -44,7 +44,7 @@ def cubins(monkeypatch, tmp_path):
     folder, entries = tmp_path / "cubins", []
     folder.mkdir()
     for name in sorted({name for op in operations().values() for route in op.routes for name in route.cubins}):
-        for arch in ["sm90a"] if name.startswith("sparse") else ["sm90a", "sm100f"]:
+        for arch in ["sm90a"] if name.startswith(("sparse", "qat")) else ["sm90a", "sm100f"]:
             file = f"{name}.{arch}.cubin"
             (folder / file).write_text(file)
             entries.append(

@@ -45,11 +45,12 @@ def test_each_input_has_strides_of_its_own_and_is_never_written(sample):
 @differentiable
 @fast_routes
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_copy_is_made_only_where_explain_says(sample, layout):
+def test_a_copy_is_made_only_where_explain_says(sample, layout, route):
     name, x = list(sample.inputs.items())[-1]
     decision = tileway.explain(sample.function, **sample.inputs | sample.options | {name: LAYOUTS[layout](x)})
     copies = [note.partition(":")[0] for note in decision.notes if "copied" in note]
-    assert copies == ([f"{name} is copied"] if layout in COPIED else [])
+    reads_any = route == "triton" and sample.function in (tileway.qat_attention, tileway.nvfp4_fake_quantize)
+    assert copies == ([f"{name} is copied"] if layout in COPIED and not reads_any else [])
 
 
 def test_an_empty_batch_gives_empty_results(draw):

@@ -1,5 +1,7 @@
 """How much memory a call takes."""
 
+from itertools import accumulate
+
 import torch
 from torch.profiler import ProfilerActivity, profile
 
@@ -18,7 +20,12 @@ def allocated_bytes(call):
 
 
 def peak_bytes(call):
-    """The most GPU memory that `call()` holds at once."""
+    """The most memory that `call()` holds at once on the routes' device."""
+    if not HAS_GPU:
+        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+            call()
+        changes = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+        return max(accumulate(event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())))
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     call()

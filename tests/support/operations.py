@@ -2,9 +2,9 @@
 
 import pytest
 
-from support import vsa
+from support import qat, vsa
 
-SAMPLES = {**vsa.SAMPLES}
+SAMPLES = {**vsa.SAMPLES, **qat.SAMPLES}
 
 
 def _among(*names):
@@ -12,5 +12,5 @@ def _among(*names):
 
 
 # Each narrows a test's `draw` and `sample` fixtures.
-attentions = _among("vsa", "block_sparse_attention")
-differentiable = _among("vsa", "block_sparse_attention", "block_mean")
+attentions = _among("vsa", "block_sparse_attention", "qat_attention")
+differentiable = _among("vsa", "block_sparse_attention", "block_mean", "qat_attention", "nvfp4_fake_quantize")

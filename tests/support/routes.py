@@ -14,12 +14,13 @@ _PRESENT = {
     "reference": True,
 }
 ROUTES = tuple(name for name, is_present in _PRESENT.items() if is_present)
+_PRESENT["triton_long"] = _PRESENT["triton"]  # only `qat_attention` has it, so a test asks for it by name
 
 
 def only(*names):
     """Narrows a test's `route` fixture to these routes. Those that the machine lacks are skipped."""
     absent = pytest.mark.skip(reason="this machine cannot run the route")
-    routes = [pytest.param(name, marks=() if name in ROUTES else absent) for name in names]
+    routes = [pytest.param(name, marks=() if _PRESENT[name] else absent) for name in names]
     return pytest.mark.parametrize("route", routes, indirect=True)
 
 

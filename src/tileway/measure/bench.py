@@ -87,17 +87,17 @@ def _warm_up(contender: Peer, workload: Workload, mode: Mode) -> tuple[Callable[
     if deviation and not deviation.ok:
         raise _WrongResultError(f"wrong result: {deviation}")
     error = deviation.error if deviation else None
-    if not training:
+    if mode in (Mode.FORWARD, Mode.TRAINING_FORWARD):
         return forward, error, out.nbytes
 
     leaves, upstream = [x for x in inputs.values() if x.requires_grad], torch.randn_like(out)
 
     def backward(out: Tensor) -> Sequence[Tensor | None]:
-        return torch.autograd.grad(out, leaves, upstream, allow_unused=True)
+        return torch.autograd.grad(out, leaves, upstream, retain_graph=mode is Mode.BACKWARD, allow_unused=True)
 
     if not all(gradient.isfinite().all() for gradient in backward(out) if gradient is not None):
         raise _WrongResultError("wrong result: a gradient is not finite")
-    return lambda: backward(forward()), error, out.nbytes
+    return partial(backward, out) if mode is Mode.BACKWARD else lambda: backward(forward()), error, out.nbytes
 
 
 @contextmanager

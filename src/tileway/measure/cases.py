@@ -28,11 +28,16 @@ class Check:
 
 
 class Mode(enum.Enum):
-    """What is timed. `DETERMINISTIC` is `TRAINING` under `torch.use_deterministic_algorithms(True)`."""
+    """What is timed. `DETERMINISTIC` is `TRAINING` under `torch.use_deterministic_algorithms(True)`.
+
+    `TRAINING_FORWARD` and `BACKWARD` are the two halves of `TRAINING`. In `FORWARD` nothing requires grad.
+    """
 
     FORWARD = "forward"
     TRAINING = "forward+backward"
     DETERMINISTIC = "deterministic"
+    TRAINING_FORWARD = "training-forward"
+    BACKWARD = "backward"
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ def qat_attention(
         raise TypeError(f"causal must be True or False, got {type(causal).__name__}")
     if causal and q.shape[1] != k.shape[1]:
         raise ValueError(f"causal needs q and k of equal length, got {q.shape[1]} and {k.shape[1]}")
-    kv_tile = checks.integer("kv_tile", kv_tile, least=1)
+    kv_tile = checks.integer("kv_tile", kv_tile, least=0)
     if kv_tile not in KV_TILES:
         raise ValueError(f"kv_tile must be 32, 64 or 128, got {kv_tile}")
     if not isinstance(dv, str):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from tileway.ops.operands import copy_notes, dtype_refusals
 from tileway.ops.qat import arguments, switches
-from tileway.ops.qat.backend import Settings
+from tileway.ops.qat.backend import GROUP, Settings
 from tileway.routing import Operation, Route, register
 
 MAX_TOKENS = 1 << 27
@@ -26,7 +27,9 @@ class Call(NamedTuple):
     k_len: int = 0
     causal: bool = False
     kv_tile: int = 0
-    copies: tuple[str, ...] = ()  # filled for `explain` alone: no route refuses over a copy
+    # Filled for `explain` alone: no route refuses over a copy. Triton's quantiser reads any strides of four axes.
+    copies: tuple[str, ...] = ()
+    cubin_copies: tuple[str, ...] = ()
 
 
 def facts(q: Tensor, k: Tensor, settings: Settings) -> Call:
@@ -77,28 +80,37 @@ def _copies(call: Call) -> tuple[str, ...]:
     return call.copies
 
 
+def _cubin_copies(call: Call) -> tuple[str, ...]:
+    return call.copies or call.cubin_copies
+
+
 def _triton_notes(call: Call) -> tuple[str, ...]:
     is_wide = switches.wide_backward(call.q_len, call.k_len, call.dim, call.dtype, call.causal)
-    return *call.copies, f"the backward takes {'64x128' if is_wide else '64x64'} tiles"
+    return (f"the backward takes {'64x128' if is_wide else '64x64'} tiles",)
 
 
 def _describe_quantize(*args: Any, **kwargs: Any) -> tuple[Call, torch.device]:
     x = arguments.nvfp4_fake_quantize(*args, **kwargs)
-    return Call(x.dtype, copies=copy_notes(x=x) if x.dim() == 4 else ()), x.device
+    try:
+        rows = x.detach().view(math.prod(x.shape[:-3]), *(1, 1, *x.shape)[-3:])
+    except RuntimeError:
+        return Call(x.dtype, copies=("x is copied: its leading axes cannot be merged into one",)), x.device
+    ragged = (f"x is copied: its last axis is not a multiple of {GROUP}",) if x.shape[-1] % GROUP else ()
+    return Call(x.dtype, cubin_copies=ragged or copy_notes(x=rows)), x.device
 
 
 def _describe_attention(*args: Any, return_lse: bool = False, **kwargs: Any) -> tuple[Call, torch.device]:
     (q, k, v), settings = arguments.qat_attention(*args, **kwargs)
-    return facts(q, k, settings)._replace(copies=copy_notes(q=q, k=k, v=v)), q.device
+    return facts(q, k, settings)._replace(cubin_copies=copy_notes(q=q, k=k, v=v)), q.device
 
 
 _QUANTIZE_ROUTES: tuple[Route[Call], ...] = (
-    Route("cubin", _quantize_refusals, _copies, cubins=("nvfp4_quantize",)),
+    Route("cubin", _quantize_refusals, _cubin_copies, cubins=("nvfp4_quantize",)),
     Route("triton", _quantize_refusals, _copies, triton=True),
     Route("reference"),
 )
 _ATTENTION_ROUTES: tuple[Route[Call], ...] = (
-    Route("cubin", _cubin_refusals, _copies, cubins=("nvfp4_quantize", "qat_forward", "sparse_dq", "qat_dkdv")),
+    Route("cubin", _cubin_refusals, _cubin_copies, cubins=("nvfp4_quantize", "qat_forward", "sparse_dq", "qat_dkdv")),
     Route("triton_long", _long_refusals, _triton_notes, triton=True, declines=_long_declines),
     Route("triton", _triton_refusals, _triton_notes, triton=True),
     Route("reference"),
