@@ -43,7 +43,7 @@ def test_help_and_version_answer_without_torch():
         ("smoke vas", "unknown operation"),
         ("smoke --jobs 0", "jobs"),
         ("bench vsa --shape huge", "small"),
-        ("bench vsa --mode forward,backward", "forward+backward"),
+        ("bench vsa --mode forward,sideways", "forward+backward"),
         ("bench vsa --contender cubin", "needs a CUDA GPU"),
         ("bench vsa --values ,", "smooth"),
         ("bench vsa --budget nan", "budget"),

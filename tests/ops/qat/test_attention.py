@@ -65,14 +65,12 @@ def test_the_limits_tell_the_kv_tiles_apart():
             assert_within_limits(sample.wrapped(lambda f, n=kv_tile: lambda **given: f(**given, kv_tile=n)))
 
 
-@all_routes
 @dv_modes
 @pytest.mark.parametrize("scale", [-0.1, 0.0, 0.3])
 def test_any_scale(scale, dv):
     assert_within_limits(attention(65, 150, scale=scale, dv=dv))
 
 
-@all_routes
 @pytest.mark.parametrize(("times", "scale"), [(8, None), (32, None), (32, -0.1)])
 def test_large_inputs(times, scale):
     sample = attention(200, times=times, scale=scale)

@@ -15,7 +15,7 @@ from tileway.measure.cases import Check
 from tileway.ops.qat import plain
 
 BATCH, HEADS = 2, 2
-# Plain PyTorch in 16 bits rounds so many weights the other way that it errs by 3%: too loose a yardstick.
+# Plain PyTorch in 16 bits rounds so many weights the other way that it errs by 3 to 4%: too loose a yardstick.
 # dv's limit is wider because its weights are recomputed, and those on a rounding edge flip. `out1` is lse.
 LIMITS = {"out": 8e-3, "out1": 1e-3, "dq": 8e-3, "dk": 8e-3, "dv": 4e-2}
 

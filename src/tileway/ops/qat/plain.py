@@ -56,7 +56,7 @@ def _recurrence(scores: Tensor, v: Tensor, kv_tile: int) -> tuple[Tensor, Tensor
     """The output, each row's maximum, and its softmax denominator."""
     peak, total = torch.full_like(scores[..., :1], -math.inf), torch.zeros_like(scores[..., :1])
     out = v.new_zeros(*scores.shape[:3], v.shape[3])
-    for tile, values in zip(scores.split(kv_tile, -1), v.split(kv_tile, -2), strict=True):
+    for tile, values in zip(torch.split(scores, kv_tile, -1), torch.split(v, kv_tile, -2), strict=True):
         before, peak = peak, peak.maximum(tile.amax(-1, keepdim=True))
         decay, weights = (before - peak).exp(), (tile - peak).exp()
         total = total * decay + weights.sum(-1, keepdim=True)
