@@ -1,8 +1,8 @@
 """The gradients of QAT attention's keys and values.
 
-A program owns `KEYS` keys of one head and walks their queries, `QUERIES` at a time. No sum is shared between programs or
-keys, so the result is repeatable and `KEYS` changes no bit. Shared memory holds the keys, the values and the steps of
-queries and output gradients in flight. The four matmuls and the weights' rounding bound the speed.
+A program owns `KEYS` keys of one head and walks their queries, `QUERIES` at a time. No sum is shared between programs
+or keys, so the result is repeatable and `KEYS` changes no bit. Shared memory holds the keys, the values and the steps
+of queries and output gradients in flight. The four matmuls and the weights' rounding bound the speed.
 
 `KEY_AXIS` is the axis of the scores along which keys lie. With 0 the weights reach the next matmul in registers, but a
 group is spread over threads. With 1 they pass through shared memory, and on SM100 one thread holds a whole group.

@@ -18,10 +18,11 @@ class Tile(NamedTuple):
 
 
 def forward(major: int, dim: int, kv_tile: int) -> Tile:
-    if dim > 128:
-        return Tile(64, kv_tile, 4, 2 if major in ROOMY else 1)
-    stages = 2 if kv_tile == 128 else 3
-    return Tile(128, kv_tile, 8, stages if major in ROOMY else stages - 1)
+    if major in ROOMY:
+        return Tile(128, kv_tile, 8, 2 if kv_tile == 128 else 3) if dim <= 128 else Tile(64, kv_tile, 4, 2)
+    if kv_tile == 128:  # beside mma.sync's operands, 128 queries spill kilobytes a thread
+        return Tile(64, kv_tile, 8, 1)
+    return Tile(128, kv_tile, 8, 2) if dim <= 128 else Tile(64, kv_tile, 4, 1)
 
 
 def dq(major: int, dim: int, wide: bool) -> Tile:

@@ -45,3 +45,12 @@ def test_other_shapes_compile_nothing(kernels):
 def test_attention_prefetches_its_rows(kernels):
     names = {kernel["name"] for kernel in kernels if kernel["prefetches"]}
     assert names >= {"sparse_forward", "sparse_dq", "sparse_dkdv"}
+
+
+def test_every_kernel_fits_the_tensor_memory(kernels):
+    assert max(kernel["tensor_memory"] for kernel in kernels) <= 512  # columns
+
+
+def test_qat_arithmetic_is_neither_fused_nor_flushed(kernels):
+    """Bitwise equality rests on the first, and the rounding of the weights on the second."""
+    assert [kernel for kernel in kernels if kernel["name"].startswith("qat") and kernel["loose_arithmetic"]] == []

@@ -42,7 +42,7 @@ def test_sm100_launches_as_fastvideo_does():
     [
         (8, 256, Settings(False, 0.1, 128, "row_max")),
         (9, 16, Settings(True, -0.25, 32, "normalized")),
-        (10, 64, Settings(True, 0.125, 64, "row_max")),
+        (10, 32, Settings(True, 0.125, 64, "row_max")),
     ],
 )
 def test_each_chips_schedule_is_right(monkeypatch, major, dim, settings):

@@ -1,16 +1,21 @@
-"""Compiles the kernels of the `triton` route for a chip, with no GPU: `python -m support.triton_target 90`.
+"""Compiles the kernels of the Triton routes for a chip, with no GPU: `python -m support.triton_target 90`.
 
-It calls the route on CPU tensors, with each launch turned into a compilation, so Triton specialises the arguments just
+It calls the routes on CPU tensors, with each launch turned into a compilation, so Triton specialises the arguments just
 as it does in use. It prints a JSON list of the distinct compilations. The interpreter must be off.
 """
 
 import json
+import re
 import sys
+from unittest.mock import patch
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from tileway.ops.qat import switches
+from tileway.ops.qat import triton as qat
+from tileway.ops.qat.backend import Settings
 from tileway.ops.vsa import triton as route
 from tileway.ops.vsa.backend import Gated, Pattern
 from tileway.ops.vsa.layout import Tiling
@@ -21,6 +26,14 @@ SHAPES = (
     (2, 3, Tiling((5, 7, 9), (4, 4, 8), (7,))),
     (16, 16, Tiling((4, 16, 64), (4, 8, 8), ())),
 )
+# Head size, dtype, causal, long. SM80 and SM120 share their schedules, so they share the work: a variant takes 8 s.
+TRAINING, LARGEST = (128, torch.bfloat16, False, True), (256, torch.float16, True, False)
+QAT_VARIANTS = {
+    80: [TRAINING],
+    90: [(16, torch.float16, True, False)],
+    100: [TRAINING, (128, torch.bfloat16, False, False), LARGEST],
+    120: [LARGEST],
+}
 
 
 class AbsentDriver:
@@ -46,7 +59,8 @@ def compile_instead_of_launching(capability):
         compiled[binary.hash] = binary
 
     triton.runtime.driver.set_active(AbsentDriver(capability))
-    route.launch = launch
+    route.launch = qat.launch = launch
+    qat._major = lambda _: capability // 10
     return compiled
 
 
@@ -73,20 +87,32 @@ def call_other_variants():
     route.tile_mean((x[..., :24],), tiling, None)
 
 
+def call_qat(batch, heads, tokens, dim, dtype, causal, long):
+    x, settings = torch.empty(batch, tokens, heads, dim, dtype=dtype), Settings(causal, 1.0, 128, "row_max")
+    _, *saved = qat.attend((x, x, x), settings, True, long)
+    with patch.object(switches, "wide_backward", return_value=long):
+        qat.attend_backward(x, (x, x, x), *saved, settings)
+
+
 def report(kernel, is_repeat):
     return {
         "name": kernel.name,
         "shared": kernel.metadata.shared,
+        "tensor_memory": getattr(kernel.metadata, "tmem_size", None) or 0,
+        # With a rounding mode, ptxas leaves an operation as it is written.
+        "loose_arithmetic": sorted(set(re.findall(r"\b(?:add|sub|mul)(?:(?:\.rn)?\.ftz)?\.f32", kernel.asm["ptx"]))),
         "prefetches": "cp.async.cg" in kernel.asm["ptx"],  # the 16-byte form
         "is_repeat": is_repeat,
     }
 
 
 if __name__ == "__main__":
-    kernels = compile_instead_of_launching(int(sys.argv[1]))
+    chip = int(sys.argv[1])
+    kernels, variants = compile_instead_of_launching(chip), set()
     call_other_variants()
-    call_every_kernel(*SHAPES[0])
-    variants = set(kernels)
-    for shape in SHAPES[1:]:
-        call_every_kernel(*shape)
+    for batch, heads, tiling in SHAPES:
+        call_every_kernel(batch, heads, tiling)
+        for variant in QAT_VARIANTS[chip]:
+            call_qat(batch, heads, tiling.num_tokens, *variant)
+        variants = variants or set(kernels)
     print(json.dumps([report(kernel, key not in variants) for key, kernel in kernels.items()]))
