@@ -1,5 +1,6 @@
 // Moves a warp's 16 rows between global memory and the register layout of wgmma.cuh, 16 bytes to an access.
 #pragma once
+#include "quads.cuh"
 #include "rows.cuh"
 #include "wgmma.cuh"
 
@@ -7,18 +8,6 @@
 struct RowPair {
   int batch, head, tokens[2];
 };
-
-__device__ inline int quad_lane() { return threadIdx.x % 4; }
-
-__device__ inline float quad_sum(float x) {
-  x += __shfl_xor_sync(kAllLanes, x, 1);
-  return x + __shfl_xor_sync(kAllLanes, x, 2);
-}
-
-__device__ inline float quad_max(float x) {
-  x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, 1));
-  return fmaxf(x, __shfl_xor_sync(kAllLanes, x, 2));
-}
 
 // Word j of lane i trades places with word i of lane j.
 __device__ inline uint4 quad_transpose(uint4 x) {

@@ -38,7 +38,7 @@ def on_device(device: torch.device, build: Callable[[Key], Sequence[Tensor]], ke
         tables = _captured.get(name) or _recent.pop(name, None)
         if tables is None:
             _make_room()
-            tables = tuple(_upload(table, device) if device.type == "cuda" else table for table in build(key))
+            tables = tuple(upload(table, device) if device.type == "cuda" else table for table in build(key))
         if device.type == "cuda" and _is_capturing(device):
             _captured[name] = tables
         else:
@@ -84,7 +84,8 @@ def _free(address: c_uint64, device: int) -> None:
         driver.call("cuMemFree_v2", address)  # waits for the kernels that may still read it
 
 
-def _upload(table: Tensor, device: torch.device) -> Tensor:
+def upload(table: Tensor, device: torch.device) -> Tensor:
+    """A copy of an int32 CPU tensor, complete on return, also during a graph capture."""
     table, stream = table.contiguous(), c_void_p()
     with torch.cuda.device(device), driver.on_device(device.index), driver.outside_capture():
         memory = _Allocation(table, device.index)

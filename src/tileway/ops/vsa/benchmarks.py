@@ -17,6 +17,7 @@ from tileway.ops.vsa.clips import H3, SMALL, WAN_1_3B, WAN_14B, WRONG, Clip, typ
 from tileway.ops.vsa.peers import FASTVIDEO_CUDA, FASTVIDEO_TRITON, dense_attention, fastvideo_layers
 
 BOTH_PASSES = (Mode.FORWARD, Mode.TRAINING)
+MODES = (*BOTH_PASSES, Mode.DETERMINISTIC)
 SPARSITIES = (0.0, 0.5, 0.7, 0.8, 0.9, 0.95)
 
 
@@ -46,8 +47,8 @@ def vsa(device: torch.device) -> list[Benchmark]:
     for clip in (WAN_1_3B, WAN_14B, H3) if on_gpu else (SMALL,):
         peers, own = _peers(clip, device), targets.get(clip, ())
         benchmarks += [
-            Benchmark(clip.name, "independent", partial(_vsa, clip, False), peers, tuple(Mode), own),
-            Benchmark(clip.name, "smooth", partial(_vsa, clip, True), peers, tuple(Mode)),
+            Benchmark(clip.name, "independent", partial(_vsa, clip, False), peers, MODES, own),
+            Benchmark(clip.name, "smooth", partial(_vsa, clip, True), peers, MODES),
         ]
     return benchmarks
 
