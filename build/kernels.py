@@ -2,6 +2,7 @@
 
 # One line per source, relative to kernels_cuda/. The file's stem is the cubin's name in the manifest.
 SOURCES = (
+    "portable/decode.cu",
     "portable/gate_backward.cu",
     "portable/mask_bits.cu",
     "portable/mask_transpose.cu",

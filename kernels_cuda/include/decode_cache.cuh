@@ -1,0 +1,136 @@
+// Reads 16 keys of a KV cache straight into a warp's mma operands. A hidden key is never read, and counts as zeros.
+//
+// A matmul does not care in which order its inner axis runs, so channels and keys are dealt to lanes in whatever
+// order makes loads wide. With g = lane / 4 and p = lane % 4, a lane's scores are those of keys 4p to 4p + 3.
+#pragma once
+#include "decode_params.cuh"
+
+struct fp8 {
+  uint8_t bits;
+};
+
+// N words, or zeros.
+template <int N>
+struct Words {
+  uint32_t at[N];
+
+  __device__ void load(const void* from, bool wanted) {
+#define TW_LOAD(shape, address, flag, ...)                                                                           \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, " flag ", 0; @p ld.global.L1::no_allocate.L2::128B" shape ", " address \
+               ";}"                                                                                                  \
+               : __VA_ARGS__                                                                                         \
+               : "l"(from), "r"(int(wanted)))
+    *this = {};
+    if constexpr (N == 1) TW_LOAD(".u32 %0", "[%1]", "%2", "+r"(at[0]));
+    if constexpr (N == 2) TW_LOAD(".v2.u32 {%0,%1}", "[%2]", "%3", "+r"(at[0]), "+r"(at[1]));
+    if constexpr (N == 4)
+      TW_LOAD(".v4.u32 {%0,%1,%2,%3}", "[%4]", "%5", "+r"(at[0]), "+r"(at[1]), "+r"(at[2]), "+r"(at[3]));
+#undef TW_LOAD
+  }
+
+  // The index-th pair of C values, as T. An E4M3 number is a T with a smaller exponent bias; its NaN becomes 480.
+  template <class T, class C>
+  __device__ uint32_t pair(int index) const {
+    if constexpr (sizeof(C) == 2) {
+      return at[index];
+    } else {
+      const uint32_t high = __byte_perm(at[index / 2], 0, index % 2 ? 0x3424 : 0x1404);
+      uint32_t pair = high & 0x80008000 | (high & 0x7f007f00) >> (kIsBf16<T> ? 4 : 1);
+      if constexpr (kIsBf16<T>) asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(0x7b807b80), "r"(0x80008000));
+      else asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x5c005c00));
+      return pair;
+    }
+  }
+};
+
+// Where the keys of one step lie. Lane i knows of key i % 16.
+struct Spots {
+  int64_t k, v;
+  uint32_t present, poisoned;  // a bit for each key. A poisoned one has a page out of range.
+
+  __device__ Spots(const Params& p, const Block& block, int first) {
+    int key = first + threadIdx.x % kStep, page = block.batch, slot = key;
+    const bool is_seen = key >= block.first_key && key < block.to;
+    bool is_bad = false;
+    if (p.pages) {
+      slot = p.page_size.peel(key);
+      page = is_seen ? p.page_type.integer(p.pages, key, block.batch * p.pages_row) : 0;
+      is_bad = is_seen && uint32_t(page) >= p.page_count;
+    }
+    k = p.k_strides.of(page, slot, block.kv_head), v = p.v_strides.of(page, slot, block.kv_head);
+    present = __ballot_sync(kAllLanes, is_seen && !is_bad), poisoned = __ballot_sync(kAllLanes, is_bad);
+  }
+};
+
+// kWidth channels of the keys, as right operands. A lane holds channels 32i + 8p to 32i + 8p + 7.
+template <class T, class C, int kWidth>
+struct Keys {
+  Words<2 * sizeof(C)> chunks[2][kWidth / 32];
+
+  __device__ void load(const C* channels, const Spots& spots) {
+    const int g = threadIdx.x % 32 / 4;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int key = g / 2 * 4 + 2 * half + g % 2;
+      const C* row = channels + __shfl_sync(kAllLanes, spots.k, key) + threadIdx.x % 4 * 8;
+#pragma unroll
+      for (int i = 0; i < kWidth / 32; ++i) chunks[half][i].load(row + 32 * i, spots.present >> key & 1);
+    }
+  }
+
+  __device__ void operand(uint32_t (&b)[2], int half, int step) const {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) b[i] = chunks[half][step / 2].template pair<T, C>(step % 2 * 2 + i);
+  }
+};
+
+// kWidth channels of the values, as left operands whose rows are channels. In tile t, a lane holds the pair of
+// channels from 64 (t / 4) + 8g + 2 (t % 4).
+template <class T, class C, int kWidth, bool kTransposed>
+struct Values {
+  Words<2 * sizeof(C)> chunks[4][kWidth / 64];
+
+  __device__ void load(const C* values, int first_channel, int64_t, const Spots& spots) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int key = threadIdx.x % 4 * 4 + i;
+      const C* row = values + __shfl_sync(kAllLanes, spots.v, key) + first_channel + threadIdx.x % 32 / 4 * 8;
+#pragma unroll
+      for (int j = 0; j < kWidth / 64; ++j) chunks[i][j].load(row + 64 * j, spots.present >> key & 1);
+    }
+  }
+
+  __device__ void operand(uint32_t (&a)[4], int tile) const {
+#pragma unroll
+    for (int i = 0; i < 4; i += 2) {
+      const uint32_t even = chunks[i][tile / 4].template pair<T, C>(tile % 4);
+      const uint32_t odd = chunks[i + 1][tile / 4].template pair<T, C>(tile % 4);
+      a[i] = __byte_perm(even, odd, 0x5410), a[i + 1] = __byte_perm(even, odd, 0x7632);
+    }
+  }
+};
+
+// Transposed, a lane's four keys are one aligned load. They share a page, and the hidden ones are cleared afterwards.
+template <class T, class C, int kWidth>
+struct Values<T, C, kWidth, true> {
+  Words<sizeof(C)> chunks[kWidth / 8];
+  uint32_t present;
+
+  __device__ void load(const C* values, int first_channel, int64_t stride, const Spots& spots) {
+    const int first = threadIdx.x % 4 * 4;
+    present = spots.present >> first & 15;
+    const int known = max(__ffs(present) - 1, 0);  // only a present key has looked up its page
+    const C* row = values + __shfl_sync(kAllLanes, spots.v, first + known) - known;
+    row += (first_channel + threadIdx.x % 32 / 4 * 8) * stride;
+#pragma unroll
+    for (int i = 0; i < kWidth / 8; ++i) chunks[i].load(row + (i / 8 * 64 + i % 8) * stride, present);
+  }
+
+  __device__ void operand(uint32_t (&a)[4], int tile) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t kept = (present >> i / 2 * 2 & 1) * 0xffff | (present >> i / 2 * 2 & 2) / 2 * 0xffff0000;
+      a[i] = chunks[2 * tile + i % 2].template pair<T, C>(i / 2) & kept;
+    }
+  }
+};

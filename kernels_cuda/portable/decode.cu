@@ -1,0 +1,190 @@
+// Attention of a few new tokens over a KV cache, in one launch.
+//
+// A block owns up to 16 rows that share a KV head, and a run of their keys. Its warps take 16 keys at a time in turn,
+// straight from global memory into registers, and ask for the next 16 as soon as they have used these. A warp covers
+// at most 128 channels; for wider heads a team of warps shares the keys and adds up its scores.
+// Shared memory holds only those scores and the warps' results. Memory bounds long calls, and latency short ones.
+#include "decode_cache.cuh"
+#include "decode_merge.cuh"
+#include "mma.cuh"
+#include "quads.cuh"
+
+// A warp's softmax over rows g and g + 8, and its sums. These are transposed, as [channels, rows], so that 8 rows
+// or fewer need half of the matmuls.
+template <class T, int kWidth>
+struct Sums {
+  float top[2] = {Partial::kNoKey, Partial::kNoKey}, total[2] = {};
+  float sums[2][kWidth / 16][4] = {};
+
+  template <class Values>
+  __device__ void add(int half, const float (&scores)[4], const Values& values) {
+    float largest = fmaxf(fmaxf(scores[0], scores[1]), fmaxf(scores[2], scores[3]));
+    if (__any_sync(kAllLanes, largest > top[half])) {
+      largest = fmaxf(quad_max(largest), top[half]);
+      const float shrink = exp2_approx(top[half] - largest);
+      top[half] = largest, total[half] *= shrink;
+      const float shrinks[2] = {__shfl_sync(kAllLanes, shrink, 8 * quad_lane()),
+                                __shfl_sync(kAllLanes, shrink, 8 * quad_lane() + 4)};
+#pragma unroll
+      for (int i = 0; i < kWidth / 4; ++i) sums[half][i / 4][i % 4] *= shrinks[i % 2];
+    }
+    // A weight goes in as the sum of two 16-bit terms. One alone would be the largest error of the whole call.
+    uint32_t high[2], low[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const float2 weights = {exp2_approx(scores[2 * i] - top[half]), exp2_approx(scores[2 * i + 1] - top[half])};
+      total[half] += weights.x + weights.y;
+      high[i] = pack<T>(weights.x, weights.y);
+      low[i] = pack<T>(weights.x - unpack<T>(high[i]).x, weights.y - unpack<T>(high[i]).y);
+    }
+#pragma unroll
+    for (int tile = 0; tile < kWidth / 16; ++tile) {
+      uint32_t a[4];
+      values.operand(a, tile);
+      mma<T>(sums[half][tile], a, low), mma<T>(sums[half][tile], a, high);
+    }
+  }
+
+  __device__ void store(int half, float* rows, int count) const {
+    constexpr int kStride = kWidth + Partial::kExtra;
+    const int g = threadIdx.x % 32 / 4;
+    const float2 stats = {top[half], quad_sum(total[half])};
+    if (8 * half + g < count && quad_lane() == 0)
+      *reinterpret_cast<float2*>(rows + (8 * half + g) * kStride + kWidth) = stats;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int row = 8 * half + 2 * quad_lane() + i;
+#pragma unroll
+      for (int tile = 0; tile < kWidth / 16; tile += 2) {
+        const float(&a)[4] = sums[half][tile], (&b)[4] = sums[half][tile + 1];
+        float* to = rows + row * kStride + tile / 4 * 64 + 8 * g + tile % 4 * 2;
+        if (row < count) *reinterpret_cast<float4*>(to) = {a[i], a[i + 2], b[i], b[i + 2]};
+      }
+    }
+  }
+};
+
+// A warp's channels of rows g and g + 8, and the last key that each of them sees.
+template <class T, int kWidth>
+struct Queries {
+  Words<4> chunks[2][kWidth / 32];
+  int tokens[2];
+
+  __device__ Queries(const Params& p, const Block& block, int first_channel) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = 8 * half + threadIdx.x % 32 / 4;
+      const Block::Query query = block.query(p, row);
+      const T* from = static_cast<const T*>(p.q) + p.q_strides.of(block.batch, query.token, query.head) + first_channel;
+#pragma unroll
+      for (int i = 0; i < kWidth / 32; ++i) chunks[half][i].load(from + 32 * i + 8 * quad_lane(), row < block.rows);
+      tokens[half] = query.token;
+    }
+  }
+
+  template <class Keys>
+  __device__ void multiply(float (&scores)[2][4], const Keys& keys) const {
+    float products[2][4] = {};
+#pragma unroll
+    for (int step = 0; step < kWidth / 16; ++step) {
+      const uint32_t *upper = chunks[0][step / 2].at + step % 2 * 2, *lower = chunks[1][step / 2].at + step % 2 * 2;
+      const uint32_t a[4] = {upper[0], lower[0], upper[1], lower[1]};
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        uint32_t b[2];
+        keys.operand(b, half, step);
+        mma<T>(products[half], a, b);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 8; ++i) scores[i / 4][i % 4] = products[i % 4 / 2][i / 4 * 2 + i % 2];
+  }
+};
+
+// Leaves every warp of a team with the sum of their scores. `buffer` alternates, so one barrier a step is enough.
+__device__ inline void add_across_team(float (&scores)[2][4], float4 (&buffer)[2][kThreads], int team_bits) {
+  const int team = threadIdx.x / 32 >> team_bits;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    float(&s)[4] = scores[half];
+    buffer[half][threadIdx.x] = {s[0], s[1], s[2], s[3]}, s[0] = s[1] = s[2] = s[3] = 0;
+  }
+  asm volatile("bar.sync %0, %1;" ::"r"(team + 1), "r"(32 << team_bits) : "memory");
+  for (int warp = team << team_bits; warp < (team + 1) << team_bits; ++warp) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float4 part = buffer[half][32 * warp + threadIdx.x % 32];
+      scores[half][0] += part.x, scores[half][1] += part.y, scores[half][2] += part.z, scores[half][3] += part.w;
+    }
+  }
+}
+
+// To base 2, with -inf for the keys that a row does not see. `ahead` is how far its own position lies past the first.
+__device__ inline void finish_scores(float (&scores)[4], const Params& p, float scale, int ahead, uint32_t present,
+                                     uint32_t poisoned) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const int key = 4 * quad_lane() + i;
+    const bool is_in_view = uint32_t(ahead - key) < p.window;
+    const float score = p.softcap > 0 ? p.softcap * tanhf(__fdividef(scores[i] * scale, p.softcap)) : scores[i] * scale;
+    scores[i] = is_in_view && present >> key & 1 ? score * kLog2e : -infinity();
+    if (is_in_view && poisoned >> key & 1) scores[i] = not_a_number();
+  }
+}
+
+template <class T, class C, int kWidth, bool kTransposed>
+__device__ void decode(const Params& p) {
+  extern __shared__ float4 shared[];
+  const int warp = threadIdx.x / 32, first_channel = (warp & ((1 << p.team_bits) - 1)) * kWidth;
+  const int stride = kStep * kWarps >> p.team_bits, warp_floats = p.block_rows * (kWidth + Partial::kExtra);
+  float* results = reinterpret_cast<float*>(shared);
+  auto* exchange = reinterpret_cast<float4(*)[2][kThreads]>(results + kWarps * warp_floats);
+  Block block(p);
+  follow_previous_kernel();
+
+  const Queries<T, kWidth> queries(p, block, first_channel);
+  block.find_keys(p);
+  if (block.split >= block.splits) return;
+  const C *k = static_cast<const C*>(p.k) + first_channel, *v = static_cast<const C*>(p.v);
+  int first = block.from + kStep * (warp >> p.team_bits);
+  Spots spots(p, block, first);
+  Keys<T, C, kWidth> keys;
+  Values<T, C, kWidth, kTransposed> values;
+  keys.load(k, spots), values.load(v, first_channel, p.v_channel, spots);
+  const float scale = p.k_scale ? p.scale * p.k_scale_type.real(p.k_scale, 0) : p.scale;
+
+  Sums<T, kWidth> sums;
+  for (int turn = 0; first < block.to; first += stride, turn ^= 1) {
+    const uint32_t present = spots.present, poisoned = spots.poisoned;
+    const bool has_next = first + stride < block.to;
+    if (has_next) spots = Spots(p, block, first + stride);
+    float scores[2][4];
+    queries.multiply(scores, keys);
+    if (has_next) keys.load(k, spots);
+    if (kWidth == 128 && p.team_bits) add_across_team(scores, exchange[turn], p.team_bits);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (half && block.rows <= 8) break;
+      finish_scores(scores[half], p, scale, block.length - p.tokens + queries.tokens[half] - first, present, poisoned);
+      sums.add(half, scores[half], values);
+    }
+    if (has_next) values.load(v, first_channel, p.v_channel, spots);
+  }
+  sums.store(0, results + warp * warp_floats, block.rows);
+  if (block.rows > 8) sums.store(1, results + warp * warp_floats, block.rows);
+  __syncthreads();
+  merge<T, kWidth>(p, block, results);
+}
+
+#define KERNEL(T, C, width, layout, transposed)                                                                  \
+  extern "C" __global__ __launch_bounds__(kThreads, 1) void decode_##T##_##C##_##width##_##layout(const Params p) { \
+    decode<T, C, width, transposed>(p);                                                                          \
+  }
+#define KERNELS(T, C)            \
+  KERNEL(T, C, 64, rows, false)  \
+  KERNEL(T, C, 128, rows, false) \
+  KERNEL(T, C, 64, columns, true) KERNEL(T, C, 128, columns, true)
+KERNELS(bf16, bf16)
+KERNELS(bf16, fp8)
+KERNELS(fp16, fp16)
+KERNELS(fp16, fp8)
