@@ -132,6 +132,22 @@ def test_one_input_alone_needs_a_gradient(name, deterministic):
     assert_same(x.grad, sample.results()[f"d{name}"])
 
 
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_gradients_that_the_forward_could_not_foresee(deterministic):
+    """Under vmap no input seems to require grad, so the forward makes no O'."""
+
+    def batched(function):
+        def call(q, k, v, **options):
+            return tuple(x[0] for x in torch.vmap(function)(q[None], k[None], v[None], **options))
+
+        return call
+
+    sample = attention(20, heads=1)
+    results, expected = (each.results(torch.ones_like) for each in (sample.wrapped(batched), sample))
+    for name in ("dq", "dk", "dv"):
+        assert_same(results[name], expected[name])
+
+
 @pytest.mark.parametrize("lengths", [(5, 0), (0, 5)], ids=str)
 def test_no_keys_or_no_queries(lengths):
     results = attention(*lengths).results()

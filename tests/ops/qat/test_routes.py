@@ -104,6 +104,13 @@ def test_quantisation_has_a_cubin_on_every_chip(arch):
     assert tileway.explain(tileway.nvfp4_fake_quantize, meta(37, dtype=torch.float32), arch=arch).route == "reference"
 
 
+@pytest.mark.parametrize("shape", [(2**31 - 15,), (2**32 + 16,), (2**31, 1), (2**31, 1, 1)], ids=str)
+def test_an_axis_that_overflows_32_bits_is_refused(shape):
+    decision = tileway.explain(tileway.nvfp4_fake_quantize, meta(*shape), arch="sm90")
+    assert decision.refused == {route: ["an axis is longer than 2,147,483,632"] for route in ("cubin", "triton")}
+    assert tileway.explain(tileway.nvfp4_fake_quantize, meta(4, 2**31 - 16), arch="sm90").route == "cubin"
+
+
 def test_the_quantising_cubin_names_its_copies():
     def notes(x):
         return tileway.explain(tileway.nvfp4_fake_quantize, x, arch="sm90").notes

@@ -25,7 +25,7 @@ class Attended(NamedTuple):
     """The output, and what the backward needs on any route."""
 
     out: Tensor
-    smooth: Tensor | None  # O′, the output with unquantised weights; made only for training
+    smooth: Tensor | None  # O', the output with unquantised weights; made only for training
     lse: Tensor  # fp32 [B, S, H], natural log
     row_max: Tensor  # fp32 [B, S, H]: m, the largest visible score, scale included
 

@@ -18,7 +18,7 @@ _SETTINGS = "bool causal, float scale, SymInt kv_tile, str dv"
 
 
 def _quantize(x: Tensor, forced: str) -> Tensor:
-    steps = backend(select(routes.NVFP4_FAKE_QUANTIZE, routes.Call(x.dtype), x.device, forced).route)
+    steps = backend(select(routes.NVFP4_FAKE_QUANTIZE, routes.quantize_facts(x), x.device, forced).route)
     return steps.quantize(x) if x.numel() else x.new_empty(x.shape)
 
 
@@ -57,6 +57,8 @@ def _attention_backward(
         return tuple(x.new_zeros(x.shape) for x in (q, k, v))
     *fields, forced = options
     settings = Settings(*fields)
+    if smooth.numel() == 0:  # vmap, or a trace made without gradients, hid from the forward that it trains
+        _, smooth, lse, row_max = _attention(q, k, v, *fields, True, forced)
     return _steps(q, k, settings, forced).attend_backward(d_out, (q, k, v), smooth, lse, row_max, settings)
 
 

@@ -14,6 +14,7 @@ from tileway.ops.qat.backend import GROUP, Settings
 from tileway.routing import Operation, Route, register
 
 MAX_TOKENS = 1 << 27
+MAX_AXIS = (1 << 31) - GROUP  # the quantisers round a 32-bit size up to whole groups
 TRITON_DIMS = (16, 32, 64, 128, 256)
 CASES = "tileway.ops.qat.cases"
 
@@ -27,6 +28,7 @@ class Call(NamedTuple):
     k_len: int = 0
     causal: bool = False
     kv_tile: int = 0
+    has_huge_axis: bool = False
     # Filled for `explain` alone: no route refuses over a copy. Triton's quantiser reads any strides of four axes.
     copies: tuple[str, ...] = ()
     cubin_copies: tuple[str, ...] = ()
@@ -34,6 +36,10 @@ class Call(NamedTuple):
 
 def facts(q: Tensor, k: Tensor, settings: Settings) -> Call:
     return Call(q.dtype, q.shape[3], q.shape[1], k.shape[1], settings.causal, settings.kv_tile)
+
+
+def quantize_facts(x: Tensor) -> Call:
+    return Call(x.dtype, has_huge_axis=max(x.shape) > MAX_AXIS)
 
 
 def _length_refusals(call: Call) -> list[str]:
@@ -73,7 +79,7 @@ def _long_declines(call: Call) -> list[str]:
 
 
 def _quantize_refusals(call: Call) -> list[str]:
-    return dtype_refusals(call.dtype)
+    return dtype_refusals(call.dtype) + ([f"an axis is longer than {MAX_AXIS:,}"] if call.has_huge_axis else [])
 
 
 def _copies(call: Call) -> tuple[str, ...]:
@@ -91,12 +97,13 @@ def _triton_notes(call: Call) -> tuple[str, ...]:
 
 def _describe_quantize(*args: Any, **kwargs: Any) -> tuple[Call, torch.device]:
     x = arguments.nvfp4_fake_quantize(*args, **kwargs)
+    call = quantize_facts(x)
     try:
         rows = x.detach().view(math.prod(x.shape[:-3]), *(1, 1, *x.shape)[-3:])
     except RuntimeError:
-        return Call(x.dtype, copies=("x is copied: its leading axes cannot be merged into one",)), x.device
+        return call._replace(copies=("x is copied: its leading axes cannot be merged into one",)), x.device
     ragged = (f"x is copied: its last axis is not a multiple of {GROUP}",) if x.shape[-1] % GROUP else ()
-    return Call(x.dtype, cubin_copies=ragged or copy_notes(x=rows)), x.device
+    return call._replace(cubin_copies=ragged or copy_notes(x=rows)), x.device
 
 
 def _describe_attention(*args: Any, return_lse: bool = False, **kwargs: Any) -> tuple[Call, torch.device]:
