@@ -43,9 +43,11 @@ def test_the_demo_runs(capsys):
 @pytest.mark.parametrize("name", PAGES)
 def test_the_links_lead_somewhere(name):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[name]):
-        text = ((ROOT / name).parent / path).read_text(encoding="utf-8") if path else PAGES[name]
-        headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
-        assert not anchor or anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+        target = (ROOT / name).parent / path if path else ROOT / name
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
 
 
 def test_every_public_name_and_option_is_documented():

@@ -7,23 +7,12 @@ import pytest
 import torch
 
 import tileway
+from support.arguments import assert_refused, cases
 from support.routes import only
 from support.tensors import assert_same, coins, indices, noise
 from support.vsa import attention, layer, mean, topk
 
 Q = (2, 108, 2, 64)
-
-
-def assert_refused(sample, changes, error, message):
-    arguments = sample.inputs | sample.options | {name: x() if callable(x) else x for name, x in changes.items()}
-    with pytest.raises(error, match=message):
-        sample.function(**arguments)
-    with pytest.raises(error, match=message):
-        tileway.explain(sample.function, **arguments)
-
-
-def cases(*rows):
-    return pytest.mark.parametrize(("changes", "error", "message"), rows, ids=[row[2] for row in rows])
 
 
 @cases(
