@@ -37,7 +37,7 @@ class Producer {
   static __device__ int warp() { return warp_index() % 4; }
 
   __device__ int take_item() {
-    if (threadIdx.x % kWarpgroup == 0) ring_.item = gridDim.x + atomicAdd(s_.counter, 1);
+    if (threadIdx.x % kWarpgroup == 0) ring_.item = gridDim.x + atomicInc(s_.counter, s_.items - 1);
     sync_warpgroup(kConsumers);
     return uniform(ring_.item);
   }

@@ -24,7 +24,7 @@ struct Streams {
 
 // Mirrors `Schedule` in ops/vsa/cubin/schedule.py.
 struct Schedule {
-  int* counter;            // of items taken; starts at 0
+  uint32_t* counter;       // of items finished, modulo `items`: zero before and after
   const int* tokens;       // [groups, 64]
   const int* tiles;        // [groups, 4]
   const int* order;        // [masks, groups], or null for 0, 1, 2, …

@@ -20,6 +20,8 @@ def copy_reason(x: Tensor) -> str | None:
     size = x.element_size()
     if (x.storage_offset() * size if x.is_meta else x.data_ptr()) % ALIGNMENT:
         return f"its first element is not aligned to {ALIGNMENT} bytes"
+    if x.is_contiguous() and x.shape[3] * size % ALIGNMENT == 0 and x.numel() < 1 << 31:  # the usual case, quickly
+        return None
     batch, seq, head, _ = (stride if length > 1 else 0 for length, stride in zip(x.shape, x.stride(), strict=True))
     if math.gcd(batch, seq, head) * size % ALIGNMENT:
         return f"a stride is not a multiple of {ALIGNMENT} bytes"

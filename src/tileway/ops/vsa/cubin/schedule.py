@@ -6,12 +6,12 @@ import ctypes
 from ctypes import c_int, c_void_p
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from tileway.ops.vsa import tables
 from tileway.ops.vsa.cubin import pieces
 from tileway.ops.vsa.layout import Tiling
+from tileway.runtime import counters
 from tileway.runtime.kernel import TYPE_NAMES, address, kernel, multiprocessors
 
 SHARED_BYTES = 227 * 1024
@@ -51,9 +51,9 @@ def launch(cubin: str, still: Still, streamed: Streamed, params: ctypes.Structur
     table = pieces.table(streamed.tiling, device, has_sizes=has_sizes)
     groups = tiles.shape[0]
     mask_batches, mask_heads, rows, words = (1, 1, 0, 0) if still.bits is None else still.bits.shape
-    counter = torch.zeros(1, dtype=torch.int32, device=device)
     schedule = Schedule(
-        *map(address, (counter, tokens, tiles, still.order, still.bits)),
+        counters.address(device.index, 1),
+        *map(address, (tokens, tiles, still.order, still.bits)),
         *map(address, (table.records, table.tiles, streamed.sizes, streamed.stats)),
         items=batch * heads * groups // 2,
         heads=heads,
