@@ -7,6 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from tileway.ops.decode import decode_attention, merge_attention
+    from tileway.ops.draft import draft_attention, markov_logits
     from tileway.ops.qat import nvfp4_fake_quantize, qat_attention
     from tileway.ops.vsa import TileLayout, block_mean, block_sparse_attention, combine, topk_mask, vsa
     from tileway.routing import Decision, RouteError, RouteWarning, explain, use_route
@@ -21,7 +23,11 @@ __all__ = [
     "block_mean",
     "block_sparse_attention",
     "combine",
+    "decode_attention",
+    "draft_attention",
     "explain",
+    "markov_logits",
+    "merge_attention",
     "nvfp4_fake_quantize",
     "qat_attention",
     "topk_mask",
@@ -34,7 +40,8 @@ def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module 'tileway' has no attribute {name!r}")
     # Importing the operations registers them, and the selector must know them all to judge an override.
-    for package in map(import_module, ("tileway.ops.vsa", "tileway.ops.qat", "tileway.routing")):
+    families = [f"tileway.ops.{family}" for family in import_module("tileway.ops").__all__]
+    for package in map(import_module, (*families, "tileway.routing")):
         globals().update({public: getattr(package, public) for public in package.__all__ if public in __all__})
     return globals()[name]
 

@@ -29,6 +29,7 @@ class _Alert(NamedTuple):
 
 _reported: set[str] = set()
 _reporting = threading.RLock()
+_resets = 0
 
 
 def select(operation: Operation[Call], call: Call, device: torch.device, forced: str) -> Decision:
@@ -40,6 +41,12 @@ def select(operation: Operation[Call], call: Call, device: torch.device, forced:
     environment = variables.snapshot()
     saved = config.snapshot(environment)
     return _select(operation, call, device, forced, environment, saved, len(registry.OPERATIONS))
+
+
+def conditions() -> Hashable:
+    """All that a decision depends on beside the call and `forced()`, for a caller that keeps what it made of one."""
+    environment = variables.snapshot()
+    return environment, config.snapshot(environment), _resets
 
 
 # Only a miss can have something new to warn about, and an error is never cached, so it is raised on every call.
@@ -91,6 +98,8 @@ def plan(operation: Operation[Call], call: Call, chip: devices.Chip) -> Decision
 
 def reset() -> None:
     """Forgets all decisions, what was learned about the machine, and which warnings were given. For tests."""
+    global _resets  # noqa: PLW0603
+    _resets += 1
     for cached in (_select, machine.lacks, machine.load_faults):
         cached.cache_clear()
     _reported.clear()

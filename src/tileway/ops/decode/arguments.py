@@ -1,0 +1,99 @@
+"""Checks each public function's arguments, and returns them as its routes take them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tileway.ops import checks, inference
+from tileway.ops.decode import reference
+from tileway.ops.decode.backend import Settings, Tensors
+from tileway.ops.operands import bounded
+
+FP8 = torch.float8_e4m3fn
+_WIDEST_WINDOW = 1 << 62  # any wider one hides no more, and does not fit an operator's integer
+
+
+def decode_attention(
+    q: Any, k: Any, v: Any, out: Any = None, lengths: Any = None, starts: Any = None, page_table: Any = None,
+    sinks: Any = None, k_scale: Any = 1.0, v_scale: Any = 1.0, window: Any = None, softcap: Any = None,
+    scale: Any = None, return_lse: Any = False,
+) -> tuple[Tensors, Settings]:  # fmt: skip
+    """q, k and v come after autocast. `out` is None unless it was given, and `lse` is None."""
+    q = checks.activation("q", q)
+    batch, tokens, heads, _ = q.shape
+    if page_table is not None:
+        page_table = checks.tensor("page_table", page_table, checks.INDICES, q.device)
+        inference.with_axes("page_table", page_table, "batch", "max pages")
+        checks.shape("page_table", page_table, (batch, page_table.shape[1]), "q's batch")
+    _cache(q, k, v, is_paged=page_table is not None)
+    for name, x in (("lengths", lengths), ("starts", starts)):
+        if x is not None:
+            inference.shaped(name, x, checks.INDICES, q, (batch,), "q's batch")
+    out, sinks = inference.out(out, q, (batch, tokens, heads, v.shape[3])), _sinks(sinks, q)
+    (k_scales, k_scale), (v_scales, v_scale) = _factor("k_scale", k_scale, q), _factor("v_scale", v_scale, q)
+    if window is not None:
+        window = min(checks.integer("window", window, least=1), _WIDEST_WINDOW)
+    if softcap is not None and (softcap := checks.number("softcap", softcap)) <= 0:
+        raise ValueError(f"softcap must be positive or None, got {softcap}")
+    if not isinstance(return_lse, bool):
+        raise TypeError(f"return_lse must be True or False, got {type(return_lse).__name__}")
+    inference.no_gradients("decode_attention", q=q, k=k, v=v, out=out, sinks=sinks, k_scale=k_scales, v_scale=v_scales)
+    tensors = Tensors(q, k, v, out, None, lengths, starts, page_table, sinks, k_scales, v_scales)
+    return tensors, Settings(window, softcap, checks.scale(scale, q), k_scale, v_scale, False)
+
+
+def merge_attention(outs: Any, lses: Any, sinks: Any = None) -> None:
+    inference.with_axes("outs", checks.tensor("outs", outs, checks.FLOATS), "parts", "batch", "seq", "heads", "dim")
+    if outs.shape[4] == 0:
+        raise ValueError(f"outs must have dim > 0, got shape {tuple(outs.shape)}")
+    dtypes = (torch.float32, torch.float64) if outs.dtype == torch.float64 else (torch.float32,)
+    inference.shaped("lses", lses, dtypes, outs, outs.shape[:4], "that of outs without dim")
+    inference.no_gradients("merge_attention", outs=outs, lses=lses, sinks=_sinks(sinks, outs))
+
+
+def indices(tensors: Tensors, settings: Settings) -> None:
+    """Raises `ValueError` for an index out of range. This reads values, so on a GPU it syncs."""
+    capacity, table = reference.capacity(tensors), tensors.page_table
+    for name, x in (("lengths", tensors.lengths), ("starts", tensors.starts)):
+        if x is not None:
+            bounded(name, x, 0, capacity)
+    if table is not None and tensors.q.shape[1]:
+        first, end = reference.ranges(tensors, settings.window)
+        first, end, (pages, page_size) = first[:, :1], end[:, -1:], tensors.k.shape[:2]
+        page_starts = torch.arange(table.shape[1], device=table.device) * page_size
+        is_read = (first < end) & (page_starts < end) & (page_starts + page_size > first)
+        bounded("page_table", table[is_read], 0, pages - 1)
+
+
+def _cache(q: Tensor, k: Any, v: Any, *, is_paged: bool) -> None:
+    axes = ("pages", "page size") if is_paged else ("batch", "seq")
+    inference.with_axes("k", checks.tensor("k", k, (q.dtype, FP8), q.device), *axes, "heads", "dim")
+    inference.with_axes("v", checks.tensor("v", v, (k.dtype,), q.device), *axes, "heads", "dim")
+    (batch, _, heads, dim), (pages, page_size, kv_heads, _) = q.shape, k.shape
+    checks.shape(
+        "k", k, (pages if is_paged else batch, page_size, kv_heads, dim), "q's dim" if is_paged else "q's batch and dim"
+    )
+    checks.shape("v", v, (pages, page_size, kv_heads, v.shape[3]), "k's but for dim")
+    if kv_heads == 0 or heads % kv_heads:
+        raise ValueError(f"k must have a number of heads that divides q's {heads}, got {kv_heads}")
+    if v.shape[3] == 0:
+        raise ValueError(f"v must have dim > 0, got shape {tuple(v.shape)}")
+    if is_paged and page_size == 0:
+        raise ValueError(f"k must have a page size of at least 1, got shape {tuple(k.shape)}")
+
+
+def _sinks(value: Any, like: Tensor) -> Tensor | None:
+    if value is None:
+        return None
+    return inference.shaped("sinks", value, checks.FLOATS, like, (like.shape[-2],), "one for each query head")
+
+
+def _factor(name: str, value: Any, q: Tensor) -> tuple[Tensor | None, float]:
+    if not isinstance(value, Tensor):
+        return None, checks.number(name, value)
+    if checks.tensor(name, value, checks.FLOATS, q.device).numel() != 1:
+        raise ValueError(f"{name} must be a number or a tensor of one element, got shape {tuple(value.shape)}")
+    return value, 1.0

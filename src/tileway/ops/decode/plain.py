@@ -1,0 +1,45 @@
+"""The same arithmetic in the inputs' own dtype, sharing no code with the routes: the truth and the yardstick."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def decode_attention(
+    q: Tensor, k: Tensor, v: Tensor, *, lengths: Tensor | None = None, starts: Tensor | None = None,
+    page_table: Tensor | None = None, window: int | None = None, sinks: Tensor | None = None,
+    softcap: float | None = None, scale: float | None = None, k_scale: float | Tensor = 1.0,
+    v_scale: float | Tensor = 1.0, return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:  # fmt: skip
+    """One query token at a time, on just the keys that it sees. Every index must be in range."""
+    (batch, tokens, heads, dim), (_, page_size, kv_heads, width) = q.shape, v.shape
+    out = q.new_zeros(batch, tokens, heads, width)
+    lse = q.new_full((batch, tokens, heads), -math.inf)
+    whole = page_size if page_table is None else page_size * page_table.shape[1]
+    for row in range(batch):
+        length, start = whole if lengths is None else int(lengths[row]), 0 if starts is None else int(starts[row])
+        for token, position in enumerate(range(length - tokens, length)):
+            first = start if window is None else max(start, position - window + 1)
+            if first > position:
+                continue
+            seen = torch.arange(first, position + 1, device=q.device)
+            where = (row, seen) if page_table is None else (page_table[row, seen // page_size], seen % page_size)
+            keys, values = k[where].to(q.dtype) * float(k_scale), v[where].to(q.dtype) * float(v_scale)
+            scores = q[row, token].reshape(kv_heads, -1, dim) @ keys.permute(1, 2, 0)
+            scores = scores.flatten(0, 1) * (dim**-0.5 if scale is None else scale)
+            if softcap is not None:
+                scores = softcap * torch.tanh(scores / softcap)
+            logits = scores if sinks is None else torch.cat([scores, sinks[:, None].to(q.dtype)], 1)
+            weights = logits.softmax(1)[:, : len(seen)].reshape(kv_heads, -1, len(seen))
+            out[row, token], lse[row, token] = (weights @ values.transpose(0, 1)).flatten(0, 1), scores.logsumexp(1)
+    return (out, lse.to(torch.promote_types(q.dtype, torch.float32))) if return_lse else out
+
+
+def merge_attention(outs: Tensor, lses: Tensor, *, sinks: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """A softmax over the parts, with the sink as one more."""
+    logits = lses if sinks is None else torch.cat([lses, sinks.to(lses.dtype).expand(1, *lses.shape[1:])])
+    shares = logits.softmax(0)[: len(lses), ..., None].to(outs.dtype)
+    return torch.where(lses[..., None] == -math.inf, 0, shares * outs).sum(0), lses.logsumexp(0)

@@ -1,0 +1,98 @@
+"""The routes of each operation, and the calls that they refuse."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tileway.ops import checks
+from tileway.ops.decode import arguments, cubin, reference
+from tileway.ops.decode.backend import Tensors
+from tileway.ops.operands import HALVES, copy_notes, dtype_refusals
+from tileway.routing import Operation, Route, register
+
+DIMS = (64, 128, 256, 512)
+MLA = (576, 512)
+MAX_TOKENS = 16
+MAX_ROWS = 1 << 25  # with up to 64 blocks each, they fill a grid
+CASES = "tileway.ops.decode.cases"
+
+
+class Call(NamedTuple):
+    """What the routes of this family judge. It has no length, so a cache that grows needs no new decision."""
+
+    dtype: torch.dtype
+    has_too_many_rows: bool
+    dims: tuple[int, int] = (0, 0)
+    tokens: int = 0
+    has_too_many_keys: bool = False
+    cubin_copies: tuple[str, ...] = ()  # filled for `explain` alone: no route refuses over a copy
+
+
+def facts(tensors: Tensors) -> Call:
+    batch, tokens, heads, dim = tensors.q.shape
+    is_long = reference.capacity(tensors) > cubin.MAX_KEYS
+    return Call(tensors.q.dtype, batch * tokens * heads > MAX_ROWS, (dim, tensors.v.shape[3]), tokens, is_long)
+
+
+def merge_facts(outs: Tensor) -> Call:
+    return Call(outs.dtype, outs.shape[1:4].numel() > MAX_ROWS)
+
+
+def _size_refusals(call: Call) -> list[str]:
+    reasons = {
+        f"q has {call.tokens} tokens, needs at most {MAX_TOKENS}": call.tokens > MAX_TOKENS,
+        f"batch x tokens x heads is more than {MAX_ROWS:,}": call.has_too_many_rows,
+        f"the cache holds more than {cubin.MAX_KEYS:,} keys a sequence": call.has_too_many_keys,
+    }
+    return [reason for reason, applies in reasons.items() if applies]
+
+
+def _cubin_refusals(call: Call) -> list[str]:
+    dim, width = call.dims
+    size = [] if dim in DIMS else [f"head size is {dim}, needs 64, 128, 256 or 512"]
+    values = [] if width == dim else [f"v is {width} wide, needs q's {dim}"]
+    return dtype_refusals(call.dtype) + size + values + _size_refusals(call)
+
+
+def _triton_refusals(call: Call) -> list[str]:
+    return dtype_refusals(call.dtype) + _size_refusals(call) if call.dims == MLA else _cubin_refusals(call)
+
+
+def _merge_refusals(call: Call) -> list[str]:
+    return dtype_refusals(call.dtype, (*HALVES, torch.float32)) + _size_refusals(call)
+
+
+def _cubin_copies(call: Call) -> tuple[str, ...]:
+    return call.cubin_copies
+
+
+def _describe_decode(q: Any, k: Any, v: Any, **options: Any) -> tuple[Call, torch.device]:
+    with torch.no_grad():
+        tensors, _ = arguments.decode_attention(checks.autocast(q), checks.autocast(k), checks.autocast(v), **options)
+    is_transposed = cubin.is_transposed(tensors.v, is_paged=tensors.page_table is not None)
+    copies = copy_notes(q=tensors.q, k=tensors.k, v=None if is_transposed else tensors.v, out=tensors.out)
+    return facts(tensors)._replace(cubin_copies=copies), tensors.q.device
+
+
+def _describe_merge(outs: Any, lses: Any, *, sinks: Any = None) -> tuple[Call, torch.device]:
+    with torch.no_grad():
+        arguments.merge_attention(outs, lses, sinks)
+    return merge_facts(outs), outs.device
+
+
+_DECODE_ROUTES: tuple[Route[Call], ...] = (
+    Route("cubin", _cubin_refusals, _cubin_copies, cubins=("decode",)),
+    Route("triton", _triton_refusals, triton=True),
+    Route("reference"),
+)
+_MERGE_ROUTES: tuple[Route[Call], ...] = (
+    Route("cubin", _merge_refusals, cubins=("merge_attention",)),
+    Route("triton", _merge_refusals, triton=True),
+    Route("reference"),
+)
+
+DECODE_ATTENTION = register(Operation("decode_attention", _DECODE_ROUTES, _describe_decode, CASES))
+MERGE_ATTENTION = register(Operation("merge_attention", _MERGE_ROUTES, _describe_merge, CASES))

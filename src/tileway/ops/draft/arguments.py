@@ -1,0 +1,60 @@
+"""Checks each public function's arguments, and returns them as its routes take them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from tileway.ops import checks, inference
+from tileway.ops.draft.backend import Attention, Markov
+from tileway.ops.operands import bounded
+
+
+def draft_attention(
+    q: Any, ring: Any, positions: Any, slots: Any, lo: Any, last: Any, block: Any, sinks: Any, out: Any = None,
+    scale: Any = None,
+) -> tuple[Attention, float]:  # fmt: skip
+    """q, ring and block come after autocast. `out` is None unless it was given."""
+    batch, tokens, heads, dim = checks.activation("q", q).shape
+    inference.with_axes("ring", checks.tensor("ring", ring, (q.dtype,), q.device), "slots", "window", "dim")
+    checks.shape("ring", ring, (*ring.shape[:2], dim), "q's dim")
+    if batch > 0 and ring.numel() == 0:
+        raise ValueError(f"ring must have at least one slot and one entry, got shape {tuple(ring.shape)}")
+    inference.shaped("positions", positions, checks.INDICES, q, ring.shape[:2], "ring's slots and window")
+    for name, x in (("slots", slots), ("lo", lo), ("last", last)):
+        inference.shaped(name, x, checks.INDICES, q, (batch,), "q's batch")
+    inference.shaped("block", block, (q.dtype,), q, (batch, tokens, dim), "q's batch, tokens and dim")
+    inference.shaped("sinks", sinks, _exact(q.dtype), q, (heads,), "one for each head")
+    out = inference.out(out, q, q.shape)
+    inference.no_gradients("draft_attention", q=q, ring=ring, block=block, sinks=sinks, out=out)
+    return Attention(q, ring, positions, slots, lo, last, block, sinks, out), checks.scale(scale, q)
+
+
+def markov_logits(base: Any, prev: Any, embed: Any, weight: Any, out: Any = None) -> Markov:
+    """`out` is None unless it was given."""
+    inference.with_axes("embed", checks.tensor("embed", embed, checks.FLOATS), "tokens", "rank")
+    inference.with_axes("base", checks.tensor("base", base, _exact(embed.dtype), embed.device), "batch", "vocabulary")
+    (batch, vocabulary), rank = base.shape, embed.shape[1]
+    if batch > 0 and embed.numel() == 0:
+        raise ValueError(f"embed must have at least one row and one column, got shape {tuple(embed.shape)}")
+    inference.shaped("prev", prev, checks.INDICES, base, (batch,), "base's batch")
+    inference.shaped("weight", weight, (embed.dtype,), base, (vocabulary, rank), "base's vocabulary and embed's rank")
+    out = inference.out(out, base, base.shape)
+    inference.no_gradients("markov_logits", base=base, embed=embed, weight=weight, out=out)
+    return Markov(base, prev, embed, weight, out)
+
+
+def attention_indices(tensors: Attention) -> None:
+    """Raises `ValueError` for an index out of range, as the next does. They read values, so on a GPU they sync."""
+    bounded("slots", tensors.slots, 0, len(tensors.ring) - 1)
+    if (tensors.last < -1).any():
+        raise ValueError(f"last must be at least -1, got {tensors.last.min().item()}")
+
+
+def markov_indices(tensors: Markov) -> None:
+    bounded("prev", tensors.prev, 0, len(tensors.embed) - 1)
+
+
+def _exact(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
+    return (torch.float32, dtype) if dtype == torch.float64 else (torch.float32,)

@@ -1,0 +1,76 @@
+"""The routes of each operation, and the calls that they refuse."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+
+from tileway.ops import checks
+from tileway.ops.draft import arguments
+from tileway.ops.draft.backend import Attention, Markov
+from tileway.ops.operands import dtype_refusals
+from tileway.routing import Operation, Route, register
+
+DIM, WINDOW, MAX_TOKENS, RANK = 512, 128, 8, 256
+CASES = "tileway.ops.draft.cases"
+
+
+class Call(NamedTuple):
+    """What the routes of this family judge."""
+
+    dtype: torch.dtype
+    dim: int
+    window: int = 0
+    tokens: int = 0
+
+
+def facts(tensors: Attention) -> Call:
+    return Call(tensors.q.dtype, tensors.q.shape[3], tensors.ring.shape[1], tensors.q.shape[1])
+
+
+def markov_facts(tensors: Markov) -> Call:
+    return Call(tensors.embed.dtype, tensors.embed.shape[1])
+
+
+def _attention_refusals(call: Call) -> list[str]:
+    reasons = {
+        f"head size is {call.dim}, needs {DIM}": call.dim != DIM,
+        f"the ring's window is {call.window}, needs {WINDOW}": call.window != WINDOW,
+        f"q has {call.tokens} tokens, needs at most {MAX_TOKENS}": call.tokens > MAX_TOKENS,
+    }
+    return dtype_refusals(call.dtype) + [reason for reason, applies in reasons.items() if applies]
+
+
+def _markov_refusals(call: Call) -> list[str]:
+    return dtype_refusals(call.dtype) + ([] if call.dim == RANK else [f"the rank is {call.dim}, needs {RANK}"])
+
+
+def _describe_attention(
+    q: Any, ring: Any, positions: Any, slots: Any, lo: Any, last: Any, block: Any, sinks: Any, **options: Any
+) -> tuple[Call, torch.device]:
+    with torch.no_grad():
+        q, ring, block = checks.autocast(q), checks.autocast(ring), checks.autocast(block)
+        tensors, _ = arguments.draft_attention(q, ring, positions, slots, lo, last, block, sinks, **options)
+    return facts(tensors), q.device
+
+
+def _describe_markov(*args: Any, **kwargs: Any) -> tuple[Call, torch.device]:
+    with torch.no_grad():
+        tensors = arguments.markov_logits(*args, **kwargs)
+    return markov_facts(tensors), tensors.base.device
+
+
+_ATTENTION_ROUTES: tuple[Route[Call], ...] = (
+    Route("cubin", _attention_refusals, cubins=("draft_attention",)),
+    Route("triton", _attention_refusals, triton=True),
+    Route("reference"),
+)
+_MARKOV_ROUTES: tuple[Route[Call], ...] = (
+    Route("cubin", _markov_refusals, cubins=("markov_logits",)),
+    Route("triton", _markov_refusals, triton=True),
+    Route("reference"),
+)
+
+DRAFT_ATTENTION = register(Operation("draft_attention", _ATTENTION_ROUTES, _describe_attention, CASES))
+MARKOV_LOGITS = register(Operation("markov_logits", _MARKOV_ROUTES, _describe_markov, CASES))

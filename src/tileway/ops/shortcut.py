@@ -1,0 +1,104 @@
+"""Inference-only calls that cost little more than their launch.
+
+All that an operation works out before a launch depends only on the call's signature: shapes, strides, types, devices,
+alignment, numbers and overrides. So a `Planner` does it once, and returns a function for any call with that signature.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from functools import partial
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import _C, Tensor
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+
+from tileway.ops.operands import ALIGNMENT
+from tileway.routing import forced, variables
+from tileway.routing.selector import conditions
+
+MOST_PLANS = 1024  # for each operation
+
+Plan = Callable[..., Any]
+Planner = Callable[..., Plan]
+"""Takes a value of `forced()` and a call's arguments. Its plan takes the arguments alone, and holds on to no tensor."""
+
+
+class Plans:
+    """A planner's latest plans. An error is never kept, so it is raised on every call."""
+
+    def __init__(self, planner: Planner) -> None:
+        self.planner = planner
+        self.known: dict[Hashable, Plan] = {}
+
+    def find(self, overrides: str, arguments: tuple[Any, ...]) -> Plan | None:
+        """None unless each argument is a plain tensor, a number or None."""
+        facts: list[Any] = [overrides, conditions(), _C._get_deterministic_algorithms(), _C.is_grad_enabled()]
+        try:
+            for x in arguments:
+                if x is None:
+                    facts.append(None)
+                elif (kind := type(x)) is Tensor or kind is torch.nn.Parameter:
+                    facts += x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % ALIGNMENT, x.requires_grad
+                    if x.is_neg():  # its memory holds other values than it does
+                        return None
+                elif kind is float or kind is int or kind is bool or isinstance(x, Real):
+                    facts += kind, x  # 1, 1.0 and True are equal, but not equally valid
+                else:
+                    return None
+        except RuntimeError:  # a sparse, nested or wrapped tensor has no strides or no address
+            return None
+        return self.known.get(signature := tuple(facts)) or self._add(signature, overrides, arguments)
+
+    def _add(self, signature: Hashable, overrides: str, arguments: tuple[Any, ...]) -> Plan | None:
+        if isinstance(arguments[0], Tensor) and arguments[0].is_meta:
+            return None
+        plan = self.planner(overrides, *arguments)
+        # A cache that grows never repeats a signature. Starting afresh needs no lock, and no bookkeeping on a hit.
+        if len(self.known) >= MOST_PLANS:
+            self.known.clear()
+        self.known[signature] = plan
+        return plan
+
+
+def eager(planner: Planner, dispatched: Callable[..., Any]) -> Callable[..., Any]:
+    """A public function's body. It skips torch's dispatcher, which costs 9 µs, unless something is watching that."""
+    find = Plans(planner).find
+
+    def call(*arguments: Any) -> Any:
+        is_watched = (
+            is_dynamo_compiling()
+            or _C._len_torch_dispatch_stack()
+            or _C._is_torch_function_mode_enabled()
+            or _C._are_functorch_transforms_active()
+            or _C._is_tracing()
+            or forward_ad._current_level >= 0
+        )
+        plan = None if is_watched else find(forced(), arguments)
+        return dispatched(*arguments) if plan is None else plan(*arguments)
+
+    return call
+
+
+def operator(planner: Planner) -> Callable[..., Any]:
+    """The body of a torch operator whose last argument is a value of `forced()`."""
+    find = Plans(planner).find
+
+    def call(*values: Any) -> Any:
+        arguments, overrides = values[:-1], values[-1]
+        return (find(overrides, arguments) or planner(overrides, *arguments))(*arguments)
+
+    return call
+
+
+def checks_values(device: torch.device) -> bool:
+    """Whether a plan is to check its indices on every call: where that costs no sync, or the user asks for it."""
+    return device.type == "cpu" or variables.check()
+
+
+def allocator(like: Tensor) -> Callable[[], Tensor]:
+    """What makes an empty contiguous tensor of this shape, dtype and device."""
+    return partial(torch.empty, *like.shape, dtype=like.dtype, device=like.device)
