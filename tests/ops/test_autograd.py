@@ -8,7 +8,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import tileway
-from support.operations import attentions, differentiable
+from support.operations import attentions, differentiable, inference_only, trained_attentions
 from support.routes import DEVICE, ROUTES, only
 from support.tensors import assert_same
 
@@ -69,6 +69,20 @@ def test_modes_without_grad_give_the_same_bits(sample, mode):
     assert_same(out, expected)
 
 
+@only("reference")
+@pytest.mark.usefixtures("route")
+@inference_only
+def test_an_inference_only_operation_refuses_to_drop_a_gradient(sample):
+    expected = sample()  # a call that was prepared without grad must not let the next ones through
+    for name, x in sample.tensors.items():
+        if x.is_floating_point():
+            tracked = sample.given(**{name: x.detach().requires_grad_()})
+            with torch.no_grad():
+                assert_same(tracked(), expected)
+            with pytest.raises(RuntimeError, match="grad"):
+                tracked()
+
+
 @pytest.mark.heavy
 @pytest.mark.usefixtures("route")
 @attentions
@@ -99,7 +113,7 @@ def test_a_backward_can_be_run_twice(sample):
 
 @only("reference")
 @pytest.mark.usefixtures("route")
-@attentions
+@trained_attentions
 def test_a_second_derivative_is_an_error_and_not_a_wrong_number(sample):
     tracked = sample.tracked()
     (dq,) = torch.autograd.grad(first_output(tracked()).sum(), tracked.inputs["q"], create_graph=True)
@@ -109,7 +123,7 @@ def test_a_second_derivative_is_an_error_and_not_a_wrong_number(sample):
 
 @only("reference")
 @pytest.mark.usefixtures("route")
-@attentions
+@trained_attentions
 def test_an_input_written_before_the_backward_is_noticed(sample):
     tracked = sample.tracked()
     out = first_output(tracked())

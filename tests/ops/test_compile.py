@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import tileway
-from support.operations import attentions
+from support.operations import attentions, with_out
 from support.routes import only
 from support.tensors import assert_same
 
@@ -54,9 +54,23 @@ def test_opcheck(sample):
         torch.library.opcheck(operator, tree_map_only(torch.Tensor, torch.Tensor.detach, args))
 
 
+@pytest.mark.heavy
+@with_out
+def test_out_is_written_by_an_operator_that_returns_nothing(sample):
+    expected = sample.results()["out"]
+    sample = sample.given(out=torch.zeros_like(expected))
+    compiled(sample)()
+    assert_same(sample.options["out"], expected)
+    with Calls() as calls:
+        sample()
+    ((operator, args),) = calls.seen
+    assert (operator._schema.is_mutable, operator._schema.returns) == (True, [])
+    torch.library.opcheck(operator, args)
+
+
 def test_meta_tensors_give_the_shapes_of_a_real_call(draw):
     sample = draw(batch=1, heads=1)
-    on_meta = sample.given(**{name: x.to("meta") for name, x in sample.tensors.items()}).results()
+    on_meta = sample.moved("meta").results()
     shapes = [
         {name: (x.shape, x.dtype, x.stride()[-1]) for name, x in each.items()} for each in (on_meta, sample.results())
     ]

@@ -10,8 +10,9 @@ import pytest
 import torch
 
 import tileway
-from support.operations import attentions
+from support.operations import inference_only, trained_attentions
 from support.routes import ROUTES
+from support.tensors import assert_same
 from tileway.routing import selector
 from tileway.runtime import manifest
 
@@ -68,7 +69,7 @@ def test_hopper_takes_the_cubins_without_a_word(sample):
 
 @pytest.mark.gpu
 @needs_cubins
-@attentions
+@trained_attentions
 def test_a_damaged_cubin_warns_once_and_the_result_stays_right(sample, damaged):
     (message,) = route_warnings(sample.assert_accurate, sample.assert_accurate)
     assert damaged in message
@@ -76,7 +77,7 @@ def test_a_damaged_cubin_warns_once_and_the_result_stays_right(sample, damaged):
 
 @pytest.mark.gpu
 @needs_cubins
-@attentions
+@trained_attentions
 def test_a_damaged_cubin_is_an_error_when_strict_or_forced(sample, damaged, monkeypatch):
     with tileway.use_route("cubin"), pytest.raises(tileway.RouteError, match=damaged):
         sample()
@@ -103,3 +104,18 @@ def test_the_default_route_needs_neither_triton_nor_a_c_compiler():
     child = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, timeout=300, check=False)
     assert child.returncode == 0, child.stderr
     assert set(child.stdout.split()) == {"cubin" if "cubin" in ROUTES else "reference"}
+
+
+@pytest.mark.filterwarnings("ignore::tileway.RouteWarning")
+@inference_only
+def test_a_repeated_call_follows_each_new_override(sample, monkeypatch):
+    wide = sample.mapped(torch.Tensor.double)
+    expected = wide()
+    with tileway.use_route("triton"), pytest.raises(tileway.RouteError, match="float64"):
+        wide()
+    for variable in ("TILEWAY_ROUTE", f"TILEWAY_ROUTE_{sample.function.__name__.upper()}"):
+        assert_same(wide(), expected)
+        monkeypatch.setenv(variable, "triton")
+        with pytest.raises(tileway.RouteError, match="float64"):
+            wide()
+        monkeypatch.delenv(variable)

@@ -11,11 +11,6 @@ from support.tensors import assert_same
 pytestmark = pytest.mark.usefixtures("route", "deterministic")
 
 
-def overwrite(sample, other):
-    for name, x in sample.tensors.items():
-        x.copy_(other.tensors[name])
-
-
 @pytest.mark.gpu
 @fast_routes
 def test_a_graph_replays_on_new_values_masks_and_sizes(draw):
@@ -24,7 +19,7 @@ def test_a_graph_replays_on_new_values_masks_and_sizes(draw):
     with torch.cuda.graph(graph):
         results = sample.results()
     for other in (draw(), draw()):
-        overwrite(sample, other)
+        sample.overwrite(other)
         graph.replay()
         assert_same(results, other.results())
 
@@ -37,7 +32,7 @@ def test_work_goes_to_the_current_stream(draw):
     with torch.cuda.stream(stream):
         sample.results()  # fills this stream's memory pool, since a new allocation could synchronize
         torch.cuda._sleep(100_000_000)  # a kernel on another stream would now read the old values
-        overwrite(sample, other)
+        sample.overwrite(other)
         results = sample.results()
     stream.synchronize()
     assert_same(results, expected)
@@ -67,6 +62,6 @@ def test_several_threads_at_once(draw):
 @pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_a_device_that_is_not_the_current_one(sample):
-    moved = sample.given(**{name: x.to("cuda:1") for name, x in sample.tensors.items()})
+    moved = sample.moved("cuda:1")
     assert_same(moved.results(), {name: x.to("cuda:1") for name, x in sample.results().items()})
     assert torch.cuda.current_device() == 0

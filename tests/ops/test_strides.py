@@ -1,12 +1,14 @@
 """Inputs may have any strides and are never written. Results are contiguous."""
 
+from functools import partial
+
 import pytest
 import torch
 
 import tileway
 from support.operations import differentiable
-from support.routes import DEVICE, fast_routes
-from support.tensors import COPIED, LAYOUTS, assert_same
+from support.routes import fast_routes
+from support.tensors import COPIED, LAYOUTS, assert_same, far_apart, laid_out
 from tileway.measure.accuracy import relative_error
 
 pytestmark = pytest.mark.usefixtures("route", "deterministic")
@@ -26,15 +28,15 @@ def dense(sample):
 @pytest.mark.heavy
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_inputs_and_upstream_gradients_of_any_strides(sample, layout):
-    lay = LAYOUTS[layout]
+    lay = partial(laid_out, layout=layout)
     strided = sample.mapped(lay)
     expected = dense(strided).results(lambda out: lay(out.cos()).contiguous())
     assert_agree(strided.results(lambda out: lay(out.cos())), expected)
 
 
 def test_each_input_has_strides_of_its_own_and_is_never_written(sample):
-    layouts = (LAYOUTS[name] for name in ("cropped", "heads_first", "fused", "misaligned_base"))
-    strided = sample.given(**{name: lay(x) for (name, x), lay in zip(sample.inputs.items(), layouts, strict=False)})
+    layouts = zip(sample.inputs.items(), ("cropped", "heads_first", "fused", "misaligned_base"), strict=False)
+    strided = sample.given(**{name: laid_out(x, layout) for (name, x), layout in layouts})
     before = {name: x.clone() for name, x in strided.tensors.items()}
     # The gradient of a sum is one number, expanded along every axis.
     results = strided.results(lambda out: out.new_ones(()).expand_as(out))
@@ -80,7 +82,6 @@ def test_views_of_one_tensor_of_more_than_2_31_elements(draw, axis):
     # With three samples and heads every stride fits 32 bits, and only its product with an index does not.
     sample = draw(batch=3, heads=3)
     fused = torch.stack([x.movedim(axis, 0) for x in sample.inputs.values()], dim=1)
-    stride = (2**31 // (len(fused) - 1) // 128 + 1024) * 128
-    far = torch.empty_strided(fused.shape, (stride, *fused.stride()[1:]), dtype=fused.dtype, device=DEVICE).copy_(fused)
+    far = far_apart(fused, 0)
     views = {name: x.movedim(0, axis) for name, x in zip(sample.inputs, far.unbind(1), strict=True)}
     assert_agree(sample.given(**views).results(), sample.results())

@@ -7,6 +7,7 @@ import torch
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
+CHIPS = ("sm80", "sm90", "sm100", "sm120")
 
 _PRESENT = {
     "cubin": HAS_GPU and torch.cuda.get_device_capability(DEVICE) == (9, 0),
@@ -25,6 +26,8 @@ def only(*names):
 
 
 fast_routes = only("cubin", "triton")
+# For tests of many shapes: on a GPU, Triton would take seconds to compile each.
+uncompiled_routes = only("cubin" if HAS_GPU else "triton", "reference")
 
 
 def heavy(*values, **options):

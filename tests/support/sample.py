@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 
+import tileway
 from tileway.measure.accuracy import against_plain, assert_accurate
 
 
@@ -20,6 +21,7 @@ class Sample:
     plain: Callable
     inputs: dict
     options: dict
+    is_differentiable: bool = True
 
     def __call__(self, **changes):
         return self.function(**(self.inputs | self.options | changes))
@@ -37,6 +39,23 @@ class Sample:
     def mapped(self, change):
         return self.given(**{name: change(x) for name, x in self.inputs.items()})
 
+    def moved(self, device):
+        return self.given(**{name: x.to(device) for name, x in self.tensors.items()})
+
+    def overwrite(self, other):
+        """Takes the values of another call of the same shapes, in place."""
+        for name, x in self.tensors.items():
+            x.copy_(other.tensors[name])
+
+    def planned(self, arch):
+        """The decision that this call would get on another chip."""
+        on_meta = self.moved("meta")
+        return tileway.explain(self.function, **on_meta.inputs, **on_meta.options, arch=arch)
+
+    def truth(self):
+        """What `plain` returns in float64."""
+        return self.plain(**self.mapped(torch.Tensor.double).inputs, **self.options)
+
     def wrapped(self, wrap):
         return replace(self, function=wrap(self.function))
 
@@ -46,7 +65,7 @@ class Sample:
 
     def results(self, upstream=torch.cos):
         """Every output and gradient by name. `upstream` makes the first output's gradient from its value."""
-        tracked = self.tracked()
+        tracked = self.tracked() if self.is_differentiable else self
         returned = tracked()
         outputs = returned if isinstance(returned, tuple) else (returned,)
         results = {f"out{index or ''}": x.detach() for index, x in enumerate(outputs)}
@@ -58,4 +77,4 @@ class Sample:
     def assert_accurate(self):
         """Holds the outputs and the gradients to the accuracy rule."""
         ours, plain = (partial(function, **self.options) for function in (self.function, self.plain))
-        assert_accurate(against_plain(ours, plain, self.inputs))
+        assert_accurate(against_plain(ours, plain, self.inputs, backward=self.is_differentiable))

@@ -49,3 +49,27 @@ COPIED = {
     "misaligned_stride": lambda x: _among_nan(x, lambda b, s, h, d: (b, s, h, d + 1), lambda y: y[..., :-1]),
 }
 LAYOUTS = READ_IN_PLACE | COPIED
+
+
+def laid_out(x, layout):
+    """One of `LAYOUTS`, for a tensor of two to five axes."""
+    if x.dim() == 5:
+        return laid_out(x.flatten(0, 1), layout).unflatten(0, x.shape[:2])
+    return LAYOUTS[layout](x) if x.dim() == 4 else laid_out(x.unsqueeze(1), layout).squeeze(1)
+
+
+def keys_last(v):
+    """`v` as a view of a `[batch, heads, dim, seq]` cache."""
+    return _permuted(v, 0, 2, 3, 1)
+
+
+def spaced(x):
+    """`x` with twice the strides, and other numbers in between."""
+    return torch.stack([x, x + 1], dim=-1)[..., 0]
+
+
+def far_apart(x, axis):
+    """`x` with one stride so large that the offsets along it pass 2**31. From three entries on, it fits 32 bits."""
+    x = x.movedim(axis, 0).contiguous()
+    stride = (2**31 // (len(x) - 1) // 128 + 1024) * 128
+    return x.new_empty_strided(x.shape, (stride, *x.stride()[1:])).copy_(x).movedim(0, axis)

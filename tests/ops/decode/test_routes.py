@@ -1,0 +1,60 @@
+"""Which route takes which call. Planning needs no GPU."""
+
+import pytest
+import torch
+
+import tileway
+from support.decode import FP8, attention, merging
+from support.routes import CHIPS, ROUTES
+from support.tensors import COPIED, LAYOUTS
+
+pytestmark = pytest.mark.skipif("triton" not in ROUTES, reason="needs Triton")
+
+
+@pytest.mark.parametrize(
+    ("call", "route"),
+    [
+        ({}, "cubin"),
+        ({"dim": 512, "tokens": 16, "heads": (128, 1), "dtype": torch.float16}, "cubin"),
+        ({"page": 3, "cache": FP8, "window": 5, "softcap": 2.0}, "cubin"),
+        ({"dim": 96}, "reference"),
+        ({"tokens": 17}, "reference"),
+        ({"dtype": torch.float32}, "reference"),
+    ],
+    ids=str,
+)
+def test_the_default(call, route):
+    sample = attention(**call)
+    assert {sample.planned(arch).route for arch in CHIPS} == {route}
+    assert sample.planned("cpu").route == "reference"
+
+
+def test_mla_takes_triton():
+    sample = attention(dim=576, heads=(16, 1))
+    decision = sample.given(v=sample.inputs["k"][..., :512]).planned("sm90")
+    assert decision.route == "triton"
+    assert "576" in "".join(decision.refused["cubin"])
+
+
+def test_merging_has_a_cubin_on_every_chip():
+    assert {merging().planned(arch).route for arch in CHIPS} == {"cubin"}
+
+
+@pytest.mark.parametrize(
+    ("call", "is_copied"),
+    [({"keys": 72}, False), ({"keys": 70}, True), ({"page": 16, "cache": FP8}, False), ({"page": 3}, True)],
+    ids=str,
+)
+def test_a_transposed_v_is_read_in_place_if_four_keys_are_aligned(call, is_copied):
+    decision = attention(transposed=True, **call).planned("sm90")
+    assert (decision.route, any("v is copied" in note for note in decision.notes)) == ("cubin", is_copied)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("name", ["q", "k", "v"])
+def test_the_cubin_names_its_copies(name, layout):
+    inputs = attention().moved("meta").inputs
+    notes = tileway.explain(
+        tileway.decode_attention, **inputs | {name: LAYOUTS[layout](inputs[name])}, arch="sm90"
+    ).notes
+    assert [note.partition(":")[0] for note in notes if "copied" in note] == [f"{name} is copied"] * (layout in COPIED)
