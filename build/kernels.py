@@ -3,9 +3,12 @@
 # One line per source, relative to kernels_cuda/. The file's stem is the cubin's name in the manifest.
 SOURCES = (
     "portable/decode.cu",
+    "portable/draft_attention.cu",
     "portable/gate_backward.cu",
+    "portable/markov_logits.cu",
     "portable/mask_bits.cu",
     "portable/mask_transpose.cu",
+    "portable/merge_attention.cu",
     "portable/nvfp4_quantize.cu",
     "portable/tile_mean.cu",
     "portable/tile_mean_backward.cu",

@@ -17,3 +17,9 @@ __device__ inline void mma(float (&c)[4], const uint32_t (&a)[4], const uint32_t
   else TILEWAY_MMA("f16");
 #undef TILEWAY_MMA
 }
+
+// Of an 8 x 8 matrix of 16-bit values, of which a lane holds (g, p) and (g, p + 1).
+__device__ inline uint32_t transpose(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}

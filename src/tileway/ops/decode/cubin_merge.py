@@ -1,0 +1,42 @@
+"""The `cubin` route's launcher of merge_attention.cu."""
+
+from __future__ import annotations
+
+from ctypes import Structure, c_int, c_int64, c_void_p
+
+import torch
+from torch import Tensor
+
+from tileway.ops.operands import copy_reason
+from tileway.runtime.kernel import TYPE_NAMES, address, kernel
+from tileway.runtime.replay import Scalars, Strides
+
+CHUNK = 8  # channels to a thread
+
+
+class Params(Structure):
+    """Mirrors `Params` in merge_attention.cu."""
+
+    _fields_ = (
+        *((name, c_void_p) for name in ("outs", "lses", "sinks", "out", "lse")),
+        *((name, Strides) for name in ("out_strides", "lse_strides")),
+        *((name, c_int64) for name in ("out_part", "lse_part", "threads")),
+        ("sink_type", Scalars),
+        *((name, c_int) for name in ("parts", "tokens", "heads", "chunks")),
+    )
+
+
+def merge(outs: Tensor, lses: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
+    parts, batch, tokens, heads, dim = outs.shape
+    if parts and (copy_reason(outs[0]) or (parts > 1 and outs.stride(0) % CHUNK)):
+        outs = outs.clone(memory_format=torch.contiguous_format)
+    lses = lses.float()
+    out, lse = outs.new_empty(batch, tokens, heads, dim), lses.new_empty(batch, tokens, heads)
+    if threads := out.numel() // CHUNK:
+        params = Params(
+            *map(address, (outs, lses, sinks, out, lse)), Strides(*outs.stride()[1:4]), Strides(*lses.stride()[1:]),
+            outs.stride(0), lses.stride(0), threads, Scalars.of(sinks), parts, tokens, heads, dim // CHUNK,
+        )  # fmt: skip
+        name = f"merge_attention_{TYPE_NAMES[outs.dtype]}"
+        kernel("merge_attention", name, outs.device).launch_threads(threads, params)
+    return out, lse
