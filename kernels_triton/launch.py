@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 Strided = tuple[Tensor, int, int, int]
+KINDS = ("absent", "int32", "int64", "float32", "bfloat16", "float16", "float64")
 
 
 class Schedule(NamedTuple):
@@ -27,6 +28,20 @@ def strided(x: Tensor) -> Strided:
     size = x.element_size()
     batch, seq, head, _ = (step * size if length > 1 else 0 for length, step in zip(x.shape, x.stride(), strict=True))
     return x, batch, seq, head
+
+
+def steps(x: Tensor) -> tuple[int, ...]:
+    """Strides in elements, for kernels that read any layout. An axis of length 1 does not make a variant of its own."""
+    *outer, last = zip(x.shape, x.stride(), strict=True)
+    return *(step if length > 1 else 0 for length, step in outer), last[1] if last[0] > 1 else 1
+
+
+def form(x: Tensor | None) -> int:
+    """The type of `x` and the bytes between the elements of its last axis, as `scalars.py` reads them."""
+    if x is None:
+        return 0
+    step = steps(x)[-1] if x.dim() else 0
+    return step * x.element_size() << 3 | KINDS.index(str(x.dtype).removeprefix("torch."))
 
 
 def launch(kernel: Any, device: torch.device, programs: int, *args: object, **options: object) -> None:

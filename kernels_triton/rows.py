@@ -41,3 +41,10 @@ def load_row(x, batch, head, token, DIM: tl.constexpr):
 def store_rows(x, batch, head, tokens, rows):
     at = addresses(x, batch, head, tokens[:, None], tl.arange(0, rows.shape[1])[None, :])
     tl.store(at, rows, mask=tokens[:, None] >= 0)
+
+
+@triton.jit
+def cells(x, batch, token, head, channel):
+    """Addresses in a tensor of any layout, which arrives followed by its `launch.steps`. The indices broadcast."""
+    row = batch.to(tl.int64) * x[1] + head.to(tl.int64) * x[3] + token.to(tl.int64) * x[2]
+    return x[0] + row + channel.to(tl.int64) * x[4]
