@@ -70,6 +70,7 @@ def spaced(x):
 
 def far_apart(x, axis):
     """`x` with one stride so large that the offsets along it pass 2**31. From three entries on, it fits 32 bits."""
+    torch.cuda.empty_cache()  # an earlier one of another size would keep its gigabytes
     x = x.movedim(axis, 0).contiguous()
     stride = (2**31 // (len(x) - 1) // 128 + 1024) * 128
     return x.new_empty_strided(x.shape, (stride, *x.stride()[1:])).copy_(x).movedim(0, axis)

@@ -136,6 +136,7 @@ def test_every_fp8_number_is_read_exactly(dtype):
     assert_same(sample(v=v)[0], v.to(dtype))
 
 
+@pytest.mark.heavy
 @uncompiled_routes
 def test_each_call_takes_its_own_numbers():
     sample = attention(70, [70, 9])

@@ -7,7 +7,7 @@ import torch
 
 import tileway
 from support.decode import assert_near, assert_right, attention, logits, merging
-from support.routes import fast_routes, heavy, uncompiled_routes
+from support.routes import fast_routes, heavy, only, uncompiled_routes
 from support.tensors import assert_same, far_apart
 
 pytestmark = pytest.mark.usefixtures("route")
@@ -22,6 +22,16 @@ pytestmark = pytest.mark.usefixtures("route")
 )
 def test_any_number_of_parts(parts, dim, dtype):
     assert_right(merging(parts, heads=5, dim=dim, dtype=dtype, sinks=logits(5, dtype) if parts % 2 else None))
+
+
+@uncompiled_routes
+def test_a_head_size_that_is_no_power_of_two():
+    assert_right(merging(dim=24))
+
+
+@only("triton", "reference")
+def test_fp32_parts_of_any_head_size():
+    merging(dim=20, dtype=torch.float32).assert_accurate()
 
 
 def test_the_parts_of_a_cache_merge_into_the_whole():

@@ -38,6 +38,7 @@ def test_mla_takes_triton():
 
 def test_merging_has_a_cubin_on_every_chip():
     assert {merging().planned(arch).route for arch in CHIPS} == {"cubin"}
+    assert merging(dim=20).planned("sm90").route == merging(dtype=torch.float32).planned("sm90").route == "triton"
 
 
 @pytest.mark.parametrize(

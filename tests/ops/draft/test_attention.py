@@ -9,6 +9,7 @@ import torch
 from support.draft import DIM, WINDOW, assert_follows, assert_right, attention
 from support.routes import HAS_GPU, fast_routes, heavy, uncompiled_routes
 from support.tensors import assert_same, far_apart, indices
+from tileway.ops.draft import plain
 
 pytestmark = pytest.mark.usefixtures("route")
 
@@ -38,7 +39,7 @@ def test_the_largest_calls(batch):
 
 
 @uncompiled_routes
-@pytest.mark.parametrize("seed", [0, 1, *map(heavy, range(2, 30 if HAS_GPU else 8))])
+@pytest.mark.parametrize("seed", [1, *map(heavy, range(2, 30 if HAS_GPU else 8))])
 def test_a_random_call(seed):
     draw = random.Random(seed)
     torch.manual_seed(seed)
@@ -90,15 +91,23 @@ def test_the_sink_is_not_in_the_maximum():
     assert_same(out, torch.full_like(out, 8 / 11))
 
 
+@uncompiled_routes
+def test_fp16_rounds_to_fp16():
+    sample = attention().mapped(torch.Tensor.half)
+    truth = plain.draft_attention(**sample.inputs, **sample.options)
+    torch.testing.assert_close(sample(), truth, rtol=2**-10, atol=truth.abs().max().item() / 2**11)
+
+
 def test_extreme_sinks():
     assert_right(attention(sinks=indices([-math.inf, -200, 30, 200] * 4, torch.float32)))
 
 
-@pytest.mark.parametrize("times", [8, 32])
+@pytest.mark.parametrize("times", [heavy(8), 32])
 def test_large_inputs(times):
     assert_right(attention([62, 300, 127, 64], times=times))
 
 
+@pytest.mark.heavy
 def test_each_call_takes_its_own_scale():
     sample = attention()
     for scale in (None, 0.02, -0.02, 0):

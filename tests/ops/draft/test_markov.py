@@ -27,6 +27,12 @@ def test_vocabularies_in_use(batch, vocabulary):
     assert_exact(markov(batch, vocabulary, index=torch.int64))
 
 
+@uncompiled_routes
+def test_fp16_factors():
+    assert_exact(markov().mapped(torch.Tensor.half))
+    assert_exact(markov(17).mapped(torch.Tensor.half))
+
+
 def test_base_is_added_last_and_once():
     sample = markov()
     sample.options["base"].mul_(2**26)  # any earlier, it would round each partial sum

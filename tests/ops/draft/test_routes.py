@@ -24,11 +24,6 @@ def test_another_width_is_refused_by_the_cubin_with_the_reason(draw):
     assert "40" in "".join(decision.refused["cubin"])
 
 
-@pytest.mark.parametrize("draw", [attention, markov])
-def test_the_cubins_take_bf16_alone(draw):
-    assert "float16" in "".join(draw().mapped(torch.Tensor.half).planned("sm90").refused["cubin"])
-
-
 @pytest.mark.parametrize(
     ("layout", "is_copied"), [("cropped", False), ("misaligned_base", True), ("strided_dim", True)]
 )
