@@ -14,7 +14,9 @@ import typer
 from tileway.routing import Operation, RouteError, registry
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
-Op = Annotated[str | None, typer.Argument(metavar="OP", help="One operation; by default all.", show_default=False)]
+Op = Annotated[
+    str | None, typer.Argument(metavar="OP", help="Operations, as in a,b; by default all.", show_default=False)
+]
 Timeout = Annotated[
     int, typer.Option(min=1, max=86400, help="Seconds allowed for one check or row, compiling included.")
 ]
@@ -34,14 +36,15 @@ def from_the_command_line() -> Iterator[None]:
 
 
 def operations(name: str | None = None) -> list[Operation[Any]]:
-    """The operation of this name, or all of them. This imports torch."""
+    """The operations of these names, separated by commas, or all of them. This imports torch."""
     import_module("tileway.ops")
     if name is None:
         return list(registry.operations().values())
-    name = name.strip().lower()
+    names = dict.fromkeys(each.strip().lower() for each in name.split(","))
     with from_the_command_line():
-        registry.validate(name, "", "OP")
-    return [registry.operations()[name]]
+        for each in names:
+            registry.validate(each, "", "OP")
+    return [registry.operations()[each] for each in names]
 
 
 def check_writable(option: str, path: Path) -> None:

@@ -110,7 +110,7 @@ def _run(entries: Sequence[Entry], device: str, budget: float, timeout: int, sav
                 absent[entry.name], outcome = result.reason, "skipped"
             else:
                 measured[entry.key] = result
-                outcome = f"{result.ms:.3f} ms" if result.ok else f"FAILED: {result.message}"
+                outcome = f"{result.ms:.4g} ms" if result.ok else f"FAILED: {result.message}"
             advance(f"{', '.join([*entry.case, entry.timed_mode.value, entry.name])}: {outcome}")
             rows = rows_of(entries, measured, device)
             if save is not None:

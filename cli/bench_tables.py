@@ -27,11 +27,13 @@ def print_rows(rows: Sequence[Row]) -> None:
 def _print_times(rows: Sequence[Row], title: str) -> None:
     peers = list(dict.fromkeys(peer for row in rows for peer in row.speedup))
     has_memory = any(row.peak_bytes is not None for row in rows)
-    numbers = ["ms", *(f"vs {peer}" for peer in peers), *(["peak MiB", "x output"] if has_memory else [])]
+    is_short = all(row.mode in ("graph", "host") for row in rows)
+    unit, factor = ("us", 1e3) if is_short else ("ms", 1)
+    numbers = [unit, *(f"vs {peer}" for peer in peers), *(["peak MiB", "x output"] if has_memory else [])]
     lines = []
     for mode, group in groupby(rows, lambda row: row.mode):
         for index, row in enumerate(group):
-            time = status(False) if row.ms is None else f"{row.ms:.3f}"
+            time = status(False) if row.ms is None else f"{row.ms * factor:.3f}"
             cells = ["" if index else mode, row.contender, time, *(_ratio(row.speedup.get(peer)) for peer in peers)]
             if row.peak_bytes is not None:
                 cells += [f"{row.peak_bytes / 2**20:.0f}", _ratio(row.peak_per_output)]
@@ -41,9 +43,9 @@ def _print_times(rows: Sequence[Row], title: str) -> None:
 
 def _target_cells(row: Row, outcome: Outcome) -> tuple[Cell, ...]:
     result = "peer not timed" if outcome.met is None else status(outcome.met, "met", "not met")
-    target = f"{outcome.kind} {_ratio(outcome.target)}"
-    return f"{row.shape}, {row.mode}", row.route or "", outcome.of, target, _ratio(outcome.measured), result
+    target, measured = f"{outcome.kind} {_ratio(outcome.target, outcome.unit)}", _ratio(outcome.measured, outcome.unit)
+    return f"{row.shape}, {row.mode}", row.route or "", outcome.of, target, measured, result
 
 
-def _ratio(value: float | None) -> str:
-    return "" if value is None else f"{value:.2f}x"
+def _ratio(value: float | None, unit: str = "x") -> str:
+    return "" if value is None else f"{value:.2f}{unit}"

@@ -12,6 +12,7 @@ from tileway.ops.vsa import clips
 from tileway.routing import operations
 
 pytestmark = pytest.mark.slow
+IN_BF16 = ("decode_attention", "merge_attention", "draft_attention")
 
 
 @pytest.fixture(autouse=True)
@@ -30,11 +31,11 @@ def test_one_run_gives_the_tables_and_the_json(cli, tmp_path):
     rows = json.loads((tmp_path / "rows.json").read_text())
     assert done.code == 0
     assert {row["op"] for row in rows} == set(operations())
-    assert {row["mode"] for row in rows} == {mode.value for mode in Mode}
+    assert {row["mode"] for row in rows} == {mode.value for mode in Mode if mode is not Mode.GRAPH}
     for row in rows:
         assert (row["ok"], row["device"], row["peak_bytes"]) == (True, "cpu", None)
         assert f"{row['ms']:.3f}" in done.out
-        assert not row["route"] or (row["error"] < 1e-5 and row["speedup"])
+        assert not row["route"] or (row["error"] < (1e-2 if row["op"] in IN_BF16 else 1e-5) and row["speedup"])
     assert "\n[1/" in done.err
 
 

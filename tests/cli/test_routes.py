@@ -32,6 +32,11 @@ def test_planning_for_another_chip(cli, options, route, arch, reason):
     assert reason in "".join(row["refused"].get("cubin", []))
 
 
+def test_commas_name_several_operations(cli):
+    assert [row["op"] for row in cli("routes", "markov_logits, VSA", "--json").json] == ["markov_logits", "vsa"]
+    assert cli("routes", "vsa,markov").code == 2
+
+
 @needs_triton
 def test_the_table_names_a_stage_on_another_route(cli):
     assert "its stage block_mean runs on cubin" in cli("routes", "vsa", "--arch", "sm100").out

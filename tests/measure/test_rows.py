@@ -46,3 +46,10 @@ def test_the_deterministic_pass_is_held_against_the_peers_ordinary_one():
 def test_a_yardstick_is_timed_once_for_all_values():
     jobs = distinct(entries(Mode.FORWARD) + entries(Mode.FORWARD, values="smooth"))
     assert [entry.name for entry in jobs if entry.benchmark.values == "smooth"] == ["tileway cubin", "slow", "quick"]
+
+
+def test_a_host_target_with_no_peer_is_in_microseconds():
+    targets = [Target("goal", "cubin", Mode.HOST, value) for value in (7.0, 12.0)]
+    benchmark = Benchmark("short", "noise", print, (), (Mode.HOST,), targets)
+    (ours,) = timed([Entry("op", benchmark, Mode.HOST, "cubin")], 0.008)
+    assert [(each.measured, each.unit, each.met) for each in ours.targets] == [(8.0, "us", False), (8.0, "us", True)]

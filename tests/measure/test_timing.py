@@ -17,3 +17,16 @@ def test_the_peak_counts_the_result_and_temporaries_and_nothing_older():
     result = timing.time_call(lambda: (x + 1) * 2, x.device, budget=0)
     assert result.peak_bytes == 2 * x.nbytes
     assert result.ms > 0
+
+
+def test_the_host_time_is_of_calls_in_a_row():
+    calls = []
+    result = timing.time_host(lambda: calls.append(None), torch.device("cpu"), budget=0)
+    assert (result.runs, len(calls)) == (timing.MIN_RUNS, timing.MIN_RUNS * timing.HOST_CALLS)
+
+
+@pytest.mark.gpu
+def test_every_replay_runs_all_the_calls():
+    x = torch.zeros(1, device="cuda")
+    result = timing.time_graph(lambda: x.add_(1), x.device, budget=0)
+    assert x.item() == 1 + timing.GRAPH_CALLS * (1 + result.runs)

@@ -15,8 +15,10 @@ from tileway.measure.cases import Mode, Peer, Workload
 from tileway.measure.isolation import Failure, run_isolated
 from tileway.measure.rows import Entry, Measurement
 from tileway.measure.site import default_device
-from tileway.measure.timing import time_call
+from tileway.measure.timing import time_call, time_graph, time_host
 from tileway.routing import RouteError
+
+_TIMERS = {Mode.GRAPH: time_graph, Mode.HOST: time_host}
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class _Stopwatch:
             contender = Peer(entry.name, workload.call, partial(tileway.use_route, **{entry.op: contender}))
         with contender.setting(), _in_mode(entry.timed_mode):
             call, error, output_bytes = _warm_up(contender, workload, entry.timed_mode)
-            timing = time_call(call, device, self.budget)
+            timing = _TIMERS.get(entry.timed_mode, time_call)(call, device, self.budget)
         measurement = Measurement(ok=True, error=error, ms=timing.ms, runs=timing.runs, peak_bytes=timing.peak_bytes)
         if timing.peak_bytes is None:
             return measurement
@@ -77,17 +79,15 @@ class _WrongResultError(Exception):
 
 def _warm_up(contender: Peer, workload: Workload, mode: Mode) -> tuple[Callable[[], object], float | None, int]:
     """Run once and check the result. Gives the call to time, the output's error and the output's size in bytes."""
-    training = mode is not Mode.FORWARD
-    inputs = {
-        name: x.detach().requires_grad_(training and x.is_floating_point()) for name, x in workload.inputs.items()
-    }
+    arranged = contender.arrange(**workload.inputs)
+    inputs = {name: x.detach().requires_grad_(mode.trains and x.is_floating_point()) for name, x in arranged.items()}
     forward = partial(contender.call, **inputs)
     out = forward()
     deviation = None if contender.yardstick else workload.check(out.detach())
     if deviation and not deviation.ok:
         raise _WrongResultError(f"wrong result: {deviation}")
     error = deviation.error if deviation else None
-    if mode in (Mode.FORWARD, Mode.TRAINING_FORWARD):
+    if mode is Mode.TRAINING_FORWARD or not mode.trains:
         return forward, error, out.nbytes
 
     leaves, upstream = [x for x in inputs.values() if x.requires_grad], torch.randn_like(out)
@@ -105,5 +105,5 @@ def _in_mode(mode: Mode) -> Iterator[None]:
     deterministic = mode is Mode.DETERMINISTIC
     if deterministic != torch.are_deterministic_algorithms_enabled():  # Setting it imports Inductor, which is slow.
         torch.use_deterministic_algorithms(deterministic)
-    with torch.set_grad_enabled(mode is not Mode.FORWARD):
+    with torch.set_grad_enabled(mode.trains):
         yield

@@ -31,6 +31,7 @@ class Mode(enum.Enum):
     """What is timed. `DETERMINISTIC` is `TRAINING` under `torch.use_deterministic_algorithms(True)`.
 
     `TRAINING_FORWARD` and `BACKWARD` are the two halves of `TRAINING`. In `FORWARD` nothing requires grad.
+    `GRAPH` is a forward inside a CUDA graph, and `HOST` is the time that an eager forward takes to return.
     """
 
     FORWARD = "forward"
@@ -38,6 +39,13 @@ class Mode(enum.Enum):
     DETERMINISTIC = "deterministic"
     TRAINING_FORWARD = "training-forward"
     BACKWARD = "backward"
+    GRAPH = "graph"
+    HOST = "host"
+
+    @property
+    def trains(self) -> bool:
+        """Whether the inputs require grad."""
+        return self not in (Mode.FORWARD, Mode.GRAPH, Mode.HOST)
 
 
 @dataclass(frozen=True)
@@ -46,6 +54,7 @@ class Peer:
 
     `why_absent()` says why it cannot run on this machine, or is empty. A `yardstick` computes something else, such as
     dense attention, and takes as long on any values: it is not checked, and is timed once for each shape and mode.
+    `arrange(**inputs)` gives the inputs that it takes instead, such as another layout of them. That is not timed.
     """
 
     name: str
@@ -53,6 +62,7 @@ class Peer:
     setting: Callable[[], AbstractContextManager[object]] = nullcontext
     why_absent: Callable[[], str] = str
     yardstick: bool = False
+    arrange: Callable[..., Mapping[str, Tensor]] = dict
 
 
 @dataclass(frozen=True)
@@ -68,7 +78,8 @@ class Workload:
 class Target:
     """What a route should reach: at least `value` times the speed of the best of `peers`.
 
-    With no peers it bounds memory instead: a peak of at most `value` times the size of the output.
+    With no peers it bounds memory instead: a peak of at most `value` times the size of the output. In
+    `Mode.HOST` it then bounds the time: at most `value` microseconds.
     """
 
     kind: Literal["bar", "goal"]
@@ -76,6 +87,11 @@ class Target:
     mode: Mode
     value: float
     peers: tuple[str, ...] = ()
+
+
+def bar_and_goal(route: str, mode: Mode, bar: float, goal: float, peers: tuple[str, ...]) -> tuple[Target, ...]:
+    """Two targets against the same peers."""
+    return Target("bar", route, mode, bar, peers), Target("goal", route, mode, goal, peers)
 
 
 @dataclass(frozen=True)

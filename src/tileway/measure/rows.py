@@ -67,6 +67,7 @@ class Outcome:
     target: float
     measured: float | None
     met: bool | None
+    unit: str = "x"
 
 
 @dataclass(frozen=True)
@@ -112,13 +113,17 @@ def _row(entry: Entry, result: Measurement, peers: Mapping[str, float], device: 
     if entry.route and result.ms:
         speedup = {name: ms / result.ms for name, ms in peers.items()}
         targets = [t for t in entry.benchmark.targets if (t.route, t.mode) == (entry.route, entry.mode)]
-    outcomes = tuple(_outcome(target, speedup, result.peak_per_output) for target in targets)
+    outcomes = tuple(_outcome(target, speedup, result) for target in targets)
     label = *entry.case, entry.mode.value, entry.name, entry.route, device
     return Row(*label, **asdict(result), speedup=speedup, targets=outcomes)
 
 
-def _outcome(target: Target, speedup: dict[str, float], peak: float | None) -> Outcome:
+def _outcome(target: Target, speedup: dict[str, float], result: Measurement) -> Outcome:
+    if not target.peers and target.mode is Mode.HOST and result.ms:
+        micros = result.ms * 1e3
+        return Outcome(target.kind, "time of a call, at most", target.value, micros, micros <= target.value, "us")
     if not target.peers:
+        peak = result.peak_per_output
         met = None if peak is None else peak <= target.value
         return Outcome(target.kind, "peak memory over the output, at most", target.value, peak, met)
     of = f"speed over {'the faster of ' if len(target.peers) > 1 else ''}{' and '.join(target.peers)}"

@@ -19,6 +19,11 @@ def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
 
 
+def has_targets(device: torch.device) -> bool:
+    """Whether this is the GPU that the benchmarks' targets are set for."""
+    return "H100" in device_name(device)
+
+
 def sort_routes(operation: Operation[Any], device: torch.device) -> tuple[list[Route[Any]], dict[str, str]]:
     """The routes that should work on a device, and why each of the others is not meant to.
 

@@ -6,13 +6,15 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import torch
 
 BUDGET_SECONDS = 0.25
 MIN_RUNS = 3
 MAX_RUNS = 200
+GRAPH_CALLS = 20
+HOST_CALLS = 50  # in a row: too few to fill the launch queue, which would make the host wait
 FLUSH_BYTES = 256 * 2**20  # Twice the largest L2, a B200's 126 MB.
 
 
@@ -36,6 +38,44 @@ def time_call(call: Callable[[], object], device: torch.device, budget: float = 
     before = torch.cuda.memory_allocated()
     times = _repeat(lambda runs: _gpu_times(call, runs, flush), budget)
     return Timing(statistics.median(times), len(times), torch.cuda.max_memory_allocated() - before)
+
+
+def time_graph(call: Callable[[], object], device: torch.device, budget: float = BUDGET_SECONDS) -> Timing:
+    """The time of one call among `GRAPH_CALLS` in a CUDA graph. L2 is flushed before each replay, not within it."""
+    graph, stream = torch.cuda.CUDAGraph(), _capture_stream(device)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        call()  # Libraries set up a stream's workspace on first use.
+    torch.cuda.synchronize()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    with torch.cuda.graph(graph, stream=stream):
+        for _ in range(GRAPH_CALLS):
+            call()
+    peak = torch.cuda.max_memory_allocated() - before
+    graph.replay()  # The first replay uploads it.
+    replays = time_call(graph.replay, device, budget)
+    return Timing(replays.ms / GRAPH_CALLS, replays.runs, peak)
+
+
+def time_host(call: Callable[[], object], device: torch.device, budget: float = BUDGET_SECONDS) -> Timing:
+    """The time that a call takes to return, among `HOST_CALLS` in a row that do not wait for the GPU."""
+
+    def run() -> float:
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(HOST_CALLS):
+            call()
+        return (time.perf_counter() - start) * 1e3 / HOST_CALLS
+
+    times = _repeat(lambda runs: [run() for _ in range(runs)], budget)
+    return Timing(statistics.median(times), len(times), None)
+
+
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
 
 def _repeat(times_of: Callable[[int], list[float]], budget: float) -> list[float]:

@@ -15,6 +15,7 @@ import torch
 from torch import _C, Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
+from torch.nn import Parameter
 
 from tileway.ops.operands import ALIGNMENT
 from tileway.routing import forced, variables
@@ -22,9 +23,9 @@ from tileway.routing.selector import conditions
 
 MOST_PLANS = 1024  # for each operation
 
-Plan = Callable[..., Any]
+Plan = Callable[[tuple[Any, ...]], Any]
 Planner = Callable[..., Plan]
-"""Takes a value of `forced()` and a call's arguments. Its plan takes the arguments alone, and holds on to no tensor."""
+"""Takes a value of `forced()` and a call's arguments. Its plan takes them as a tuple, and holds on to no tensor."""
 
 
 class Plans:
@@ -41,7 +42,7 @@ class Plans:
             for x in arguments:
                 if x is None:
                     facts.append(None)
-                elif (kind := type(x)) is Tensor or kind is torch.nn.Parameter:
+                elif (kind := type(x)) is Tensor or kind is Parameter:
                     facts += x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % ALIGNMENT, x.requires_grad
                     if x.is_neg():  # its memory holds other values than it does
                         return None
@@ -78,7 +79,7 @@ def eager(planner: Planner, dispatched: Callable[..., Any]) -> Callable[..., Any
             or forward_ad._current_level >= 0
         )
         plan = None if is_watched else find(forced(), arguments)
-        return dispatched(*arguments) if plan is None else plan(*arguments)
+        return dispatched(*arguments) if plan is None else plan(arguments)
 
     return call
 
@@ -89,7 +90,7 @@ def operator(planner: Planner) -> Callable[..., Any]:
 
     def call(*values: Any) -> Any:
         arguments, overrides = values[:-1], values[-1]
-        return (find(overrides, arguments) or planner(overrides, *arguments))(*arguments)
+        return (find(overrides, arguments) or planner(overrides, *arguments))(arguments)
 
     return call
 
@@ -100,5 +101,12 @@ def checks_values(device: torch.device) -> bool:
 
 
 def allocator(like: Tensor) -> Callable[[], Tensor]:
-    """What makes an empty contiguous tensor of this shape, dtype and device."""
-    return partial(torch.empty, *like.shape, dtype=like.dtype, device=like.device)
+    """What makes an empty tensor of this shape, strides, dtype and device."""
+    shape, strides, dtype, device = tuple(like.shape), like.stride(), like.dtype, like.device
+    anywhere = partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+    # Inductor's allocator parses no arguments and skips the dispatcher, but serves the current GPU alone.
+    quick = getattr(_C._dynamo.guards, f"_empty_strided_{device.type}", None)
+    if quick is None or device.type not in ("cpu", "cuda"):
+        return anywhere
+    here, index = partial(quick, shape, strides, dtype), device.index
+    return here if device.type == "cpu" else lambda: here() if _C._cuda_getDevice() == index else anywhere()

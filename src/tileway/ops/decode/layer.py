@@ -36,20 +36,18 @@ def _with_results(tensors: Tensors, *, return_lse: bool) -> Tensors:
 
 def _plan_call(overrides: str, *values: Any) -> shortcut.Plan:
     tensors, settings = arguments.decode_attention(*values)
-    return_lse = values[-1]
-    tensors = _with_results(tensors, return_lse=return_lse)
-    run, allocate, rows = _prepare(tensors, settings, overrides), shortcut.allocator(tensors.out), tensors.q.shape[:3]
+    tensors = _with_results(tensors, return_lse=values[-1])
+    run, new_out = _prepare(tensors, settings, overrides), shortcut.allocator(tensors.out)
+    new_lse = None if tensors.lse is None else shortcut.allocator(tensors.lse)
     has_k_scale, has_v_scale = tensors.k_scale is not None, tensors.v_scale is not None
 
-    def call(
-        q: Tensor, k: Tensor, v: Tensor, out: Tensor | None, lengths: Any, starts: Any, page_table: Any, sinks: Any,
-        k_scale: Any, v_scale: Any, *_: object,
-    ) -> Tensor | tuple[Tensor, Tensor]:  # fmt: skip
+    def call(each: tuple[Any, ...]) -> Any:
+        q, k, v, out, lengths, starts, page_table, sinks, k_scale, v_scale, _, _, _, _ = each
         if out is None:
-            out = allocate()
+            out = new_out()
         else:
             _increment_version((out,))
-        lse = q.new_empty(rows, dtype=torch.float32) if return_lse else None
+        lse = None if new_lse is None else new_lse()
         k_scale, v_scale = k_scale if has_k_scale else None, v_scale if has_v_scale else None
         run(tuple.__new__(Tensors, (q, k, v, out, lse, lengths, starts, page_table, sinks, k_scale, v_scale)))
         return out if lse is None else (out, lse)
@@ -61,7 +59,7 @@ def _plan_operator(overrides: str, *values: Any) -> shortcut.Plan:
     count = len(Tensors._fields)
     run = _prepare(Tensors(*values[:count]), Settings._make((*values[count:], False)), overrides)
 
-    def call(*each: Any) -> None:
+    def call(each: tuple[Any, ...]) -> None:
         _increment_version((each[3],))
         run(Tensors(*each[:count]))
 
@@ -88,7 +86,8 @@ decode = shortcut.eager(_plan_call, _dispatch)
 def _plan_merge(overrides: str, outs: Tensor, lses: Tensor, sinks: Tensor | None) -> shortcut.Plan:
     arguments.merge_attention(outs, lses, sinks)
     route = select(routes.MERGE_ATTENTION, routes.merge_facts(outs), outs.device, overrides).route
-    return backend(route if outs.numel() else "reference").merge
+    run = backend(route if outs.numel() else "reference").merge
+    return lambda each: run(*each)
 
 
 def _merge_shapes(outs: Tensor, *_: object) -> tuple[Tensor, Tensor]:

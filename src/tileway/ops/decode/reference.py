@@ -45,7 +45,7 @@ def merge(outs: Tensor, lses: Tensor, sinks: Tensor | None) -> tuple[Tensor, Ten
 @without_autocast
 def _attend(settings: Settings, tensors: Tensors) -> None:
     exact = torch.promote_types(tensors.q.dtype, torch.float32)
-    q = tensors.q.to(exact).unflatten(2, (tensors.k.shape[2], tensors.q.shape[2] // tensors.k.shape[2]))
+    q = torch.unflatten(tensors.q.to(exact), 2, (tensors.k.shape[2], tensors.q.shape[2] // tensors.k.shape[2]))
     k_scale = settings.k_scale if tensors.k_scale is None else tensors.k_scale.to(exact).reshape(())
     v_scale = settings.v_scale if tensors.v_scale is None else tensors.v_scale.to(exact).reshape(())
     first, end = ranges(tensors, settings.window)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tileway.ops import checks
-from tileway.ops.decode import arguments, cubin, reference
+from tileway.ops.decode import arguments, cubin, cubin_merge, reference
 from tileway.ops.decode.backend import Tensors
 from tileway.ops.operands import HALVES, copy_notes, dtype_refusals
 from tileway.routing import Operation, Route, register
@@ -25,7 +25,7 @@ class Call(NamedTuple):
 
     dtype: torch.dtype
     has_too_many_rows: bool
-    dims: tuple[int, int] = (0, 0)
+    dims: tuple[int, int]
     tokens: int = 0
     has_too_many_keys: bool = False
     cubin_copies: tuple[str, ...] = ()  # filled for `explain` alone: no route refuses over a copy
@@ -38,7 +38,7 @@ def facts(tensors: Tensors) -> Call:
 
 
 def merge_facts(outs: Tensor) -> Call:
-    return Call(outs.dtype, outs.shape[1:4].numel() > MAX_ROWS)
+    return Call(outs.dtype, outs.shape[1:4].numel() > MAX_ROWS, (outs.shape[4],) * 2)
 
 
 def _size_refusals(call: Call) -> list[str]:
@@ -65,6 +65,12 @@ def _merge_refusals(call: Call) -> list[str]:
     return dtype_refusals(call.dtype, (*HALVES, torch.float32)) + _size_refusals(call)
 
 
+def _cubin_merge_refusals(call: Call) -> list[str]:
+    dim, chunk = call.dims[0], cubin_merge.CHUNK
+    size = [f"head size is {dim}, needs a multiple of {chunk}"] if dim % chunk else []
+    return dtype_refusals(call.dtype) + size + _size_refusals(call)
+
+
 def _cubin_copies(call: Call) -> tuple[str, ...]:
     return call.cubin_copies
 
@@ -80,7 +86,8 @@ def _describe_decode(q: Any, k: Any, v: Any, **options: Any) -> tuple[Call, torc
 def _describe_merge(outs: Any, lses: Any, *, sinks: Any = None) -> tuple[Call, torch.device]:
     with torch.no_grad():
         arguments.merge_attention(outs, lses, sinks)
-    return merge_facts(outs), outs.device
+    copies = copy_notes(outs=outs[0]) if len(outs) else ()
+    return merge_facts(outs)._replace(cubin_copies=copies), outs.device
 
 
 _DECODE_ROUTES: tuple[Route[Call], ...] = (
@@ -89,7 +96,7 @@ _DECODE_ROUTES: tuple[Route[Call], ...] = (
     Route("reference"),
 )
 _MERGE_ROUTES: tuple[Route[Call], ...] = (
-    Route("cubin", _merge_refusals, cubins=("merge_attention",)),
+    Route("cubin", _cubin_merge_refusals, _cubin_copies, cubins=("merge_attention",)),
     Route("triton", _merge_refusals, triton=True),
     Route("reference"),
 )

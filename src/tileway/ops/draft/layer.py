@@ -23,10 +23,11 @@ def _with_out(tensors: T) -> T:
 
 
 def _plan(tensors: T, run: Callable[[T], None], check: Callable[[T], None]) -> shortcut.Plan:
-    kind, inputs = type(tensors), len(tensors) - 1
+    kind = type(tensors)
+    inputs: int = len(tensors) - 1
     allocate, is_checked = shortcut.allocator(tensors.out), shortcut.checks_values(tensors.out.device)
 
-    def call(*values: Any) -> Tensor:
+    def call(values: tuple[Any, ...]) -> Tensor:
         out: Tensor | None = values[inputs]
         if out is None:
             out = allocate()

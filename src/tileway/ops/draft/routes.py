@@ -9,7 +9,7 @@ import torch
 from tileway.ops import checks
 from tileway.ops.draft import arguments
 from tileway.ops.draft.backend import Attention, Markov
-from tileway.ops.operands import dtype_refusals
+from tileway.ops.operands import copy_notes, dtype_refusals
 from tileway.routing import Operation, Route, register
 
 DIM, WINDOW, MAX_TOKENS, RANK = 512, 128, 8, 256
@@ -23,6 +23,7 @@ class Call(NamedTuple):
     dim: int
     window: int = 0
     tokens: int = 0
+    cubin_copies: tuple[str, ...] = ()  # filled for `explain` alone: no route refuses over a copy
 
 
 def facts(tensors: Attention) -> Call:
@@ -46,28 +47,37 @@ def _markov_refusals(call: Call) -> list[str]:
     return dtype_refusals(call.dtype) + ([] if call.dim == RANK else [f"the rank is {call.dim}, needs {RANK}"])
 
 
+def _cubin_copies(call: Call) -> tuple[str, ...]:
+    return call.cubin_copies
+
+
 def _describe_attention(
     q: Any, ring: Any, positions: Any, slots: Any, lo: Any, last: Any, block: Any, sinks: Any, **options: Any
 ) -> tuple[Call, torch.device]:
     with torch.no_grad():
         q, ring, block = checks.autocast(q), checks.autocast(ring), checks.autocast(block)
         tensors, _ = arguments.draft_attention(q, ring, positions, slots, lo, last, block, sinks, **options)
-    return facts(tensors), q.device
+    copies = copy_notes(q=q, ring=ring[:, :, None], block=block[:, :, None], out=tensors.out)
+    return facts(tensors)._replace(cubin_copies=copies), q.device
 
 
 def _describe_markov(*args: Any, **kwargs: Any) -> tuple[Call, torch.device]:
     with torch.no_grad():
         tensors = arguments.markov_logits(*args, **kwargs)
-    return markov_facts(tensors), tensors.base.device
+    logits = {"base": tensors.base, "out": tensors.out}
+    strided = [name for name, x in logits.items() if x is not None and x.shape[1] > 1 and x.stride(1) != 1]
+    copies = copy_notes(embed=tensors.embed[None, :, None], weight=tensors.weight[None, :, None])
+    copies += tuple(f"{name} is copied: its last axis is strided" for name in strided)
+    return markov_facts(tensors)._replace(cubin_copies=copies), tensors.base.device
 
 
 _ATTENTION_ROUTES: tuple[Route[Call], ...] = (
-    Route("cubin", _attention_refusals, cubins=("draft_attention",)),
+    Route("cubin", _attention_refusals, _cubin_copies, cubins=("draft_attention",)),
     Route("triton", _attention_refusals, triton=True),
     Route("reference"),
 )
 _MARKOV_ROUTES: tuple[Route[Call], ...] = (
-    Route("cubin", _markov_refusals, cubins=("markov_logits",)),
+    Route("cubin", _markov_refusals, _cubin_copies, cubins=("markov_logits",)),
     Route("triton", _markov_refusals, triton=True),
     Route("reference"),
 )

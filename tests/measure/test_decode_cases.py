@@ -1,0 +1,44 @@
+"""What decode and draft give to `bench`: peers that do the same work, and records that a child can receive."""
+
+import pickle
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+from tileway.measure.bench import _warm_up
+from tileway.measure.cases import Mode, cases_of
+from tileway.ops.decode import benchmarks, peers
+from tileway.routing import operations
+
+CPU = torch.device("cpu")
+SHAPE = benchmarks.Shape(batch=3, heads=8, kv_heads=2, keys=64)
+
+
+@pytest.mark.parametrize("op", ["decode_attention", "merge_attention", "draft_attention", "markov_logits"])
+def test_the_gpu_records_reach_a_child(op, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "NVIDIA H100")
+    records = pickle.loads(pickle.dumps(cases_of(operations()[op]).benchmarks(torch.device("cuda"))))
+    for benchmark in records:
+        assert Mode.GRAPH in benchmark.modes
+        assert "," not in benchmark.shape  # `--shape` could not name it
+        for target in benchmark.targets:
+            assert target.mode in benchmark.modes
+            assert set(target.peers) <= {peer.name for peer in benchmark.peers}
+
+
+def test_sdpa_gets_its_own_layout_and_the_same_work():
+    workload = benchmarks._contiguous(SHAPE, CPU)
+    assert peers.FLASH.arrange(**workload.inputs)["k"].is_contiguous()
+    with peers.FLASH.setting():
+        assert _warm_up(peers.FLASH, workload, Mode.GRAPH)[1] < benchmarks.WRONG
+    assert _warm_up(peers.KEY_COPY, workload, Mode.GRAPH)[2] == workload.inputs["k"].nbytes
+
+
+def test_the_pages_are_shuffled_and_hold_the_contiguous_cache():
+    workload = benchmarks._paged(SHAPE, CPU)
+    call = partial(workload.call, **workload.inputs)
+    assert workload.check(call()).ok
+    assert not workload.check(call(page_table=torch.arange(12).view(3, 4))).ok
+    assert torch.equal(_warm_up(replace(peers.CONTIGUOUS, yardstick=True), workload, Mode.GRAPH)[0](), call())
