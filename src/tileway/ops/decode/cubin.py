@@ -1,4 +1,4 @@
-"""The `cubin` route: launchers of decode.cu and merge_attention.cu."""
+"""The `cubin` route: the launcher of decode.cu."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tileway.ops.decode.backend import Run, Settings, Tensors
+from tileway.ops.decode.cubin_merge import merge as merge  # noqa: PLC0414  # the rest of `Backend`
 from tileway.ops.decode.splits import LEAST_CHUNK, Splits, splits
 from tileway.ops.operands import copy_reason, readable
 from tileway.runtime import counters
