@@ -55,7 +55,8 @@ def laid_out(x, layout):
     """One of `LAYOUTS`, for a tensor of two to five axes."""
     if x.dim() == 5:
         return laid_out(x.flatten(0, 1), layout).unflatten(0, x.shape[:2])
-    return LAYOUTS[layout](x) if x.dim() == 4 else laid_out(x.unsqueeze(1), layout).squeeze(1)
+    axis = x.dim() - 2
+    return LAYOUTS[layout](x) if x.dim() == 4 else laid_out(x.unsqueeze(axis), layout).squeeze(axis)
 
 
 def keys_last(v):

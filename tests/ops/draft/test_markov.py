@@ -44,7 +44,7 @@ def test_the_sum_is_kept_in_fp32():
     assert relative_error(sample(), sample.truth()) <= 32 * torch.finfo(torch.float32).eps
 
 
-@pytest.mark.parametrize("layout", ["seq_first", "cropped"])
+@pytest.mark.parametrize("layout", ["fused", "cropped", "strided_dim"])
 def test_out_may_be_base(layout):
     sample = markov()
     expected, base = sample(), laid_out(sample.options["base"], layout)
