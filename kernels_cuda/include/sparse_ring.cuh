@@ -41,7 +41,7 @@ struct Ring {
   __device__ void init() {
     if (threadIdx.x < kStages) {
       for (Barrier& barrier : full[threadIdx.x]) barrier.init(1);
-      empty[threadIdx.x].init(4 * kConsumers), fence_async();
+      empty[threadIdx.x].init(kWarpgroup * kConsumers), fence_async();
     }
     __syncthreads();
   }
@@ -85,11 +85,10 @@ class Reader {
     asm volatile("{.reg .pred p; setp.eq.u32 p, %0, -1; again: @p nanosleep.u32 0; @p bra.uni again;}" ::"r"(link_));
   }
 
+  // Every lane arrives. That is as fast as one for the warp, and racecheck can follow it.
   __device__ void release(uint32_t step) {
-    __syncwarp();
     const bool is_shared = (step & Link::kAudience) == Link::to(0, kBoth);
-    ring_.empty[step & Link::kStage].arrive_once(is_shared ? 1 : kConsumers);
-    __syncwarp();
+    ring_.empty[step & Link::kStage].arrive(is_shared ? 1 : kConsumers);
   }
 
   __device__ const Tile<Ring::D>& tile(int which, uint32_t step) const {
