@@ -20,7 +20,11 @@ VERSION = 1
 # A file's times move in ticks of up to 10 ms, so a second write within one tick can leave its stat unchanged.
 _SETTLE_NS = 20_000_000
 
+RECENT_SECONDS = 0.1
+
 Entries = tuple[tuple[str, str], ...]
+
+_recent: tuple[float, variables.Snapshot | None, Entries] = (0, None, ())  # when it expires, under what, and itself
 
 
 def path() -> Path:
@@ -78,6 +82,16 @@ def snapshot(environment: variables.Snapshot) -> Entries:
     if abs(time.time_ns() - status.st_ctime_ns) < _SETTLE_NS:
         return _entries(Path(os.fsdecode(file)))
     return _settled_entries(file, status.st_ino, status.st_size, status.st_ctime_ns)
+
+
+def recent(environment: variables.Snapshot) -> Entries:
+    """A `snapshot` that may miss another process's latest write: a system call can cost as much as a launch."""
+    global _recent  # noqa: PLW0603
+    expiry, known, entries = _recent
+    if (now := time.monotonic()) > expiry or known is not environment:
+        entries = snapshot(environment)
+        _recent = now + RECENT_SECONDS, environment, entries
+    return entries
 
 
 @lru_cache(maxsize=1)
@@ -159,6 +173,7 @@ def _editing(file: Path) -> Iterator[MutableMapping[str, Any]]:
     """Yields the document and saves its changes. Readers see the old file or the new one; writers take turns."""
     import tomlkit
 
+    global _recent  # noqa: PLW0603
     target = Path(os.path.realpath(file))  # A symlink into someone's dotfiles stays a symlink.
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -169,6 +184,7 @@ def _editing(file: Path) -> Iterator[MutableMapping[str, Any]]:
             yield document
             if (after := tomlkit.dumps(document)) != before:
                 _replace(target, after.replace("\n", "\r\n") if "\r\n" in text else after)
+                _recent = 0, None, ()
     except OSError as error:
         raise RouteError(f"{file} cannot be written: {error.strerror}") from error
 

@@ -46,7 +46,7 @@ def select(operation: Operation[Call], call: Call, device: torch.device, forced:
 def conditions() -> Hashable:
     """All that a decision depends on beside the call and `forced()`, for a caller that keeps what it made of one."""
     environment = variables.snapshot()
-    return environment, config.snapshot(environment), _resets
+    return environment, config.recent(environment), _resets
 
 
 # Only a miss can have something new to warn about, and an error is never cached, so it is raised on every call.
