@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from tileway import vdn as vdn  # noqa: PLC0414
     from tileway.ops.decode import decode_attention, merge_attention
     from tileway.ops.draft import draft_attention, markov_logits
     from tileway.ops.qat import nvfp4_fake_quantize, qat_attention
@@ -34,9 +35,12 @@ __all__ = [
     "use_route",
     "vsa",
 ]
+_MODULES = ("vdn",)
 
 
 def __getattr__(name: str) -> object:
+    if name in _MODULES:
+        return import_module(f"tileway.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'tileway' has no attribute {name!r}")
     # Importing the operations registers them, and the selector must know them all to judge an override.
@@ -47,4 +51,4 @@ def __getattr__(name: str) -> object:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*globals(), *__all__, *_MODULES})

@@ -2,9 +2,9 @@
 
 import pytest
 
-from support import decode, draft, qat, vsa
+from support import decode, draft, qat, vdn_window, vsa
 
-SAMPLES = {**vsa.SAMPLES, **qat.SAMPLES, **decode.SAMPLES, **draft.SAMPLES}
+SAMPLES = {**vsa.SAMPLES, **qat.SAMPLES, **decode.SAMPLES, **draft.SAMPLES, **vdn_window.SAMPLES}
 
 
 def _among(*names):
@@ -12,8 +12,12 @@ def _among(*names):
 
 
 # Each narrows a test's `draw` and `sample` fixtures.
-attentions = _among("vsa", "block_sparse_attention", "qat_attention", "decode_attention", "draft_attention")
-trained_attentions = _among("vsa", "block_sparse_attention", "qat_attention")
-differentiable = _among("vsa", "block_sparse_attention", "block_mean", "qat_attention", "nvfp4_fake_quantize")
+attentions = _among(
+    "vsa", "block_sparse_attention", "qat_attention", *vdn_window.SAMPLES, "decode_attention", "draft_attention"
+)
+trained_attentions = _among("vsa", "block_sparse_attention", "qat_attention", *vdn_window.SAMPLES)
+differentiable = _among(
+    "vsa", "block_sparse_attention", "block_mean", "qat_attention", *vdn_window.SAMPLES, "nvfp4_fake_quantize"
+)
 inference_only = _among(*decode.SAMPLES, *draft.SAMPLES)
 with_out = _among("decode_attention", *draft.SAMPLES)

@@ -1,5 +1,5 @@
 """The families of operations. Importing this package registers them all."""
 
-from tileway.ops import decode, draft, qat, vsa
+from tileway.ops import decode, draft, qat, vdn, vsa
 
-__all__ = ["decode", "draft", "qat", "vsa"]
+__all__ = ["decode", "draft", "qat", "vdn", "vsa"]

@@ -83,3 +83,9 @@ def autocast(x: Any) -> Any:
     if not isinstance(x, Tensor) or x.dtype not in FLOATS[:3] or x.device.type not in ("cuda", "cpu"):
         return x
     return x.to(torch.get_autocast_dtype(x.device.type)) if torch.is_autocast_enabled(x.device.type) else x
+
+
+def choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be {' or '.join([repr(each) for each in choices])}, got {value!r}")
+    return value

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tileway.ops import checks
-from tileway.ops.vsa.layout import VOLUMES, checked_tiling
+from tileway.ops.vsa.layout import VOLUMES, Tiling, checked_tiling
 
 SCORES = (*checks.FLOATS, *checks.INDICES)
 
@@ -52,14 +52,8 @@ def vsa(
     prefix: Any = (),
     scale: Any = None,
 ) -> Vsa:
-    q, k, v = checks.qkv(q, k, v)
-    checks.shape("k", k, q.shape, "q's shape")
     tiling = checked_tiling(grid, tile, prefix)
-    if q.shape[1] != tiling.num_tokens:
-        raise ValueError(
-            f"q must hold {tiling.num_tokens} tokens for grid {tiling.grid} and prefix {tiling.prefix}, "
-            f"got shape {tuple(q.shape)} as [batch, seq, heads, dim]"
-        )
+    q, k, v = video(q, k, v, tiling)
     given = [name for name, value in (("sparsity", sparsity), ("topk", topk), ("mask", mask)) if value is not None]
     if len(given) != 1:
         raise ValueError(f"give exactly one of sparsity, topk and mask, got {' and '.join(given) or 'none'}")
@@ -104,6 +98,18 @@ def topk_mask(scores: Any, k: Any) -> tuple[Tensor, int]:
     if scores.dim() == 0:
         raise ValueError("scores must have at least one axis, got a tensor with none")
     return scores.detach(), min(checks.integer("k", k, least=0), scores.shape[-1])
+
+
+def video(q: Any, k: Any, v: Any, tiling: Tiling) -> tuple[Tensor, Tensor, Tensor]:
+    """The operands of self-attention over a prefix and a video."""
+    qkv = checks.qkv(q, k, v)
+    checks.shape("k", k, q.shape, "q's shape")
+    if q.shape[1] != tiling.num_tokens:
+        raise ValueError(
+            f"q must hold {tiling.num_tokens} tokens for grid {tiling.grid} and prefix {tiling.prefix}, "
+            f"got shape {tuple(q.shape)} as [batch, seq, heads, dim]"
+        )
+    return qkv
 
 
 def _blocks(name: str, x: Tensor, block: int) -> int:

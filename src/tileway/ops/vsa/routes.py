@@ -46,7 +46,7 @@ def _length_refusals(call: Call) -> list[str]:
     return [f"the sequence is longer than {MAX_TOKENS:,} with its padding"] if call.is_too_long else []
 
 
-def _attention_refusals(call: Call) -> list[str]:
+def attention_refusals(call: Call) -> list[str]:
     size = [] if call.dim in (64, 128) else [f"head size is {call.dim}, needs 64 or 128"]
     return dtype_refusals(call.dtype) + size + _length_refusals(call)
 
@@ -58,11 +58,11 @@ def _mean_refusals(call: Call) -> list[str]:
 
 def _topk_refusals(call: Call) -> list[str]:
     if call.takes_topk:  # as a stage of `vsa`, it also multiplies the tile means
-        return _attention_refusals(call)
+        return attention_refusals(call)
     return dtype_refusals(call.dtype, (*HALVES, torch.float32)) + _length_refusals(call)
 
 
-def _routes(refuses: Callable[[Call], list[str]], *cubins: str) -> tuple[Route[Call], ...]:
+def routes(refuses: Callable[[Call], list[str]], *cubins: str) -> tuple[Route[Call], ...]:
     def notes(call: Call) -> tuple[str, ...]:
         return call.copies
 
@@ -96,19 +96,19 @@ def _describe_topk(*args: Any, **kwargs: Any) -> tuple[Call, torch.device]:
     return topk_facts(scores)._replace(copies=copies), scores.device
 
 
-_ATTENTION_CUBINS = ("mask_bits", "sparse_forward", "sparse_dq", "sparse_dkdv", "mask_transpose")
+ATTENTION_CUBINS = ("mask_bits", "sparse_forward", "sparse_dq", "sparse_dkdv", "mask_transpose")
 
 BLOCK_MEAN = register(
-    Operation("block_mean", _routes(_mean_refusals, "tile_mean", "tile_mean_backward"), _describe_mean, CASES)
+    Operation("block_mean", routes(_mean_refusals, "tile_mean", "tile_mean_backward"), _describe_mean, CASES)
 )
-TOPK_MASK = register(Operation("topk_mask", _routes(_topk_refusals, "topk", "tile_scores"), _describe_topk, CASES))
+TOPK_MASK = register(Operation("topk_mask", routes(_topk_refusals, "topk", "tile_scores"), _describe_topk, CASES))
 BLOCK_SPARSE_ATTENTION = register(
-    Operation("block_sparse_attention", _routes(_attention_refusals, *_ATTENTION_CUBINS), _describe_attention, CASES)
+    Operation("block_sparse_attention", routes(attention_refusals, *ATTENTION_CUBINS), _describe_attention, CASES)
 )
 VSA = register(
     Operation(
         "vsa",
-        _routes(_attention_refusals, *_ATTENTION_CUBINS, "gate_backward"),
+        routes(attention_refusals, *ATTENTION_CUBINS, "gate_backward"),
         _describe_vsa,
         CASES,
         stages=(

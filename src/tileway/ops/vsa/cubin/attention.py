@@ -67,7 +67,8 @@ def attend(
     gate_rows, gate_number = (readable(gate), 0.0) if isinstance(gate, Tensor) else (None, gate)
     rows = map(Rows.of, (q, out, lse, gate_rows, coarse, sparse))
     params = Forward(*rows, scale, gate_number, bare == torch.float32)
-    launch("sparse_forward", Still(pattern.queries, pattern.bits), Streamed(k, v, pattern.keys, pattern.sizes), params)
+    still = _longest_first(pattern.queries, pattern.bits, pattern.counts)
+    launch("sparse_forward", still, Streamed(k, v, pattern.keys, pattern.sizes), params)
     return Attended(out, lse, sparse)
 
 
@@ -83,7 +84,7 @@ def attend_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """With `row_max`, dv takes the weights relative to it, quantised to 4 bits."""
     d_out, out, q, k, v = map(readable, (d_out, result.out, *qkv))
-    queries, keys, bits, sizes = pattern
+    queries, keys, bits, sizes, _ = pattern
     dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))
     counts = tables.members(keys, q.device).counts if d_means else None
     for_q, for_k, for_v = (
@@ -94,24 +95,25 @@ def attend_backward(
     stats = q.new_empty(q.shape[0], q.shape[2], length, 2 if row_max is None else 4, dtype=torch.float32)
 
     first = QueryGradient(*map(Rows.of, (q, d_out, out, result.lse, row_max)), for_q, address(stats), scale)
-    launch("sparse_dq", Still(queries, bits), Streamed(k, v, keys, sizes), first)
+    launch("sparse_dq", _longest_first(queries, bits, pattern.counts), Streamed(k, v, keys, sizes), first)
     second = KeyGradients(Rows.of(k), Rows.of(v), for_k, for_v, address(sizes), keys.volume, scale)
     cubin = "sparse_dkdv" if row_max is None else "qat_dkdv"
-    launch(cubin, _by_key(keys, bits), Streamed(q, d_out, queries, stats=stats), second)
+    # Key tiles differ widely in how many queries chose them.
+    by_key = Still(keys, None) if bits is None else _longest_first(keys, *masks.transpose(bits, keys.num_tiles))
+    launch(cubin, by_key, Streamed(q, d_out, queries, stats=stats), second)
     return dq, dk, dv
 
 
-def _by_key(keys: Tiling, bits: Tensor | None) -> Still:
-    """The transposed mask. Key tiles differ widely in how many queries chose them, so the longest groups go first.
+def _longest_first(tiling: Tiling, bits: Tensor | None, counts: Tensor | None) -> Still:
+    """Orders the groups by their rows' `counts`, if these are known, so that no long one is left to run alone.
 
     This also pairs groups of like length. The sort is stable, which keeps the parts of a large tile together.
     """
-    if bits is None:
-        return Still(keys, None)
-    transposed, counts = masks.transpose(bits, keys.num_tiles)
-    tiles, is_first = on_device(bits.device, _distinct_tiles, keys)
+    if counts is None:
+        return Still(tiling, bits)
+    tiles, is_first = on_device(counts.device, _distinct_tiles, tiling)
     lengths = (counts.index_select(2, tiles).view(*counts.shape[:2], -1, 4) * is_first).sum(3, dtype=torch.int32)
-    return Still(keys, transposed, lengths.argsort(stable=True, descending=True).int())
+    return Still(tiling, bits, lengths.argsort(stable=True, descending=True).int())
 
 
 def _distinct_tiles(tiling: Tiling) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,43 @@
+"""The public function of window attention."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from tileway.ops.vdn.window import arguments, layer
+from tileway.routing import forced
+
+
+def window_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    grid: Sequence[int],
+    prefix: Sequence[int] | int = (),
+    chunk: int = 5,
+    radius: int = 1,
+    anchors: str = "both",
+    scale: float | None = None,
+) -> Tensor:
+    """Softmax attention in which a video token sees the frames of its `window_bounds`.
+
+    Args:
+        q: Queries, `[batch, seq, heads, dim]` with any strides: the prefix, then the video in raster order.
+        k: Keys, of q's shape.
+        v: Values, of q's shape.
+        grid: The video's `(frames, height, width)` in tokens.
+        prefix: Lengths of the segments before the video. Their tokens see all and are seen by all.
+        chunk: So many frames share a window. With 0, each has its own.
+        radius: A window reaches so many chunks to each side.
+        anchors: With "columns" all see the first and the last frame, with "rows" those two see all; or "both",
+            or "none".
+        scale: The factor on the scores; `dim ** -0.5` by default.
+    """
+    qkv, video, scale = arguments.window_attention(
+        q, k, v, grid=grid, prefix=prefix, chunk=chunk, radius=radius, anchors=anchors, scale=scale
+    )
+    out: Tensor = layer.window_attention(*qkv, *video, scale, forced())[0]
+    return out

@@ -1,0 +1,30 @@
+"""The operation's routes, which are those of block-sparse attention."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tileway.ops.operands import copy_notes
+from tileway.ops.vdn.window import arguments
+from tileway.ops.vdn.window.pattern import TILE, Video, tiling_of
+from tileway.ops.vsa import routes as sparse
+from tileway.routing import Operation, register
+
+CASES = "tileway.ops.vdn.window.cases"
+
+
+def facts(q: Tensor, video: Video) -> sparse.Call:
+    return sparse.facts(q, tiling_of(video).num_tiles * TILE)
+
+
+def _describe(*args: Any, **kwargs: Any) -> tuple[sparse.Call, torch.device]:
+    (q, k, v), video, _ = arguments.window_attention(*args, **kwargs)
+    return facts(q, video)._replace(copies=copy_notes(q=q, k=k, v=v)), q.device
+
+
+WINDOW_ATTENTION = register(
+    Operation("window_attention", sparse.routes(sparse.attention_refusals, *sparse.ATTENTION_CUBINS), _describe, CASES)
+)

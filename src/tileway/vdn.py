@@ -1,0 +1,3 @@
+"""VDN hybrid attention: window attention, the linear branch, and the branch's stages."""
+
+from tileway.ops.vdn import *  # noqa: F403
