@@ -36,7 +36,7 @@ struct Chunk {
   uint32_t at[4];
 
   __device__ void load(const void* from) {
-    asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0,%1,%2,%3}, [%4];"
+    asm volatile("ld.global.L2::128B.v4.u32 {%0,%1,%2,%3}, [%4];"
                  : "=r"(at[0]), "=r"(at[1]), "=r"(at[2]), "=r"(at[3])
                  : "l"(from));
   }
@@ -56,11 +56,5 @@ __device__ inline uint64_t cache_policy(bool is_kept) {
   return is_kept ? kept : passing;
 }
 
-// L2 is coherent, so both of these may come before `follow_previous_kernel`.
+// L2 is coherent, so this may come before `follow_previous_kernel`.
 __device__ inline void prefetch_line(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
-
-__device__ inline void prefetch_bytes(const void* from, int bytes, uint64_t policy) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "r"(bytes), "l"(policy));
-#endif
-}

@@ -114,8 +114,6 @@ __device__ void add_products(const Params& p) {
   int pass = blockIdx.x;
   int tile = p.blocks.peel(pass) + p.blocks.value * __shfl_sync(kAllLanes, threadIdx.x / kLanes, 0);
   const int first = pass * kRequests, count = min(p.batch - first, kRequests), tiles = ceil_div(p.vocabulary, kRows);
-  if (tile < tiles && lane_index() < kRows)
-    prefetch_bytes(weight_row(p, tile * kRows + lane_index()), sizeof(T) * kRank, policy_of(p, tile));
   follow_previous_kernel();
 
   gather(groups, p, first, count);

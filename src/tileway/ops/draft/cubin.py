@@ -23,7 +23,7 @@ KEYS_COST = 4  # a block's start and its reading of the keys, in row tiles
 
 BLOCK_TOKENS, REQUESTS, GROUP, GATHERED, REQUEST_BYTES = 128, 96, 8, 32, 512  # as in markov_logits.cu
 RESIDENT_BLOCKS = 2
-KEPT_SHARE = 0.4  # of L2, for the weights, the logits and their base
+KEPT_SHARE = 0.3  # of L2, for the weights, the logits and their base
 
 
 class AttentionLayout(Structure):
