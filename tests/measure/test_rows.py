@@ -53,3 +53,11 @@ def test_a_host_target_with_no_peer_is_in_microseconds():
     benchmark = Benchmark("short", "noise", print, (), (Mode.HOST,), targets)
     (ours,) = timed([Entry("op", benchmark, Mode.HOST, "cubin")], 0.008)
     assert [(each.measured, each.unit, each.met) for each in ours.targets] == [(8.0, "us", False), (8.0, "us", True)]
+
+
+def test_a_target_over_another_mode_is_held_against_the_routes_own_time():
+    targets = [Target("bar", "cubin", Mode.BACKWARD, value, over=Mode.FORWARD) for value in (4.0, 2.5)]
+    benchmark = Benchmark("clip", "noise", print, (), (Mode.FORWARD, Mode.BACKWARD), targets)
+    both = [Entry("op", benchmark, mode, "cubin") for mode in benchmark.modes]
+    assert [(each.measured, each.met) for each in timed(both, 2.0, 6.0)[1].targets] == [(3.0, True), (3.0, False)]
+    assert [each.met for each in timed(both[1:], 6.0)[0].targets] == [None, None]

@@ -2,9 +2,9 @@
 
 import pytest
 
-from support import decode, draft, qat, vdn_window, vsa
+from support import decode, draft, qat, vdn_branch, vdn_window, vsa
 
-SAMPLES = {**vsa.SAMPLES, **qat.SAMPLES, **decode.SAMPLES, **draft.SAMPLES, **vdn_window.SAMPLES}
+SAMPLES = {**vsa.SAMPLES, **qat.SAMPLES, **decode.SAMPLES, **draft.SAMPLES, **vdn_window.SAMPLES, **vdn_branch.SAMPLES}
 
 
 def _among(*names):

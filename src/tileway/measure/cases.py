@@ -80,6 +80,8 @@ class Target:
 
     With no peers it bounds memory instead: a peak of at most `value` times the size of the output. In
     `Mode.HOST` it then bounds the time: at most `value` microseconds.
+
+    With `over` it bounds the time by the route's own in that mode: at most `value` times as long.
     """
 
     kind: Literal["bar", "goal"]
@@ -87,6 +89,7 @@ class Target:
     mode: Mode
     value: float
     peers: tuple[str, ...] = ()
+    over: Mode | None = None
 
 
 def bar_and_goal(route: str, mode: Mode, bar: float, goal: float, peers: tuple[str, ...]) -> tuple[Target, ...]:

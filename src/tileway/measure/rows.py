@@ -60,7 +60,7 @@ class Measurement:
 
 @dataclass(frozen=True)
 class Outcome:
-    """A target beside what was measured. `met` is None when a peer that it names was not timed."""
+    """A target beside what was measured. `met` is None when a peer or a mode that it names was not timed."""
 
     kind: str
     of: str
@@ -103,19 +103,30 @@ def rows_of(entries: Iterable[Entry], measured: Mapping[Hashable, Measurement], 
     for _, group in groupby((e for e in entries if e.key in measured), lambda entry: (entry.case, entry.mode)):
         rivals = [(entry, measured[entry.key]) for entry in group]
         peers = {entry.name: result.ms for entry, result in rivals if not entry.route and result.ms}
-        rows += [_row(entry, result, peers, device) for entry, result in rivals]
+        rows += [_row(entry, measured, peers, device) for entry, _ in rivals]
     return rows
 
 
-def _row(entry: Entry, result: Measurement, peers: Mapping[str, float], device: str) -> Row:
+def _row(entry: Entry, measured: Mapping[Hashable, Measurement], peers: Mapping[str, float], device: str) -> Row:
+    result = measured[entry.key]
     speedup: dict[str, float] = {}
     targets: Sequence[Target] = ()
     if entry.route and result.ms:
         speedup = {name: ms / result.ms for name, ms in peers.items()}
         targets = [t for t in entry.benchmark.targets if (t.route, t.mode) == (entry.route, entry.mode)]
-    outcomes = tuple(_outcome(target, speedup, result) for target in targets)
+    outcomes = tuple(
+        _over_own(target, entry, measured) if target.over else _outcome(target, speedup, result) for target in targets
+    )
     label = *entry.case, entry.mode.value, entry.name, entry.route, device
     return Row(*label, **asdict(result), speedup=speedup, targets=outcomes)
+
+
+def _over_own(target: Target, entry: Entry, measured: Mapping[Hashable, Measurement]) -> Outcome:
+    other = entry._replace(mode=target.over or entry.mode)
+    ms, other_ms = (measured.get(each.key, Measurement()).ms for each in (entry, other))
+    ratio = ms / other_ms if ms and other_ms else None
+    met = None if ratio is None else ratio <= target.value
+    return Outcome(target.kind, f"time over its own {other.mode.value}, at most", target.value, ratio, met)
 
 
 def _outcome(target: Target, speedup: dict[str, float], result: Measurement) -> Outcome:

@@ -1,0 +1,108 @@
+"""Checks each public function's arguments, and returns them as its torch operator takes them."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tileway.ops import checks
+from tileway.ops.inference import shaped
+from tileway.ops.vdn.bounds import ANCHORS, checked_window
+from tileway.ops.vdn.branch.backend import RULES
+
+BRIDGES = ("alpha", "none")
+
+
+class Inputs(NamedTuple):
+    """The tensors of `linear_branch`, or their gradients."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    alpha: Tensor
+    beta: Tensor
+    gate: Tensor
+    norm_weight: Tensor
+    k_spatial: Tensor | None
+    k_temporal: Tensor | None
+    v_spatial: Tensor | None
+    v_temporal: Tensor | None
+    text_state: Tensor | None
+
+
+class Settings(NamedTuple):
+    frames: int
+    height: int
+    width: int
+    chunk: int  # at least 1
+    radius: int
+    dropped: int  # anchor frames at each end: 0 or 1
+    rule: str
+    is_bridged: bool
+    eps: float
+
+
+def linear_branch(
+    q: Any, k: Any, v: Any, *, grid: Any, alpha: Any, beta: Any, gate: Any, norm_weight: Any, k_conv: Any = None,
+    v_conv: Any = None, text_state: Any = None, chunk: Any = 5, radius: Any = 1, anchors: Any = "both",
+    rule: Any = "vdn_solve", bridge: Any = "alpha", eps: Any = 1e-6,
+) -> tuple[Inputs, Settings]:  # fmt: skip
+    q, k, v = checks.qkv(q, k, v)
+    checks.shape("k", k, q.shape, "q's shape")
+    batch, tokens, heads, dim = q.shape
+    frames, height, width = checks.integers("grid", grid, least=1, length=3)
+    if tokens != frames * height * width:
+        raise ValueError(
+            f"q must hold {frames * height * width} tokens for grid {(frames, height, width)}, "
+            f"got shape {tuple(q.shape)} as [batch, seq, heads, dim]"
+        )
+    # A product of a hundred decays would compound the error of a 16-bit alpha.
+    exact = (torch.float32, torch.float64) if q.dtype == torch.float64 else (torch.float32,)
+    if text_state is not None:
+        shaped("text_state", text_state, checks.FLOATS, q, (batch, heads, dim, dim), "batch, heads, dim, dim")
+    inputs = Inputs(
+        q,
+        k,
+        v,
+        shaped("alpha", alpha, exact, q, (batch, frames, heads, dim), "batch, frames, heads, dim"),
+        _beta(beta, q),
+        shaped("gate", checks.autocast(gate), (q.dtype,), q, q.shape, "q's shape"),
+        shaped("norm_weight", norm_weight, checks.FLOATS, q, (dim,), "the head size"),
+        *_conv("k_conv", k_conv, q),
+        *_conv("v_conv", v_conv, q),
+        text_state,
+    )
+    chunk, radius, _ = checked_window(chunk, radius)
+    chunk, radius = min(chunk, frames), min(radius, frames)  # the same windows, in numbers that cannot overflow
+    dropped = int(checks.choice("anchors", anchors, ANCHORS) == "both")
+    rule, is_bridged = checks.choice("rule", rule, RULES), checks.choice("bridge", bridge, BRIDGES) == "alpha"
+    eps = checks.number("eps", eps)
+    if eps < 0:
+        raise ValueError(f"eps must be at least 0, got {eps}")
+    return inputs, Settings(frames, height, width, chunk, radius, dropped, rule, is_bridged, eps)
+
+
+def text_state(k: Any, v: Any, beta: Any, *, rule: Any = "vdn_solve") -> tuple[Tensor, Tensor, Tensor, str]:
+    k = checks.activation("k", checks.autocast(k))
+    v = shaped("v", checks.autocast(v), (k.dtype,), k, k.shape, "k's shape")
+    return k, v, _beta(beta, k), checks.choice("rule", rule, RULES)
+
+
+def _beta(beta: Any, like: Tensor) -> Tensor:
+    return shaped("beta", beta, checks.FLOATS, like, like.shape[:3], "batch, seq, heads")
+
+
+def _conv(name: str, conv: Any, q: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    if conv is None:
+        return None, None
+    if not isinstance(conv, (tuple, list)):
+        raise TypeError(f"{name} must be a pair of tensors (spatial, temporal), got {type(conv).__name__}")
+    if len(conv) != 2:
+        raise ValueError(f"{name} must be a pair of tensors (spatial, temporal), got {len(conv)} entries")
+    channels = q.shape[2] * q.shape[3]
+    return (
+        shaped(f"{name}[0]", conv[0], checks.FLOATS, q, (channels, 5, 5), "heads · dim, and the spatial taps"),
+        shaped(f"{name}[1]", conv[1], checks.FLOATS, q, (channels, 5), "heads · dim, and the temporal taps"),
+    )

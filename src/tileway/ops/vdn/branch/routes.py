@@ -1,0 +1,56 @@
+"""The routes of each operation, and the calls that they refuse."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tileway.ops.operands import dtype_refusals
+from tileway.ops.vdn.branch import arguments
+from tileway.ops.vdn.branch.backend import Backend, backend
+from tileway.routing import Operation, Route, register, select
+
+HEAD_SIZES = (16, 32, 64, 128, 256)
+MAX_TOKENS = 1 << 27  # of one sample: a token's number is 32-bit, with room to spare
+CASES = "tileway.ops.vdn.branch.cases"
+
+
+class Call(NamedTuple):
+    """What the routes of both operations judge."""
+
+    dtype: torch.dtype
+    dim: int
+    is_too_long: bool
+
+
+def steps(operation: Operation[Call], k: Tensor, forced: str) -> Backend:
+    """The steps of the route that serves a call with these keys."""
+    return backend(select(operation, _facts(k), k.device, forced).route)
+
+
+def _facts(k: Tensor) -> Call:
+    return Call(k.dtype, k.shape[3], k.shape[1] > MAX_TOKENS)
+
+
+def _refusals(call: Call) -> list[str]:
+    size = [] if call.dim in HEAD_SIZES else [f"head size is {call.dim}, needs a power of two from 16 to 256"]
+    length = [f"the sequence is longer than {MAX_TOKENS:,}"] if call.is_too_long else []
+    return dtype_refusals(call.dtype) + size + length
+
+
+def _describe_branch(*args: Any, **kwargs: Any) -> tuple[Call, torch.device]:
+    inputs, _ = arguments.linear_branch(*args, **kwargs)
+    return _facts(inputs.k), inputs.k.device
+
+
+def _describe_text(*args: Any, **kwargs: Any) -> tuple[Call, torch.device]:
+    k, *_ = arguments.text_state(*args, **kwargs)
+    return _facts(k), k.device
+
+
+_ROUTES: tuple[Route[Call], ...] = (Route("triton", _refusals, triton=True), Route("reference"))
+
+LINEAR_BRANCH = register(Operation("linear_branch", _ROUTES, _describe_branch, CASES))
+TEXT_STATE = register(Operation("text_state", _ROUTES, _describe_text, CASES))

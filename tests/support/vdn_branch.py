@@ -1,0 +1,65 @@
+"""Samples of VDN's linear branch. The defaults are small and ragged, and every route takes them."""
+
+from functools import partial
+
+import torch
+
+from support.routes import DEVICE
+from support.sample import Sample
+from tileway import vdn
+from tileway.measure.accuracy import assert_accurate
+from tileway.ops.vdn.branch import plain
+from tileway.ops.vdn.branch.checks import judged
+from tileway.ops.vdn.branch.clips import CONVS, Clip, with_convs
+
+CPU = torch.device("cpu")
+# The interpreter's time grows with the head size. On a GPU each size is compiled, so the tests keep to the model's.
+DIM = 128 if DEVICE.type == "cuda" else 16
+
+
+def tensors(grid, *, batch=1, heads=1, dim=DIM, dtype=torch.bfloat16, without=()):
+    """Every tensor of `linear_branch`, named as `with_convs` takes them."""
+    drawn = Clip("sample", grid, heads, dim, dtype, batch).inputs(CPU)
+    return {name: x.to(DEVICE) for name, x in drawn.items() if name not in without}
+
+
+def flat(grid=(7, 3, 5), *, batch=1, heads=1, dim=DIM, dtype=torch.bfloat16, without=(), **options):
+    """A call in which every tensor is an input, and so gets a gradient. Both scans are read by default."""
+    inputs = tensors(grid, batch=batch, heads=heads, dim=dim, dtype=dtype, without=without)
+    ours, truth = (partial(with_convs, each.linear_branch) for each in (vdn, plain))
+    return Sample(ours, truth, inputs, {"grid": grid, "chunk": 2, "radius": 1} | options)
+
+
+class Paired(Sample):
+    """A call of `linear_branch` itself. Its convs are options, since they are pairs and not tensors."""
+
+    def moved(self, device):
+        convs = {name: [x.to(device) for x in self.options[name]] for name in ("k_conv", "v_conv")}
+        return super().moved(device).given(**convs)
+
+    def overwrite(self, other):
+        super().overwrite(other)
+        for name in ("k_conv", "v_conv"):
+            for x, new in zip(self.options[name], other.options[name], strict=True):
+                x.copy_(new)
+
+
+def branch(batch=2, heads=2):
+    grid = (5, 3, 5)
+    inputs = tensors(grid, batch=batch, heads=heads)
+    weights = with_convs(dict, **{name: inputs.pop(name) for name in (*CONVS, "norm_weight")})
+    return Paired(vdn.linear_branch, plain.linear_branch, inputs, {"grid": grid, "chunk": 2, "radius": 0, **weights})
+
+
+def prompt(tokens=37, *, batch=2, heads=2, dim=DIM, dtype=torch.bfloat16, **options):
+    inputs = Clip("sample", (1, 1, tokens), heads, dim, dtype, batch).prompt(tokens, CPU)
+    return Sample(vdn.text_state, plain.text_state, inputs, options).moved(DEVICE)
+
+
+def assert_within_limits(sample):
+    """Against float64: the output within 1.5%, and every gradient within 3%."""
+    ours, truth = (partial(function, **sample.options) for function in (sample.function, sample.plain))
+    assert_accurate(judged(ours, truth, sample.inputs))
+
+
+SAMPLES = {"linear_branch": branch, "text_state": prompt}
