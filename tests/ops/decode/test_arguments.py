@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+import torch
 
 from support.arguments import assert_refused, cases
 from support.decode import FP8, attention, merging
@@ -68,3 +69,16 @@ def test_numpy_numbers_will_do():
     sample = attention()
     expected = sample(window=32, scale=0.25, softcap=4, v_scale=2)
     assert_same(sample(window=np.int64(32), scale=np.float32(0.25), softcap=np.int32(4), v_scale=np.half(2)), expected)
+
+
+@cases(
+    ({"v": lambda: noise(2, 9, 2, 64)}, ValueError, r"v must have shape \(2, 70, 2, 64\)"),
+    ({"out": lambda: noise(1, 1, 4, 64)}, ValueError, r"out must have shape \(2, 1, 4, 64\)"),
+    ({"lse": lambda: noise(1, 1, 4).float()}, ValueError, r"lse must have shape \(2, 1, 4\)"),
+    ({"lse": lambda: noise(2, 1, 8).float()[..., ::2]}, ValueError, "lse must be contiguous"),
+)
+def test_the_operator_checks_its_tensors_too(changes, error, message):
+    tensors = attention().inputs | {"out": noise(2, 1, 4, 64), "lse": None}
+    tensors |= {name: draw() for name, draw in changes.items()}
+    with pytest.raises(error, match=message):
+        torch.ops.tileway.decode_attention(*tensors.values(), *[None] * 8, 1.0, 1.0, 1.0, "")

@@ -121,6 +121,15 @@ def test_sinks_and_scales_of_any_float_type(dtype):
 
 
 @uncompiled_routes
+@pytest.mark.filterwarnings("ignore:overflow encountered")  # in the interpreter, in a branch that is not taken
+def test_a_softcap_at_or_past_the_limits_of_fp32():
+    sample = attention(70, [70, 9])
+    for softcap in (torch.finfo(torch.float32).max, 1e300):
+        assert_near(sample(softcap=softcap), sample.truth())
+    assert_near(sample(softcap=1e-300), sample.given(scale=0).truth())
+
+
+@uncompiled_routes
 def test_the_scales_multiply_the_cache_before_the_softcap():
     sample = attention(70, [70, 9], softcap=2.0)
     scaled = sample.given(k=sample.inputs["k"] * 4, v=sample.inputs["v"] / 2)
@@ -134,6 +143,15 @@ def test_every_fp8_number_is_read_exactly(dtype):
     numbers = [0 if bits % 128 == 127 else bits for bits in range(256)]
     v = indices(numbers, torch.uint8).view(FP8).view(1, 1, 4, 64)
     assert_same(sample(v=v)[0], v.to(dtype))
+
+
+@uncompiled_routes
+@pytest.mark.parametrize(("bits", "number"), [(0x7F, 480), (0xFF, -480)])
+def test_a_visible_fp8_nan_is_480_on_the_cubin_alone(bits, number, route):
+    sample = attention(70, [1, 1], cache=FP8)
+    sample.inputs["v"].view(torch.uint8)[:, 0] = bits
+    out, _ = sample()
+    assert_same(out, torch.full_like(out, number if route == "cubin" else math.nan))
 
 
 @pytest.mark.heavy

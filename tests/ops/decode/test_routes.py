@@ -59,3 +59,12 @@ def test_the_cubin_names_its_copies(name, layout):
         tileway.decode_attention, **inputs | {name: LAYOUTS[layout](inputs[name])}, arch="sm90"
     ).notes
     assert [note.partition(":")[0] for note in notes if "copied" in note] == [f"{name} is copied"] * (layout in COPIED)
+
+
+@pytest.mark.parametrize(("gap", "is_copied"), [(8, False), (4, True)])
+def test_merging_names_its_copy_of_misaligned_parts(gap, is_copied):
+    sample = merging().moved("meta")
+    outs = sample.inputs["outs"]
+    apart = outs.new_empty_strided(outs.shape, (outs.stride(0) + gap, *outs.stride()[1:]))
+    notes = sample.given(outs=apart).planned("sm90").notes
+    assert [note.partition(":")[0] for note in notes] == ["outs is copied"] * is_copied

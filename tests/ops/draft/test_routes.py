@@ -32,3 +32,23 @@ def test_the_cubins_name_their_copies(draw, layout, is_copied):
     sample = draw().moved("meta").mapped(lambda x: laid_out(x, layout))
     notes = tileway.explain(sample.function, **sample.inputs, **sample.options, arch="sm90").notes
     assert [note.partition(" is copied")[0] for note in notes] == list(sample.inputs) * is_copied
+
+
+def copied(sample):
+    return [note.partition(" is copied")[0] for note in sample.planned("sm90").notes]
+
+
+@pytest.mark.parametrize("name", ["ring", "block"])
+@pytest.mark.parametrize(("stride", "is_copied"), [(2**31 - 8, False), (2**31, True)])
+def test_vectors_too_far_apart_are_named_as_copies(name, stride, is_copied):
+    sample = attention().moved("meta")
+    x = sample.inputs[name]
+    assert copied(sample.given(**{name: x.new_empty_strided(x.shape, (512, stride, 1))})) == [name] * is_copied
+
+
+@pytest.mark.parametrize(
+    ("draw", "name", "like"), [(attention, "out", "q"), (markov, "out", "base"), (markov, "base", "base")]
+)
+def test_strided_results_and_logits_are_named_as_copies(draw, name, like):
+    sample = draw().moved("meta")
+    assert copied(sample.given(**{name: laid_out(sample.tensors[like], "strided_dim")})) == [name]

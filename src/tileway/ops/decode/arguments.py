@@ -14,6 +14,7 @@ from tileway.ops.operands import bounded
 
 FP8 = torch.float8_e4m3fn
 _WIDEST_WINDOW = 1 << 62  # any wider one hides no more, and does not fit an operator's integer
+_EXTREME_CAP = 2.0**64  # a larger one caps nothing, one below its inverse leaves nothing, and fp32 can divide by both
 
 
 def decode_attention(
@@ -36,13 +37,23 @@ def decode_attention(
     (k_scales, k_scale), (v_scales, v_scale) = _factor("k_scale", k_scale, q), _factor("v_scale", v_scale, q)
     if window is not None:
         window = min(checks.integer("window", window, least=1), _WIDEST_WINDOW)
-    if softcap is not None and (softcap := checks.number("softcap", softcap)) <= 0:
-        raise ValueError(f"softcap must be positive or None, got {softcap}")
     if not isinstance(return_lse, bool):
         raise TypeError(f"return_lse must be True or False, got {type(return_lse).__name__}")
     inference.no_gradients("decode_attention", q=q, k=k, v=v, out=out, sinks=sinks, k_scale=k_scales, v_scale=v_scales)
     tensors = Tensors(q, k, v, out, None, lengths, starts, page_table, sinks, k_scales, v_scales)
-    return tensors, Settings(window, softcap, checks.scale(scale, q), k_scale, v_scale, False)
+    return tensors, Settings(window, _softcap(softcap), checks.scale(scale, q), k_scale, v_scale, False)
+
+
+def operator(tensors: Tensors) -> None:
+    """An exported or traced graph calls the operator with whatever it is given, and a kernel trusts the shapes."""
+    q, k, v, out, lse, lengths, starts, page_table, sinks, k_scale, v_scale = tensors
+    scales = (1.0 if x is None else x for x in (k_scale, v_scale))
+    with torch.no_grad():
+        decode_attention(q, k, v, out, lengths, starts, page_table, sinks, *scales)
+    if lse is not None:
+        inference.shaped("lse", lse, (torch.float32,), q, q.shape[:3], "q's without dim")
+        if not lse.is_contiguous():
+            raise ValueError(f"lse must be contiguous, got strides {lse.stride()}")
 
 
 def merge_attention(outs: Any, lses: Any, sinks: Any = None) -> None:
@@ -89,6 +100,14 @@ def _sinks(value: Any, like: Tensor) -> Tensor | None:
     if value is None:
         return None
     return inference.shaped("sinks", value, checks.FLOATS, like, (like.shape[-2],), "one for each query head")
+
+
+def _softcap(value: Any) -> float | None:
+    if value is None:
+        return None
+    if (cap := checks.number("softcap", value)) <= 0:
+        raise ValueError(f"softcap must be positive or None, got {cap}")
+    return min(max(cap, 1 / _EXTREME_CAP), _EXTREME_CAP)
 
 
 def _factor(name: str, value: Any, q: Tensor) -> tuple[Tensor | None, float]:

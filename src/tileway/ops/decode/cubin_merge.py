@@ -7,7 +7,7 @@ from ctypes import Structure, c_int, c_int64, c_void_p
 import torch
 from torch import Tensor
 
-from tileway.ops.operands import copy_reason
+from tileway.ops.operands import ALIGNMENT, copy_reason
 from tileway.runtime.kernel import TYPE_NAMES, address, kernel
 from tileway.runtime.replay import Scalars, Strides
 
@@ -26,9 +26,16 @@ class Params(Structure):
     )
 
 
+def reason_to_copy(outs: Tensor) -> str | None:
+    """Why the kernel cannot read these parts in place."""
+    if len(outs) > 1 and outs.stride(0) % CHUNK:
+        return f"the stride between its parts is not a multiple of {ALIGNMENT} bytes"
+    return copy_reason(outs[0]) if len(outs) else None
+
+
 def merge(outs: Tensor, lses: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
     parts, batch, tokens, heads, dim = outs.shape
-    if parts and (copy_reason(outs[0]) or (parts > 1 and outs.stride(0) % CHUNK)):
+    if reason_to_copy(outs):
         outs = outs.clone(memory_format=torch.contiguous_format)
     lses = lses.float()
     out, lse = outs.new_empty(batch, tokens, heads, dim), lses.new_empty(batch, tokens, heads)

@@ -57,7 +57,9 @@ def _plan_call(overrides: str, *values: Any) -> shortcut.Plan:
 
 def _plan_operator(overrides: str, *values: Any) -> shortcut.Plan:
     count = len(Tensors._fields)
-    run = _prepare(Tensors(*values[:count]), Settings._make((*values[count:], False)), overrides)
+    tensors = Tensors(*values[:count])
+    arguments.operator(tensors)
+    run = _prepare(tensors, Settings._make((*values[count:], False)), overrides)
 
     def call(each: tuple[Any, ...]) -> None:
         _increment_version((each[3],))

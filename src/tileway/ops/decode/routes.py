@@ -86,7 +86,8 @@ def _describe_decode(q: Any, k: Any, v: Any, **options: Any) -> tuple[Call, torc
 def _describe_merge(outs: Any, lses: Any, *, sinks: Any = None) -> tuple[Call, torch.device]:
     with torch.no_grad():
         arguments.merge_attention(outs, lses, sinks)
-    copies = copy_notes(outs=outs[0]) if len(outs) else ()
+    reason = cubin_merge.reason_to_copy(outs)
+    copies = (f"outs is copied: {reason}",) if reason else ()
     return merge_facts(outs)._replace(cubin_copies=copies), outs.device
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from tileway.ops import checks
 from tileway.ops.draft import arguments
@@ -51,13 +52,19 @@ def _cubin_copies(call: Call) -> tuple[str, ...]:
     return call.cubin_copies
 
 
+def _vector_notes(name: str, x: Tensor) -> tuple[str, ...]:
+    if x.stride(1) >= 1 << 31:  # the cubin keeps this stride in 32 bits of bytes
+        return (f"{name} is copied: its vectors are 4 GiB or more apart",)
+    return copy_notes(**{name: x[:, :, None]})
+
+
 def _describe_attention(
     q: Any, ring: Any, positions: Any, slots: Any, lo: Any, last: Any, block: Any, sinks: Any, **options: Any
 ) -> tuple[Call, torch.device]:
     with torch.no_grad():
         q, ring, block = checks.autocast(q), checks.autocast(ring), checks.autocast(block)
         tensors, _ = arguments.draft_attention(q, ring, positions, slots, lo, last, block, sinks, **options)
-    copies = copy_notes(q=q, ring=ring[:, :, None], block=block[:, :, None], out=tensors.out)
+    copies = copy_notes(q=q) + _vector_notes("ring", ring) + _vector_notes("block", block) + copy_notes(out=tensors.out)
     return facts(tensors)._replace(cubin_copies=copies), q.device
 
 
