@@ -13,6 +13,7 @@ import typer
 from tileway.cli import bench_plot, bench_tables
 from tileway.cli.arguments import Json, Op, Timeout, UsageError, check_writable, operations
 from tileway.cli.bench_filters import chosen
+from tileway.cli.bench_subjects import subjects
 from tileway.cli.output import note, print_json, progress, to_json
 from tileway.routing import Operation, active_overrides
 
@@ -46,18 +47,29 @@ def bench(
         check_writable("--save", save)
     if plot is not None:
         bench_plot.check(plot)
-    named = operations(op)
+    named, suites = subjects(op)
     active_overrides()  # An invalid override would fail every row.
     # Some releases of torch refuse cuBLAS in deterministic mode without this. It is their default size on Hopper.
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
     from tileway.measure.cases import cases_of
+    from tileway.measure.rows import Row
     from tileway.measure.site import default_device, device_name, sort_routes
 
     device = default_device()
-    for route, reason in dict.fromkeys(pair for each in named for pair in sort_routes(each, device)[1].items()):
+    absent = {name: reason for name, suite in suites.items() if (reason := suite.why_absent())}
+    leaders = {name: operations(suite.ops[0])[0] for name, suite in suites.items() if name not in absent}
+    routed = [*named, *leaders.values()]
+    for route, reason in dict.fromkeys(pair for each in routed for pair in sort_routes(each, device)[1].items()):
         note(f"skipped tileway {route}: {reason}")
     entries = [entry for each in named for entry in _entries(each, cases_of(each).benchmarks(device), device)]
+    entries += [
+        entry._replace(op=name, forced=suites[name].ops)
+        for name, leader in leaders.items()
+        for entry in _entries(leader, suites[name].benchmarks(device), device)
+    ]
+    if not entries:
+        shape = values = mode = contender = None  # Only the rows of absent hosts are left, and no filter hides those.
     shapes = chosen("--shape", shape, (entry.benchmark.shape for entry in entries))
     kinds = chosen("--values", values, (entry.benchmark.values for entry in entries))
     modes = chosen("--mode", mode, (entry.mode.value for entry in entries))
@@ -68,10 +80,12 @@ def bench(
         raise UsageError(f"--plot: {op} has no sweep to draw")
     entries += [entry for each, sweep in sweeps.items() for entry in _entries(each, sweep.points.values(), device)]
     entries = [entry for entry in entries if entry.mode.value in modes and entry.name in names]
-    if not entries:
+    if not entries and routed:
         raise UsageError("no row matches all of --shape, --values, --mode and --contender")
 
-    rows = _run(entries, device_name(device), budget, timeout, save)
+    where = device_name(device)
+    unmeasured = [Row(name, "", "", "", "tileway", None, where, message=reason) for name, reason in absent.items()]
+    rows = _run(entries, unmeasured, where, budget, timeout, save)
     if as_json:
         print_json([asdict(row) for row in rows])
     else:
@@ -79,7 +93,7 @@ def bench(
     if plot is not None and rows:
         bench_plot.draw(plot, {each.name: sweep for each, sweep in sweeps.items()}, rows)
         note(f"wrote {plot}")
-    raise typer.Exit(0 if rows and all(row.ok for row in rows if row.route) else 1)
+    raise typer.Exit(0 if len(rows) > len(absent) and all(row.ok for row in rows if row.route) else 1)
 
 
 def _entries(operation: Operation[Any], benchmarks: Iterable[Benchmark], device: torch.device) -> list[Entry]:
@@ -98,12 +112,15 @@ def _entries(operation: Operation[Any], benchmarks: Iterable[Benchmark], device:
     ]
 
 
-def _run(entries: Sequence[Entry], device: str, budget: float, timeout: int, save: Path | None) -> list[Row]:
+def _run(
+    entries: Sequence[Entry], unmeasured: list[Row], device: str, budget: float, timeout: int, save: Path | None
+) -> list[Row]:
     from tileway.measure.bench import Absent, run
     from tileway.measure.rows import distinct, rows_of
 
     measured: dict[Hashable, Measurement] = {}
-    absent, rows, jobs = {}, [], distinct(entries)
+    absent, rows, jobs = {}, unmeasured, distinct(entries)
+    _save(rows, save)
     with progress(len(jobs)) as advance:
         for entry, result in run(jobs, budget, timeout):
             if isinstance(result, Absent):
@@ -112,9 +129,13 @@ def _run(entries: Sequence[Entry], device: str, budget: float, timeout: int, sav
                 measured[entry.key] = result
                 outcome = f"{result.ms:.4g} ms" if result.ok else f"FAILED: {result.message}"
             advance(f"{', '.join([*entry.case, entry.timed_mode.value, entry.name])}: {outcome}")
-            rows = rows_of(entries, measured, device)
-            if save is not None:
-                save.write_text(to_json([asdict(row) for row in rows]) + "\n", encoding="utf-8")
+            rows = rows_of(entries, measured, device) + unmeasured
+            _save(rows, save)
     for name, reason in absent.items():
         note(f"skipped {name}: {reason}")
     return rows
+
+
+def _save(rows: Sequence[Row], path: Path | None) -> None:
+    if path is not None and rows:
+        path.write_text(to_json([asdict(row) for row in rows]) + "\n", encoding="utf-8")

@@ -14,6 +14,10 @@ if TYPE_CHECKING:
 
 def print_rows(rows: Sequence[Row]) -> None:
     """One table for each operation, shape and kind of input; then the targets and the failures."""
+    for row in rows:
+        if not row.mode:
+            print(f"{row.op} was not timed: {row.message}")
+    rows = [row for row in rows if row.mode]
     for (op, shape, values), group in groupby(rows, lambda row: (row.op, row.shape, row.values)):
         _print_times(list(group), f"{op}, {shape}, {values}, on {rows[0].device}")
     if targets := [_target_cells(row, outcome) for row in rows for outcome in row.targets]:

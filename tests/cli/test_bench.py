@@ -7,6 +7,7 @@ import pytest
 
 from support import mishaps
 from tileway.cli.bench_filters import chosen
+from tileway.measure import suites
 from tileway.measure.cases import Benchmark, Mode, Peer, Target
 from tileway.ops.vsa import clips
 from tileway.routing import operations
@@ -99,3 +100,30 @@ def test_plot_without_matplotlib_says_so_before_any_timing(cli, monkeypatch, tmp
 def test_a_filter_is_words(filters, expected):
     names = {"A": "tileway cubin", "B": "tileway triton", "C": "FastVideo Triton"}
     assert chosen("--contender", filters, names.values()) == {names[letter] for letter in expected}
+
+
+@pytest.fixture
+def offer(monkeypatch):
+    def offer(**offered):
+        monkeypatch.setattr(suites, "suite_names", lambda package: list(offered))
+        monkeypatch.setattr(suites, "suite_of", lambda package, name: offered[name])
+
+    return offer
+
+
+def test_an_integration_is_timed_under_its_own_name(cli, offer):
+    offer(host=suites.Suite(("block_mean", "topk_mask"), toy(mishaps.double, Peer("peer", mishaps.double))))
+    done = cli("bench", "Host", "--budget", 0, "--json")
+    assert done.code == 0
+    assert [(row["op"], row["route"], row["ok"]) for row in done.json] == [
+        ("host", "reference", True),
+        ("host", None, True),
+    ]
+    assert "The integrations are host" in cli("bench", "hots").err
+
+
+def test_an_absent_host_is_a_row_that_says_so(cli, offer):
+    offer(host=suites.Suite(("block_mean",), mishaps.crash, partial(str, "pip install host")))
+    done = cli("bench", "host", "--json", "--shape", "large")
+    assert (done.code, [(row["op"], row["message"]) for row in done.json]) == (1, [("host", "pip install host")])
+    assert cli("bench", "host").out == "host was not timed: pip install host\n"

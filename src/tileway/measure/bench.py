@@ -55,8 +55,9 @@ class _Stopwatch:
     def _measure(self, entry: Entry, device: torch.device) -> Measurement:
         workload, contender = self._workload(entry, device), entry.contender
         if not isinstance(contender, Peer):
+            routes = dict.fromkeys(entry.forced or [entry.op], contender)
             # The public name also registers the operations.
-            contender = Peer(entry.name, workload.call, partial(tileway.use_route, **{entry.op: contender}))
+            contender = Peer(entry.name, workload.call, partial(tileway.use_route, **routes))
         with contender.setting(), _in_mode(entry.timed_mode):
             call, error, output_bytes = _warm_up(contender, workload, entry.timed_mode)
             timing = _TIMERS.get(entry.timed_mode, time_call)(call, device, self.budget)

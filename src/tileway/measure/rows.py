@@ -11,12 +11,16 @@ from tileway.measure.cases import Benchmark, Mode, Peer, Target
 
 
 class Entry(NamedTuple):
-    """One contender, which is a route's name or a peer, on one benchmark in one mode."""
+    """One contender, which is a route's name or a peer, on one benchmark in one mode.
+
+    In an integration's suite `op` is the integration, and a route is forced on the operations in `forced`.
+    """
 
     op: str
     benchmark: Benchmark
     mode: Mode
     contender: str | Peer
+    forced: tuple[str, ...] = ()
 
     @property
     def case(self) -> tuple[str, str, str]:
