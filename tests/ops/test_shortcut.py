@@ -1,6 +1,8 @@
 """Eager calls reuse a plan only while nothing that it was made from has changed."""
 
+import time
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -60,6 +62,17 @@ def test_each_kind_of_override_reaches_a_repeated_call(qkv, monkeypatch, tmp_pat
     config.unset_route("decode_attention")
     monkeypatch.setenv("TILEWAY_ROUTE", "cubin")
     with pytest.raises(tileway.RouteError, match="TILEWAY_ROUTE"):
+        tileway.decode_attention(*qkv)
+
+
+def test_another_process_changes_the_route_within_a_moment(qkv, monkeypatch):
+    now = time.monotonic()
+    monkeypatch.setattr(config, "time", SimpleNamespace(monotonic=lambda: now, time_ns=time.time_ns))
+    tileway.decode_attention(*qkv)
+    config.path().parent.mkdir()
+    config.path().write_text('version = 1\n[routes]\ndecode_attention = "cubin"\n')
+    now += 2 * config.RECENT_SECONDS
+    with pytest.raises(tileway.RouteError, match=r"routes\.toml"):
         tileway.decode_attention(*qkv)
 
 

@@ -54,10 +54,12 @@ class Plans:
             return None
         return self.known.get(signature := tuple(facts)) or self._add(signature, overrides, arguments)
 
-    def _add(self, signature: Hashable, overrides: str, arguments: tuple[Any, ...]) -> Plan | None:
+    def _add(self, signature: tuple[Any, ...], overrides: str, arguments: tuple[Any, ...]) -> Plan | None:
         if isinstance(arguments[0], Tensor) and arguments[0].is_meta:
             return None
         plan = self.planner(overrides, *arguments)
+        if signature[1] != conditions(is_exact=True):  # the planner saw a newer routes.toml than the signature did
+            return plan
         # A cache that grows never repeats a signature. Starting afresh needs no lock, and no bookkeeping on a hit.
         if len(self.known) >= MOST_PLANS:
             self.known.clear()

@@ -43,10 +43,10 @@ def select(operation: Operation[Call], call: Call, device: torch.device, forced:
     return _select(operation, call, device, forced, environment, saved, len(registry.OPERATIONS))
 
 
-def conditions() -> Hashable:
+def conditions(*, is_exact: bool = False) -> Hashable:
     """All that a decision depends on beside the call and `forced()`, for a caller that keeps what it made of one."""
     environment = variables.snapshot()
-    return environment, config.recent(environment), _resets
+    return environment, (config.snapshot if is_exact else config.recent)(environment), _resets
 
 
 # Only a miss can have something new to warn about, and an error is never cached, so it is raised on every call.
