@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import conv2d
 
-from tileway import vdn
+from tileway.ops.vdn.bounds import window_bounds
+from tileway.ops.vdn.stages import api as stages
 
 STAGED_CHAIN = "staged chain"
 
@@ -25,7 +26,7 @@ def staged_chain(
     alpha, start = alpha[0, 1:-1], text_state[0]
 
     k, v = _features(k, k_conv, grid, l2norm=True), _features(v, v_conv, grid, l2norm=False)
-    k, wide_k, weighted_k, weighted_v = vdn.frame_stats_prep(k, v, beta, frames, per_frame)
+    k, wide_k, weighted_k, weighted_v = stages.frame_stats_prep(k, v, beta, frames, per_frame)
     with _tf32():
         a = weighted_k.mT @ wide_k
     identity = torch.eye(a.shape[-1], device=a.device)
@@ -39,12 +40,12 @@ def staged_chain(
         state = start
         for f in order:
             state = torch.baddbmm(writes[f], state, transitions[f], out=states[f])
-    bounds = [(lo - 1, hi - 1) for lo, hi in vdn.window_bounds(grid[0], chunk, radius)[1:-1]]
-    gathered = vdn.gather_linear_state(prefix, suffix, alpha, bounds, text_state=start, out_dtype=q.dtype)
-    readout = vdn.silu_l2norm(q, True, per_frame) @ gathered.mT
+    bounds = [(lo - 1, hi - 1) for lo, hi in window_bounds(grid[0], chunk, radius)[1:-1]]
+    gathered = stages.gather_linear_state(prefix, suffix, alpha, bounds, text_state=start, out_dtype=q.dtype)
+    readout = stages.silu_l2norm(q, True, per_frame) @ gathered.mT
 
     out[0, :per_frame] = out[0, -per_frame:] = 0
-    out[0, per_frame:-per_frame] = vdn.linear_epilogue(readout, norm_weight, gate, 1e-6).view(gate.shape)
+    out[0, per_frame:-per_frame] = stages.linear_epilogue(readout, norm_weight, gate, 1e-6).view(gate.shape)
     return out
 
 
@@ -52,7 +53,7 @@ def _features(x: Tensor, conv: Sequence[Tensor], grid: Sequence[int], *, l2norm:
     (spatial, temporal), (_, heads, dim) = conv, x.shape
     channels_last = x.reshape(-1, *grid[1:], heads * dim).permute(0, 3, 1, 2)
     images = conv2d(channels_last, spatial[:, None], padding=2, groups=heads * dim)
-    return vdn.temporal_conv_act(images.permute(0, 2, 3, 1).flatten(1, 2), temporal, heads, dim, l2norm)
+    return stages.temporal_conv_act(images.permute(0, 2, 3, 1).flatten(1, 2), temporal, heads, dim, l2norm)
 
 
 @contextmanager

@@ -22,7 +22,7 @@ def linear_branch(
     kept, wide = range(first, grid[0] - first), torch.promote_types(q.dtype, torch.float32)
     if not kept:
         return gate * 0
-    q, k, v, beta, gate = (x.unflatten(1, (grid[0], -1))[:, first : kept.stop] for x in (q, k, v, beta, gate))
+    q, k, v, beta, gate = (torch.unflatten(x, 1, (grid[0], -1))[:, first : kept.stop] for x in (q, k, v, beta, gate))
     alpha = alpha[:, first : kept.stop].to(wide)
 
     q, k, v = _unit(silu(q)), _unit(silu(_convolved(k, k_conv, grid))), silu(_convolved(v, v_conv, grid))

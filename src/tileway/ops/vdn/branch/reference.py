@@ -95,7 +95,7 @@ def _wide(x: Tensor) -> Tensor:
 
 
 def _by_frame(x: Tensor, frames: int) -> Tensor:
-    return _wide(x).unflatten(1, (frames, -1)).transpose(2, 3)
+    return torch.unflatten(_wide(x), 1, (frames, -1)).transpose(2, 3)
 
 
 def _tokens(x: Tensor) -> Tensor:
@@ -118,7 +118,7 @@ def _activated_backward(d: Tensor, y: Tensor, l2norm: bool) -> Tensor:
 
 def _convolved(x: Tensor, conv: Conv, grid: tuple[int, int, int]) -> tuple[Tensor, Tensor]:
     """After the spatial taps, and after the temporal ones too. Both are `[B, F, height, width, C]`."""
-    middle = _wide(_correlated(_wide(x).flatten(2).unflatten(1, grid), conv.spatial[:, None]).to(x.dtype))
+    middle = _wide(_correlated(_wide(x).reshape(len(x), *grid, -1), conv.spatial[:, None]).to(x.dtype))
     return middle, _correlated(middle, conv.temporal[:, :, None, None])
 
 

@@ -19,7 +19,7 @@ class Video(NamedTuple):
     @property
     def grid(self) -> tuple[int, int, int]:
         frames, height, width, *_ = self.settings
-        return torch.sym_max(frames - 2 * self.settings.dropped, 0), height, width
+        return max(frames - 2 * self.settings.dropped, 0), height, width
 
     @property
     def is_empty(self) -> bool:
