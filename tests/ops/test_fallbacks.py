@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import tileway
-from support.operations import inference_only, trained_attentions
+from support.operations import inference_only, trained_attentions, with_cubins
 from support.routes import ROUTES
 from support.tensors import assert_same
 from tileway.routing import selector
@@ -22,9 +22,9 @@ WITHOUT_TRITON = """
 import sys
 sys.modules["triton"] = None  # importing it now fails
 import tileway
-from support.operations import SAMPLES
-for draw in SAMPLES.values():
-    sample = draw()
+from support.operations import SAMPLES, WITHOUT_CUBINS
+for name in SAMPLES.keys() - WITHOUT_CUBINS:
+    sample = SAMPLES[name]()
     assert all(x.isfinite().any() for x in sample.results().values())
     print(tileway.explain(sample.function, **sample.inputs, **sample.options).route)
 """
@@ -61,6 +61,7 @@ def route_warnings(*calls):
 
 @pytest.mark.gpu
 @needs_cubins
+@with_cubins
 def test_hopper_takes_the_cubins_without_a_word(sample):
     decision = tileway.explain(sample.function, **sample.inputs, **sample.options)
     assert {each.route for each in (decision, *decision.stages)} == {"cubin"}

@@ -2,9 +2,11 @@
 
 import pytest
 
-from support import decode, draft, qat, vdn_branch, vdn_window, vsa
+from support import decode, draft, qat, vdn_branch, vdn_stages, vdn_window, vsa
 
 SAMPLES = {**vsa.SAMPLES, **qat.SAMPLES, **decode.SAMPLES, **draft.SAMPLES, **vdn_window.SAMPLES, **vdn_branch.SAMPLES}
+SAMPLES |= vdn_stages.SAMPLES
+WITHOUT_CUBINS = ("gather_linear_state", *vdn_branch.SAMPLES)
 
 
 def _among(*names):
@@ -19,5 +21,6 @@ trained_attentions = _among("vsa", "block_sparse_attention", "qat_attention", *v
 differentiable = _among(
     "vsa", "block_sparse_attention", "block_mean", "qat_attention", *vdn_window.SAMPLES, "nvfp4_fake_quantize"
 )
-inference_only = _among(*decode.SAMPLES, *draft.SAMPLES)
+inference_only = _among(*decode.SAMPLES, *draft.SAMPLES, *vdn_stages.SAMPLES)
 with_out = _among("decode_attention", *draft.SAMPLES)
+with_cubins = _among(*(name for name in SAMPLES if name not in WITHOUT_CUBINS))

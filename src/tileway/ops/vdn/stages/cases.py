@@ -1,0 +1,25 @@
+"""What the `routes`, `smoke` and `bench` commands know of the stages."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from tileway.measure.cases import Cases
+from tileway.ops.vdn import stages
+from tileway.ops.vdn.stages import benchmarks, checks, inputs
+
+
+def _example(stage: str, dtype: torch.dtype, head_dim: int, seq: int) -> dict[str, Any]:
+    """The benchmarks' frames, and as many of them as hold `seq` tokens."""
+    video = replace(benchmarks.H3, frames=-(-seq // benchmarks.H3.per_frame), dim=head_dim, dtype=dtype)
+    arguments: dict[str, Any] = getattr(inputs, stage)(video, torch.device("meta"))
+    return arguments
+
+
+CASES = {
+    stage: Cases(partial(_example, stage), checks.of(stage), partial(benchmarks.of, stage)) for stage in stages.__all__
+}

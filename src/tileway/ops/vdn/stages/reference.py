@@ -1,0 +1,52 @@
+"""The definition of each stage, in PyTorch. Activations are `[F, S, H, d]`, and the copy into `out` rounds them."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad, silu
+
+from tileway.ops.vdn.stages.arguments import TAPS, Gather
+
+FLOOR = 1e-12  # of a squared norm, and of α on a bridge
+
+
+def temporal_conv_act(x: Tensor, weight: Tensor, l2norm: bool, out: Tensor) -> None:
+    padded = _wide(pad(x, (0, 0, 0, 0, 0, 0, TAPS // 2, TAPS // 2)))
+    taps, total = weight.to(padded.dtype).view(*x.shape[2:], TAPS), padded.new_zeros(x.shape)
+    for tap in range(TAPS):
+        total.addcmul_(padded[tap : tap + len(x)], taps[..., tap])
+    silu_l2norm(total, l2norm, out)
+
+
+def silu_l2norm(x: Tensor, l2norm: bool, out: Tensor) -> None:
+    y = silu(_wide(x))
+    out.copy_(y / y.square().sum(-1, keepdim=True).clamp_min(FLOOR).sqrt() if l2norm else y)
+
+
+def frame_stats_prep(key: Tensor, value: Tensor, beta: Tensor, outs: tuple[Tensor, ...]) -> None:
+    keys = _wide(key)
+    betas = beta[..., None].to(keys.dtype)
+    for out, result in zip(outs, (key, keys, keys * betas, _wide(value) * betas), strict=True):
+        out.copy_(result)
+
+
+def linear_epilogue(readout: Tensor, weight: Tensor, gate: Tensor, eps: float, out: Tensor) -> None:
+    r = _wide(readout)
+    out.copy_(r * (r.square().mean(-1, keepdim=True) + eps).rsqrt() * weight.to(r.dtype) * gate)
+
+
+def gather_linear_state(gather: Gather, out: Tensor) -> None:
+    prefix, suffix, alpha, text_state, ends, is_bridged, _ = gather
+    beyond = prefix.new_zeros(prefix.shape[1:]) if text_state is None else text_state
+    # In fp32, the roundings of a long product of values near 1 all lean the same way.
+    decays = alpha.double().clamp_min(FLOOR)[:, :, None]
+    for t, (lo, hi) in enumerate(zip(ends[::2], ends[1::2], strict=True)):
+        left = (prefix[lo - 1] if lo > 0 else beyond).double()
+        right = (suffix[hi + 1] if hi < len(out) - 1 else beyond).double()
+        out[t] = left * decays[lo : t + 1].prod(0) + right * decays[t : hi + 1].prod(0) if is_bridged else left + right
+
+
+def _wide(x: Tensor) -> Tensor:
+    """Contiguous too, so that no layout changes the order of a sum."""
+    return x.contiguous().to(torch.promote_types(x.dtype, torch.float32))
