@@ -3,10 +3,10 @@
 A program owns one matrix, in registers, or in global memory if it is wider than `WIDEST`. Shared memory only passes
 panels between warps. The chain of pivots, each of which waits for the last, bounds the speed.
 
-The method is the symmetric sweep, `PIVOTS` columns at a time. With P the pivot block, `P = L Lᵀ`, and C its columns with
-`−I` in the place of P, a sweep clears those rows and columns and subtracts `W Wᵀ`, where `W = C L⁻ᵀ`. After the last,
-the matrix is `−X`. Going through L, and not `P⁻¹`, makes it as stable as Cholesky's. No pivot is below 1 while β ≥ 0.
-A matrix that is not positive definite becomes NaN.
+The method is the symmetric sweep, `PIVOTS` columns at a time. Let `P = L Lᵀ` be the pivot block, and C its columns with
+`−I` in the place of P. A sweep clears those rows and columns and subtracts `W Wᵀ`, where `W = C L⁻ᵀ`. After the last,
+the matrix is `−X`. Going through L, and not `P⁻¹`, keeps a badly conditioned block from spoiling the rest. No pivot is
+below 1 while β ≥ 0. A matrix that is not positive definite becomes NaN.
 """
 
 import triton
@@ -94,6 +94,7 @@ def _invert_in_memory(matrix, DIM: tl.constexpr, ROWS: tl.constexpr):
 
 @triton.jit(do_not_specialize=[])
 def vdn_inverse(carry, write, DIM: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr):
+    """B is multiplied `ROWS` rows and `STEP` columns at a time."""
     offset = tl.program_id(0).to(tl.int64) * DIM * DIM
     if DIM <= WIDEST:
         _invert_in_registers(carry + offset, DIM)
