@@ -61,3 +61,14 @@ def test_a_target_over_another_mode_is_held_against_the_routes_own_time():
     both = [Entry("op", benchmark, mode, "cubin") for mode in benchmark.modes]
     assert [(each.measured, each.met) for each in timed(both, 2.0, 6.0)[1].targets] == [(3.0, True), (3.0, False)]
     assert [each.met for each in timed(both[1:], 6.0)[0].targets] == [None, None]
+
+
+def test_a_memory_target_is_held_against_the_peers_peak():
+    targets = [Target("bar", "cubin", Mode.FORWARD, value, ("dense",), memory=True) for value in (1.15, 1.05)]
+    benchmark = Benchmark("clip", "noise", print, PEERS[2:], targets=targets)
+    ours, dense = (Entry("op", benchmark, Mode.FORWARD, contender) for contender in ("cubin", PEERS[2]))
+    measured = {ours.key: Measurement(ok=True, ms=1.0, peak_bytes=110)}
+    assert [each.met for each in rows_of([ours, dense], measured, "gpu")[0].targets] == [None, None]
+    measured[dense.key] = Measurement(ok=True, ms=2.0, peak_bytes=100)
+    outcomes = rows_of([ours, dense], measured, "gpu")[0].targets
+    assert [(each.measured, each.met) for each in outcomes] == [(1.1, True), (1.1, False)]

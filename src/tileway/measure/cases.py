@@ -81,7 +81,8 @@ class Target:
     With no peers it bounds memory instead: a peak of at most `value` times the size of the output. In
     `Mode.HOST` it then bounds the time: at most `value` microseconds.
 
-    With `over` it bounds the time by the route's own in that mode: at most `value` times as long.
+    With `over` it bounds the time by the route's own in that mode: at most `value` times as long. With `memory` it
+    bounds the peak by the peers': at most `value` times the lowest of theirs.
     """
 
     kind: Literal["bar", "goal"]
@@ -90,6 +91,7 @@ class Target:
     value: float
     peers: tuple[str, ...] = ()
     over: Mode | None = None
+    memory: bool = False
 
 
 def bar_and_goal(route: str, mode: Mode, bar: float, goal: float, peers: tuple[str, ...]) -> tuple[Target, ...]:

@@ -106,20 +106,21 @@ def rows_of(entries: Iterable[Entry], measured: Mapping[Hashable, Measurement], 
     rows = []
     for _, group in groupby((e for e in entries if e.key in measured), lambda entry: (entry.case, entry.mode)):
         rivals = [(entry, measured[entry.key]) for entry in group]
-        peers = {entry.name: result.ms for entry, result in rivals if not entry.route and result.ms}
+        peers = {entry.name: result for entry, result in rivals if not entry.route}
         rows += [_row(entry, measured, peers, device) for entry, _ in rivals]
     return rows
 
 
-def _row(entry: Entry, measured: Mapping[Hashable, Measurement], peers: Mapping[str, float], device: str) -> Row:
+def _row(entry: Entry, measured: Mapping[Hashable, Measurement], peers: Mapping[str, Measurement], device: str) -> Row:
     result = measured[entry.key]
     speedup: dict[str, float] = {}
     targets: Sequence[Target] = ()
     if entry.route and result.ms:
-        speedup = {name: ms / result.ms for name, ms in peers.items()}
+        speedup = {name: peer.ms / result.ms for name, peer in peers.items() if peer.ms}
         targets = [t for t in entry.benchmark.targets if (t.route, t.mode) == (entry.route, entry.mode)]
     outcomes = tuple(
-        _over_own(target, entry, measured) if target.over else _outcome(target, speedup, result) for target in targets
+        _over_own(target, entry, measured) if target.over else _outcome(target, speedup, result, peers)
+        for target in targets
     )
     label = *entry.case, entry.mode.value, entry.name, entry.route, device
     return Row(*label, **asdict(result), speedup=speedup, targets=outcomes)
@@ -133,7 +134,18 @@ def _over_own(target: Target, entry: Entry, measured: Mapping[Hashable, Measurem
     return Outcome(target.kind, f"time over its own {other.mode.value}, at most", target.value, ratio, met)
 
 
-def _outcome(target: Target, speedup: dict[str, float], result: Measurement) -> Outcome:
+def _over_peers_peak(target: Target, result: Measurement, peers: Mapping[str, Measurement]) -> Outcome:
+    lowest = min(peers.get(name, Measurement()).peak_bytes or 0 for name in target.peers)
+    ratio = result.peak_bytes / lowest if result.peak_bytes is not None and lowest else None
+    met = None if ratio is None else ratio <= target.value
+    return Outcome(target.kind, f"peak memory over {' and '.join(target.peers)}, at most", target.value, ratio, met)
+
+
+def _outcome(
+    target: Target, speedup: dict[str, float], result: Measurement, peers: Mapping[str, Measurement]
+) -> Outcome:
+    if target.memory:
+        return _over_peers_peak(target, result, peers)
     if not target.peers and target.mode is Mode.HOST and result.ms:
         micros = result.ms * 1e3
         return Outcome(target.kind, "time of a call, at most", target.value, micros, micros <= target.value, "us")
