@@ -7,7 +7,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from tileway import vdn as vdn  # noqa: PLC0414
+    from tileway import distributed as distributed
+    from tileway import integrations as integrations
+    from tileway import vdn as vdn
     from tileway.ops.decode import decode_attention, merge_attention
     from tileway.ops.draft import draft_attention, markov_logits
     from tileway.ops.qat import nvfp4_fake_quantize, qat_attention
@@ -35,7 +37,7 @@ __all__ = [
     "use_route",
     "vsa",
 ]
-_MODULES = ("vdn",)
+_MODULES = ("distributed", "integrations", "vdn")
 
 
 def __getattr__(name: str) -> object:

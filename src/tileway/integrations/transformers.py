@@ -1,0 +1,126 @@
+"""`attn_implementation="tileway"` for Hugging Face transformers: `decode_attention` for each step of one token."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import tileway
+from tileway.integrations import transformers_masks as masks
+from tileway.ops import checks
+from tileway.ops.decode.routes import DIMS, MLA
+from tileway.ops.operands import HALVES
+
+NAME = "tileway"
+# With these, a model leaves part of its attention to one particular kernel. Ignoring them would change the result.
+_FOREIGN = ("indices", "block_indices", "sinks")
+
+
+def register() -> None:
+    """Adds `attn_implementation="tileway"` to transformers, for every model of this process."""
+    try:
+        from transformers import AttentionInterface, AttentionMaskInterface
+    except ImportError as error:
+        raise ImportError(
+            f'attn_implementation="{NAME}" needs transformers 5 or later: pip install "transformers>=5" ({error})'
+        ) from error
+    AttentionInterface.register(NAME, attention)
+    AttentionMaskInterface.register(NAME, masks.create)  # or models would make no mask, and attend to padding
+
+
+def attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    **options: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """From `[batch, heads, seq, dim]` tensors, a `[batch, seq, heads, dim]` result, and its weights or None."""
+    for name in _FOREIGN:
+        if options.get(name) is not None:
+            raise ValueError(
+                f'{type(module).__name__} passes `{name}`, which attn_implementation="{NAME}" does not support: '
+                'load this model with attn_implementation="eager"'
+            )
+    sinks, softcap, wants_weights = options.get("s_aux"), options.get("softcap"), options.get("output_attentions")
+    if query.shape[2] == 1 and not dropout and not wants_weights and options.get("position_bias") is None:
+        out = _decode(module, query, key, value, attention_mask, sinks, softcap, scaling)
+        if out is not None:
+            return out, None
+    if sinks is not None or softcap is not None or wants_weights:
+        return _eager(module, query, key, value, attention_mask, dropout, scaling, options)
+
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+    result: tuple[Tensor, None] = sdpa_attention_forward(
+        module, query, key, value, attention_mask, dropout=dropout, scaling=scaling, **options
+    )
+    return result
+
+
+def _decode(
+    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, sinks: Tensor | None,
+    softcap: float | None, scale: float | None,
+) -> Tensor | None:  # fmt: skip
+    """One token's attention with the cache in place, or None if `decode_attention` is not the way to it."""
+    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, sinks)):
+        return None
+    q, k, v = (checks.autocast(x).transpose(1, 2) for x in (q, k, v))
+    if len(q) != len(k) or not k.numel() or not _is_served(q, v):
+        return None
+    if mask is None:
+        return tileway.decode_attention(q, k, v, sinks=sinks, softcap=softcap, scale=scale)
+    spacing = _spacing(k)
+    if spacing is None or spacing != _spacing(v) or not masks.selects_keys(mask, len(k), k.shape[1]):
+        return None
+    starts, lengths, table = masks.visible_keys(mask, len(k), spacing, getattr(module, "layer_idx", None))
+    return tileway.decode_attention(
+        q, _as_pages(k, spacing), _as_pages(v, spacing), starts=starts, lengths=lengths, page_table=table, sinks=sinks,
+        softcap=softcap, scale=scale,
+    )  # fmt: skip
+
+
+def _is_served(q: Tensor, v: Tensor) -> bool:
+    """On a GPU, a call that no fast route takes is better left to SDPA than to the `reference` route."""
+    dims = q.shape[3], v.shape[3]
+    return q.is_cpu or (q.is_cuda and q.dtype in HALVES and (dims == MLA or (dims[0] == dims[1] and dims[0] in DIMS)))
+
+
+def _spacing(cache: Tensor) -> int | None:
+    """The step from one sequence to the next, counted in steps from one key to the next, if that is a whole number."""
+    sequence, key = cache.stride(0) if len(cache) > 1 else 0, cache.stride(1)
+    return sequence // key if key and sequence % key == 0 else None
+
+
+def _as_pages(cache: Tensor, spacing: int) -> Tensor:
+    """A view in which key j of sequence b is page `b * spacing + j`. No table names the pages in between."""
+    (batch, keys, heads, dim), (_, key, head, channel) = cache.shape, cache.stride()
+    return cache.as_strided(((batch - 1) * spacing + keys, 1, heads, dim), (key, key, head, channel))
+
+
+def _eager(
+    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, scale: float | None,
+    options: dict[str, Any],
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """Attention with every score in memory, since SDPA takes neither sinks nor a softcap."""
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    scores = q @ k.mT * checks.scale(scale, q)
+    if (softcap := options.get("softcap")) is not None:
+        scores = (scores / softcap).tanh() * softcap
+    if (bias := options.get("position_bias")) is not None:
+        scores = scores + bias
+    is_causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
+    if mask is None and is_causal and q.shape[2] > 1:
+        mask = q.new_ones(scores.shape[2:], dtype=torch.bool).tril()
+    if mask is not None:  # not -inf, since a query that is padding sees no key
+        scores = scores.where(mask, torch.finfo(scores.dtype).min) if mask.dtype == torch.bool else scores + mask
+    if (sinks := options.get("s_aux")) is not None:
+        scores = torch.cat([scores, sinks.reshape(-1, 1, 1).expand(*scores.shape[:3], 1)], dim=3)
+    weights = scores.softmax(3, dtype=torch.promote_types(scores.dtype, torch.float32))[..., : k.shape[2]]
+    weights = nn.functional.dropout(weights.to(v.dtype), dropout)
+    return (weights @ v).transpose(1, 2).contiguous(), weights
