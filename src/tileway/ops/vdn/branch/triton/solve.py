@@ -72,13 +72,13 @@ def transitions_backward(
         *_scales(rule, tokens), frames, heads, tokens, *_sizes(tile, dim), **_options(tile),
     )  # fmt: skip
     total = shares.sum(3) if slabs > 1 else shares.squeeze(3)
-    d_beta.unflatten(1, (frames, tokens)).copy_(total.transpose(2, 3))
+    torch.unflatten(d_beta, 1, (frames, tokens)).copy_(total.transpose(2, 3))
     return dk, dv
 
 
 def _by_frames(beta: Tensor, frames: int) -> Tensor:
     """As contiguous fp32 `[B, F, H, S]`: a kernel can fetch that ahead, and β's own type makes no variant."""
-    view = beta.unflatten(1, (frames, -1)).transpose(2, 3)
+    view = torch.unflatten(beta, 1, (frames, -1)).transpose(2, 3)
     return beta.new_empty(view.shape, dtype=torch.float32).copy_(view)
 
 
