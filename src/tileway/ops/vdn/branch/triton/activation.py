@@ -28,7 +28,7 @@ class Patch(NamedTuple):
 
 
 FORWARD = Patch(columns=6, frames=64, registers=168)
-ACTIVATION_BACKWARD = Patch(columns=4, frames=64, registers=168)
+ACTIVATION_BACKWARD = Patch(columns=6, frames=64, registers=255)
 CONV_BACKWARD = Patch(columns=3, frames=64, registers=255)
 BARE_ELEMENTS = 2048  # a program, where there is no convolution
 
@@ -77,8 +77,9 @@ def _counts(patch: Patch, grid: Grid) -> tuple[int, int]:
 
 def _by_patches(kernel: Any, patch: Patch, x: Tensor, grid: Grid, operands: tuple[object, ...], *flags: bool) -> None:
     (batch, _, heads, dim), (runs, patches) = x.shape, _counts(patch, grid)
-    sizes = heads, *grid, -(-grid[0] // runs), dim, patch.columns, patch.stages
-    registers = patch.registers if dim <= 128 else None  # an SM takes only one program of eight warps in any case
+    # The widest head has an SM's registers to itself in any case, and a third stage would not fit 99 KiB.
+    registers, stages = (patch.registers, patch.stages) if dim <= 128 else (None, 2)
+    sizes = heads, *grid, -(-grid[0] // runs), dim, patch.columns, stages
     options = {"num_warps": max(dim // 32, 1), "maxnreg": registers}
     launch(kernel, x.device, batch * runs * heads * patches, *operands, *sizes, *flags, **options)
 
