@@ -8,6 +8,9 @@ Memory is read and written in tiles of `[8, DIM]`, 16 bytes a thread. `apart` an
 back, by way of shared memory.
 """
 
+# Tuples grow here, as Triton has no lists.
+# mypy: disable-error-code="assignment"
+
 import triton
 import triton.language as tl
 

@@ -7,6 +7,9 @@ The convolutions commute, so the backward takes the temporal one to have come fi
 the transposed spatial taps and their gradient, and nothing of the forward pass is computed again.
 """
 
+# Tuples grow here, as Triton has no lists.
+# mypy: disable-error-code="assignment"
+
 import triton
 import triton.language as tl
 

@@ -5,6 +5,9 @@ its margin for the next frames, and registers the temporal sums that wait for th
 its instructions are the 30 multiplications of each element.
 """
 
+# Tuples grow here, as Triton has no lists.
+# mypy: disable-error-code="assignment"
+
 import triton
 import triton.language as tl
 

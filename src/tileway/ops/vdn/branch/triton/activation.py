@@ -56,7 +56,7 @@ def features_backward(
     partials = taps.new_empty(batch * runs, heads, patches, TAPS.value, dim)
     operands = strided(d_features.view(torch.bfloat16)), strided(x), taps, strided(dx), partials
     _by_patches(vdn_conv_backward, CONV_BACKWARD, x, grid, operands)
-    spatial, temporal = partials.sum((0, 2)).mT.split(25, -1)
+    spatial, temporal = torch.split(partials.sum((0, 2)).mT, 25, -1)
     return Conv(spatial.contiguous().view(-1, 5, 5), temporal.contiguous().view(-1, 5))
 
 
@@ -64,7 +64,7 @@ def _taps(conv: Conv, x: Tensor) -> Tensor:
     """The weights as `vdn_conv.load_taps` reads them."""
     heads, dim = x.shape[2:]
     taps = x.new_empty(heads, TAPS.value, dim, dtype=torch.float32)
-    for part, weights in zip(taps.mT.split(25, -1), conv, strict=True):
+    for part, weights in zip(torch.split(taps.mT, 25, -1), conv, strict=True):
         part.copy_(weights.reshape(part.shape))
     return taps
 
