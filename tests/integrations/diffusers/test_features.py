@@ -132,8 +132,6 @@ def two_ranks(monkeypatch):
     """This process as the first of two, in PyTorch's group that communicates nothing."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    if not hasattr(diffusers, "ContextParallelConfig"):
-        pytest.skip("this diffusers has no context parallelism")
     monkeypatch.setattr(torch.accelerator, "device_count", lambda: 1)  # diffusers divides by it
     torch.distributed.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
     yield diffusers.ContextParallelConfig(ulysses_degree=2)

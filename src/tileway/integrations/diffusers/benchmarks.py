@@ -116,7 +116,7 @@ def _checker(clip: Clip, model: Any, latents: Tensor) -> Callable[[Tensor], Devi
         attended: list[Tensor] = []
         with attn.to_out[0].register_forward_pre_hook(lambda _, args: attended.extend(args)):
             attn(x, None, None, rotary)
-        deviation = replace(judge(attended[0].unflatten(2, heads)), name="the first block's attention")
+        deviation = replace(judge(attended[0].view(1, -1, *heads)), name="the first block's attention")
         return deviation if out.isfinite().all() else replace(deviation, name="the step", error=math.inf)
 
     return check

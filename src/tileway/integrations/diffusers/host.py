@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-INSTALL = "pip install 'diffusers>=0.35'"
+INSTALL = "pip install 'diffusers>=0.37'"
 NO_CONTEXT_PARALLELISM = (
     "enable_vsa does not support diffusers' context parallelism, which leaves each rank a part of the video: "
     "use one of the two, or build the layer from tileway.vsa and tileway.distributed.ulysses"
@@ -17,10 +17,9 @@ NO_CONTEXT_PARALLELISM = (
 def wan_model(transformer: object) -> tuple[Any, list[Any]]:
     """The model and its blocks, without the wrappers that compiling or checkpointing may have put around them."""
     try:
-        # WanAttention came with the release that gave the model its present layout.
         from diffusers.models.transformers.transformer_wan import WanAttention, WanTransformer3DModel
     except ImportError as error:
-        raise ImportError(f"enable_vsa needs diffusers 0.35 or later ({error}): {INSTALL}") from error
+        raise ImportError(f"enable_vsa needs diffusers 0.37 or later ({error}): {INSTALL}") from error
     model = getattr(transformer, "_orig_mod", transformer)
     if not isinstance(model, WanTransformer3DModel):
         advice = "pass the pipeline's .transformer" if hasattr(model, "transformer") else "others can call tileway.vsa"
