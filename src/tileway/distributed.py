@@ -63,7 +63,7 @@ def ulysses(
     tie = None
     if ranks > 1:
         splits = [_Split(HEADS, shares[count], SEQ, lengths) for count in heads]
-        tie, *gathered = _Exchange.apply(group, splits, [x.requires_grad for x in tensors], None, *tensors)
+        tie, *gathered = _exchange(group, splits, [x.requires_grad for x in tensors], None, *tensors)
         tensors = tuple(gathered)
 
     returned = fn(*tensors)
@@ -77,7 +77,7 @@ def ulysses(
     # Where a rank has no heads, fn may ignore its inputs. The tie takes its backward pass through them all the same,
     # and dtypes alone decide which gradients travel, so that no rank waits for another in vain.
     has_gradients = [x.is_floating_point() or x.is_complex() for x in results]
-    _, *scattered = _Exchange.apply(group, splits, has_gradients, tie, *results)
+    _, *scattered = _exchange(group, splits, has_gradients, tie, *results)
     return scattered[0] if isinstance(returned, Tensor) else tuple(scattered)
 
 
@@ -107,11 +107,14 @@ class _Exchange(torch.autograd.Function):
         return None, None, None, tie if ctx.needs_input_grad[3] else None, *map(found.get, range(len(gradients)))
 
 
+_exchange: Callable[..., tuple[Tensor, ...]] = _Exchange.apply
+
+
 def _all_to_all(tensors: Sequence[Tensor], splits: Sequence[_Split], group: Any) -> list[Tensor]:
     """One collective for all the tensors, as bytes. The results are contiguous."""
     rank, ranks = _place(group)
     pairs = list(zip(tensors, splits, strict=True))
-    outgoing = [x.split(list(split.sent), split.cut) for x, split in pairs]
+    outgoing = [x.split_with_sizes(split.sent, split.cut) for x, split in pairs]
     incoming = [
         [_resized(parts[rank].shape, split.joined, size) for size in split.received]
         for parts, split in zip(outgoing, splits, strict=True)
@@ -139,7 +142,7 @@ def _buffer(
     ]
     buffer = torch.empty(sum(map(sum, sizes)), dtype=torch.uint8, device=tensors[0].device)
     views: list[list[Tensor]] = [[] for _ in tensors]
-    for position, piece in enumerate(buffer.split([size for row in sizes for size in row])):
+    for position, piece in enumerate(buffer.split_with_sizes([size for row in sizes for size in row])):
         rank, index = divmod(position, len(tensors))
         views[index].append(piece.view(tensors[index].dtype)[: counts[rank][index]].view(shapes[index][rank]))
     return buffer, [sum(row) for row in sizes], views

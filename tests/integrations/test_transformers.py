@@ -15,6 +15,7 @@ from support.routes import DEVICE, only
 from support.tensors import indices, noise
 from tileway.integrations import transformers_masks as masks
 from tileway.measure.accuracy import against_truth, assert_accurate, relative_error
+from tileway.ops.decode import decode_attention
 
 transformers = pytest.importorskip("transformers")
 
@@ -222,8 +223,8 @@ def test_a_compiled_step_is_one_graph(kind, monkeypatch):
     def forward(input_ids, **inputs):
         return (compiled if input_ids.shape[1] == 1 else prefill)(input_ids, **inputs)
 
-    monkeypatch.setattr(tileway, "decode_attention", tileway.ops.decode.decode_attention)
-    (ours, eager), counts = pair(kind, num_hidden_layers=2, experts_implementation="batched_mm"), []
+    monkeypatch.setattr(tileway, "decode_attention", decode_attention)
+    (ours, eager), counts = pair(kind, experts_implementation="batched_mm"), []
     prefill, compiled = ours.forward, torch.compile(ours.forward, backend=backend, fullgraph=True)
     ours.forward = functools.wraps(prefill)(forward)
     inputs = {"input_ids": tokens(PROMPT), "attention_mask": torch.tensor(PADDINGS["right_and_holes"])}
@@ -257,10 +258,10 @@ def no_sync():
 
 
 def assert_as_accurate_as_eager(kind, padding, cache, dtype, **changes):
-    """The accuracy rule, for a whole model on the GPU."""
+    """The accuracy rule, for a whole model on the GPU. The truth is fp32: in fp64, eager's mask gives padding NaN."""
     ours, eager = pair(kind, **changes)
-    truth = logits(eager.to(dtype).double(), padding, cache)
-    got, yardstick = (logits(model.to("cuda", dtype), padding, cache) for model in (ours.to(dtype).double(), eager))
+    truth = logits(eager.to(dtype).float(), padding, cache)
+    got, yardstick = (logits(model.to(DEVICE, dtype), padding, cache) for model in (ours, eager))
     assert_accurate([against_truth("logits", got, truth, max(2 * relative_error(yardstick, truth), 1e-5))])
 
 
@@ -273,7 +274,8 @@ def assert_as_accurate_as_eager(kind, padding, cache, dtype, **changes):
 def test_on_the_gpu(kind, padding, cache, route, decode):
     assert_as_accurate_as_eager(kind, PADDINGS[padding], cache, torch.bfloat16)
     assert decode.call_count == LAYERS * STEPS
-    assert tileway.explain("decode_attention", *decode.call_args.args).notes == ()
+    args, kwargs = decode.call_args
+    assert tileway.explain(decode_attention, *args, **kwargs).notes == ()  # no copy
 
 
 @pytest.mark.gpu
