@@ -30,12 +30,11 @@ PIECE = 1024  # the most tokens that a program of `vdn_readout` owns
 
 
 def tiles(major: int, dim: int) -> Tiles:
+    narrow = Tile(16, min(dim, 32), 4, 3)  # with 64 channels, the gradients fill or overflow Blackwell's tensor memory
     if dim < 128:
-        return Tiles(*(Tile(rows, dim, 4, 3) for rows in (16, 64, 64, 64, 16)))
+        return Tiles(Tile(16, dim, 4, 3), Tile(64, dim, 4, 3), Tile(64, dim, 4, 3), Tile(64, dim, 4, 3), narrow)
     if dim > 128:
         return Tiles(*(Tile(rows, 32, 8, 1) for rows in (16, 32, 32, 32, 16)))
-    if major == 9:
-        return Tiles(SCAN, READOUT, READOUT_BACKWARD, DQ, GRADIENTS)
-    if major == 10:  # a wider tile of gradients would overflow the tensor memory
-        return Tiles(SCAN, READOUT, READOUT_BACKWARD, DQ, Tile(16, 32, 4, 3))
+    if major in (9, 10):
+        return Tiles(SCAN, READOUT, READOUT_BACKWARD, DQ, GRADIENTS if major == 9 else narrow)
     return Tiles(Tile(16, 128, 8, 2), Tile(32, 128, 8, 3), Tile(32, 128, 8, 2), Tile(32, 64, 4, 3), Tile(16, 64, 4, 3))
