@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from support.routes import DEVICE
+from support.routes import DEVICE, HAS_GPU
 from support.sample import Sample
 from tileway import vdn
 from tileway.measure.accuracy import assert_accurate
@@ -14,7 +14,7 @@ from tileway.ops.vdn.branch.clips import CONVS, Clip, with_convs
 
 CPU = torch.device("cpu")
 # The interpreter's time grows with the head size. On a GPU each size is compiled, so the tests keep to the model's.
-DIM = 128 if DEVICE.type == "cuda" else 16
+DIM = 128 if HAS_GPU else 16
 
 
 def tensors(grid, *, batch=1, heads=1, dim=DIM, dtype=torch.bfloat16, without=()):
@@ -30,24 +30,32 @@ def flat(grid=(7, 3, 5), *, batch=1, heads=1, dim=DIM, dtype=torch.bfloat16, wit
     return Sample(ours, truth, inputs, {"grid": grid, "chunk": 2, "radius": 1} | options)
 
 
+# Triton's interpreter takes many seconds over a conv, so a test with one is marked heavy.
+bare = partial(flat, without=CONVS)
+
+
 class Paired(Sample):
     """A call of `linear_branch` itself. Its convs are options, since they are pairs and not tensors."""
 
+    @property
+    def convs(self):
+        return {name: pair for name, pair in self.options.items() if name.endswith("_conv")}
+
     def moved(self, device):
-        convs = {name: [x.to(device) for x in self.options[name]] for name in ("k_conv", "v_conv")}
+        convs = {name: [x.to(device) for x in pair] for name, pair in self.convs.items()}
         return super().moved(device).given(**convs)
 
     def overwrite(self, other):
         super().overwrite(other)
-        for name in ("k_conv", "v_conv"):
-            for x, new in zip(self.options[name], other.options[name], strict=True):
+        for name, pair in self.convs.items():
+            for x, new in zip(pair, other.options[name], strict=True):
                 x.copy_(new)
 
 
 def branch(batch=2, heads=2):
     grid = (5, 3, 5)
-    inputs = tensors(grid, batch=batch, heads=heads)
-    weights = with_convs(dict, **{name: inputs.pop(name) for name in (*CONVS, "norm_weight")})
+    inputs = tensors(grid, batch=batch, heads=heads, without=() if HAS_GPU else CONVS)
+    weights = with_convs(dict, **{name: inputs.pop(name) for name in (*CONVS, "norm_weight") if name in inputs})
     return Paired(vdn.linear_branch, plain.linear_branch, inputs, {"grid": grid, "chunk": 2, "radius": 0, **weights})
 
 

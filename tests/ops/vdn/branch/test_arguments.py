@@ -8,7 +8,7 @@ import torch
 
 from support.arguments import assert_refused, cases
 from support.routes import CHIPS, ROUTES
-from support.tensors import noise
+from support.tensors import laid_out, noise
 from support.vdn_branch import DIM, branch, prompt
 from tileway.ops.vdn.branch.cases import CASES
 
@@ -62,6 +62,13 @@ def test_text_state(changes, error, message):
 @pytest.mark.parametrize("arch", CHIPS)
 def test_every_chip_takes_triton(arch):
     assert [make().planned(arch).route for make in (branch, prompt)] == ["triton", "triton"]
+
+
+@pytest.mark.skipif("triton" not in ROUTES, reason="needs Triton")
+def test_explain_names_a_copy():
+    sample = branch().moved("meta")
+    views = {"k": laid_out(sample.inputs["k"], "fused"), "gate": laid_out(sample.inputs["gate"], "strided_dim")}
+    assert sample.given(**views).planned("sm90").notes == ("gate is copied: its last axis is strided",)
 
 
 @pytest.mark.parametrize("dim", [8, 96, 512])

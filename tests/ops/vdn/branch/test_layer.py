@@ -5,7 +5,7 @@ import torch
 
 from support.routes import only
 from support.tensors import assert_same, coins
-from support.vdn_branch import assert_within_limits, flat, prompt
+from support.vdn_branch import assert_within_limits, bare, flat, prompt
 from tileway.measure.accuracy import against_limits, assert_accurate, relative_error
 from tileway.ops.vdn.branch.backend import RULES
 from tileway.ops.vdn.branch.checks import BARE, OUT_LIMIT
@@ -41,9 +41,16 @@ def with_identical_keys(sample):
 
 
 @routes
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", CALLS)
 def test_outputs_and_gradients(name):
     assert_within_limits(flat(**CALLS[name]))
+
+
+@only("triton")
+@pytest.mark.parametrize("convs", [CONVS, CONVS[:2]], ids=["no convs", "a conv for v alone"])
+def test_a_call_that_the_interpreter_can_afford(convs):
+    assert_within_limits(flat((4, 2, 3), without=convs, radius=0))
 
 
 @only("reference")
@@ -55,6 +62,7 @@ def test_the_reference_is_exact_in_float64(name):
 
 
 @routes
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("name", "change"),
     [
@@ -76,16 +84,18 @@ def test_extreme_values(name, change):
 
 @routes
 def test_identical_keys():
-    assert_within_limits(with_identical_keys(flat((5, 8, 9), without=CONVS[:2], radius=0)))
+    assert_within_limits(with_identical_keys(bare((5, 8, 9), radius=0)))
 
 
 @routes
-@pytest.mark.parametrize("dim", [16, pytest.param(256, marks=pytest.mark.heavy)])
+@pytest.mark.heavy
+@pytest.mark.parametrize("dim", [16, 256])
 def test_the_smallest_and_the_largest_head(dim):
     assert_within_limits(flat(dim=dim, heads=2))
 
 
 @routes
+@pytest.mark.heavy
 def test_float16():
     assert_within_limits(flat((5, 3, 5), dim=BARE.head_dim, dtype=torch.float16, radius=0))
 
@@ -99,6 +109,7 @@ def test_a_video_of_anchors_alone_gives_zeros(frames):
 
 
 @routes
+@pytest.mark.heavy
 @pytest.mark.usefixtures("deterministic")
 def test_anchor_frames_are_never_read_and_get_zeros():
     sample = flat((5, 3, 5), radius=0)
@@ -118,6 +129,7 @@ def test_other_anchors_drop_no_frame(anchors):
 
 
 @routes
+@pytest.mark.heavy
 def test_the_chain_of_public_stages_agrees():
     sample = flat(heads=2)
     assert relative_error(sample(), with_convs(staged_chain, **sample.inputs, **sample.options)) <= OUT_LIMIT

@@ -24,6 +24,7 @@ def assert_agree(results, expected):
 
 
 @routes
+@pytest.mark.heavy
 def test_a_fused_projection_after_a_prompt_and_strided_weights():
     sample = flat((5, 3, 5), batch=2, heads=2, radius=0)
     fused = torch.stack([sample.inputs[name] for name in ACTIVATIONS], 2)
@@ -34,6 +35,7 @@ def test_a_fused_projection_after_a_prompt_and_strided_weights():
 
 
 @routes
+@pytest.mark.heavy
 def test_nan_stays_in_its_sample_and_head():
     sample = flat((5, 3, 5), batch=2, heads=2, radius=0)
     clean, dim = sample.results(), sample.inputs["q"].shape[3]

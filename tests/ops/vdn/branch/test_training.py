@@ -34,6 +34,7 @@ def test_gradcheck(make, rule):
 
 @routes
 @both
+@pytest.mark.heavy
 def test_checkpointing_and_a_second_backward_give_the_same_bits(make):
     sample = make()
     expected, tracked = sample.results(), sample.tracked()
@@ -44,6 +45,7 @@ def test_checkpointing_and_a_second_backward_give_the_same_bits(make):
 
 
 @only("triton")
+@pytest.mark.heavy
 @pytest.mark.parametrize(("first", "second"), [("triton", "reference"), ("reference", "triton")])
 def test_one_routes_backward_takes_what_another_saved(first, second):
     def forward_on_first(**inputs):
@@ -98,6 +100,7 @@ def test_autocast_casts_the_activations_alone(make):
 
 
 @routes
+@pytest.mark.heavy
 def test_weights_of_other_types_get_gradients_of_those_types():
     sample = short()
     dtypes = dict.fromkeys([*CONVS, "norm_weight", "beta"], torch.float32) | {"text_state": torch.bfloat16}

@@ -39,7 +39,7 @@ class Clip:
             **video,
             "gate": noise(video["k"].shape).sigmoid(),
             "alpha": (noise(self.batch, self.grid[0], heads, dim, dtype=torch.float32) + 2).sigmoid(),
-            "text_state": noise(self.batch, heads, dim, dim, dtype=torch.float32) / 8,
+            "text_state": noise(self.batch, heads, dim, dim, dtype=torch.float32) / 32,
             "norm_weight": 1 + noise(dim) / 8,
             **{f"{name}_spatial": noise(heads * dim, 5, 5) / 5 for name in "kv"},
             **{f"{name}_temporal": noise(heads * dim, 5) / 5**0.5 for name in "kv"},

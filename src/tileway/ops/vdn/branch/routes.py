@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tileway.ops.operands import dtype_refusals
+from tileway.ops.operands import copy_notes, dtype_refusals
 from tileway.ops.vdn.branch import arguments
 from tileway.ops.vdn.branch.backend import Backend, backend
 from tileway.routing import Operation, Route, register, select
@@ -23,6 +23,7 @@ class Call(NamedTuple):
     dtype: torch.dtype
     dim: int
     is_too_long: bool
+    copies: tuple[str, ...] = ()  # filled for `explain` alone: no route refuses over a copy
 
 
 def steps(operation: Operation[Call], k: Tensor, forced: str) -> Backend:
@@ -40,17 +41,21 @@ def _refusals(call: Call) -> list[str]:
     return dtype_refusals(call.dtype) + size + length
 
 
+def _copies(call: Call) -> tuple[str, ...]:
+    return call.copies
+
+
 def _describe_branch(*args: Any, **kwargs: Any) -> tuple[Call, torch.device]:
-    inputs, _ = arguments.linear_branch(*args, **kwargs)
-    return _facts(inputs.k), inputs.k.device
+    x, _ = arguments.linear_branch(*args, **kwargs)
+    return _facts(x.k)._replace(copies=copy_notes(q=x.q, k=x.k, v=x.v, gate=x.gate)), x.k.device
 
 
 def _describe_text(*args: Any, **kwargs: Any) -> tuple[Call, torch.device]:
-    k, *_ = arguments.text_state(*args, **kwargs)
-    return _facts(k), k.device
+    k, v, *_ = arguments.text_state(*args, **kwargs)
+    return _facts(k)._replace(copies=copy_notes(k=k, v=v)), k.device
 
 
-_ROUTES: tuple[Route[Call], ...] = (Route("triton", _refusals, triton=True), Route("reference"))
+_ROUTES: tuple[Route[Call], ...] = (Route("triton", _refusals, _copies, triton=True), Route("reference"))
 
 LINEAR_BRANCH = register(Operation("linear_branch", _ROUTES, _describe_branch, CASES))
 TEXT_STATE = register(Operation("text_state", _ROUTES, _describe_text, CASES))
