@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from tileway.cli.arguments import UsageError, checked_override
+from tileway.integrations.fastvideo import pass_on
 from tileway.routing import variables
 
 
@@ -17,6 +18,9 @@ def run(
     route: Annotated[
         list[str] | None, typer.Option(metavar="OP=ROUTE", help="Force a route. May be repeated.", show_default=False)
     ] = None,
+    fastvideo: Annotated[
+        bool, typer.Option("--fastvideo", help="Stand in for fastvideo_kernel, in the program and its workers.")
+    ] = False,
 ) -> None:
     """Run a program under overrides. Its exit code and signals are its own."""
     environment = dict(os.environ)  # Taken first, since importing torch may add variables.
@@ -26,6 +30,8 @@ def run(
             raise UsageError(f"--route is {text!r}, expected OP=ROUTE")
         op, value = checked_override(op, value)
         environment[variables.ROUTE_PREFIX + op.upper()] = value
+    if fastvideo:
+        pass_on(environment)
 
     # Python ignores these two, and the program would inherit that.
     ignored = {number: signal.signal(number, signal.SIG_DFL) for number in (signal.SIGPIPE, signal.SIGXFSZ)}

@@ -25,7 +25,7 @@ def _nearest(x, FRACTION_BITS: tl.constexpr, LEAST_NORMAL: tl.constexpr, LARGEST
 
 
 @triton.jit
-def _quantized(x):
+def quantized(x):
     bits = x.to(tl.int32, bitcast=True)
     magnitude = bits & 0x7FFFFFFF
     top = tl.max(magnitude, 1, keep_dims=True)  # as integers, so that a NaN wins
@@ -55,4 +55,4 @@ def nvfp4_quantize(
         exists &= columns < dim
         at = x + source[:, None] + columns * column_stride
     values = tl.load(at, mask=exists, other=0.0).to(tl.float32)
-    tl.store(out + target[:, None] + columns, _quantized(values), mask=exists)
+    tl.store(out + target[:, None] + columns, quantized(values), mask=exists)

@@ -8,6 +8,7 @@ from tileway.routing import variables
 
 LONG = 16_384  # tokens
 _OPTIMIZED = "FASTVIDEO_ATTN_QAT_SM100_OPTIMIZED"
+_EXACT = "FASTVIDEO_ATTN_QAT_FWD_EXACT_M"
 
 
 def is_long(q_len: int, k_len: int) -> bool:
@@ -17,7 +18,12 @@ def is_long(q_len: int, k_len: int) -> bool:
 
 def long_route_off() -> list[str]:
     """The variables that switch `triton_long` off."""
-    return _off("TILEWAY_QAT_LONG", _OPTIMIZED)
+    return _off("TILEWAY_QAT_LONG", _OPTIMIZED) + ([_EXACT] if exact_statistics() else [])
+
+
+def exact_statistics() -> bool:
+    """Whether FastVideo's entry saves the statistics of `kv_tile=32`, whatever tile gave the output."""
+    return variables.switch(_EXACT)
 
 
 def wide_backward_off() -> list[str]:

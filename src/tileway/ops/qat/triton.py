@@ -39,24 +39,38 @@ def attend(qkv: Sequence[Tensor], settings: Settings, trains: bool, long: bool =
     tile, lanes = qat_schedules.forward(major, dim, settings.kv_tile), qat_schedules.lanes(major, settings.kv_tile)
     blocks = -(-tokens // tile.queries) * -(-dim // qat_forward.WIDTH.value)
     results = strided(out), None if smooth is None else strided(smooth), lse, row_max
-    _by_blocks(qat_forward.qat_forward, tile, blocks, quantized, results, settings, LANES=lanes, LONG=long)
+    by_blocks(qat_forward.qat_forward, tile, blocks, quantized, results, settings, LANES=lanes, LONG=long)
     return Attended(out, smooth, lse, row_max)
 
 
 def attend_backward(
-    d_out: Tensor, qkv: Sequence[Tensor], smooth: Tensor, lse: Tensor, row_max: Tensor, settings: Settings
-) -> tuple[Tensor, Tensor, Tensor]:
-    d_out, quantized, major = readable(d_out), _by_heads(qkv), _major(d_out.device)
-    shared = strided(d_out), _notes(d_out, smooth, lse, row_max if settings.dv == "row_max" else lse)
-    dq, dk, dv = (x.new_empty(x.shape) for x in qkv)
-    q_tokens, k_tokens, dim = dq.shape[1], dk.shape[1], dq.shape[3]
-    wide = switches.wide_backward(q_tokens, k_tokens, dim, dq.dtype, settings.causal)
-    tile = qat_schedules.dq(major, dim, wide)
-    _by_blocks(qat_dq.qat_dq, tile, -(-q_tokens // tile.queries), quantized, (*shared, strided(dq)), settings)
-    tile, axis = qat_schedules.dkdv(major, dim, wide), qat_schedules.key_axis(major)
-    of_keys = *shared, strided(dk), strided(dv)
-    _by_blocks(qat_dkdv.qat_dkdv, tile, -(-k_tokens // tile.keys), quantized, of_keys, settings, KEY_AXIS=axis)
+    d_out: Tensor, qkv: Sequence[Tensor], smooth: Tensor, lse: Tensor, row_max: Tensor, settings: Settings,
+    tiles: tuple[Tile, Tile] | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    """`tiles` replaces the choice of `backward_tiles`."""
+    quantized, (_, q_tokens, _, dim), k_tokens = _by_heads(qkv), d_out.shape, qkv[1].shape[1]
+    wide = switches.wide_backward(q_tokens, k_tokens, dim, qkv[0].dtype, settings.causal)
+    of_queries, tile = tiles or backward_tiles(d_out.device, dim, wide)
+    dq, shared = query_gradient(d_out, quantized, smooth, lse, row_max, settings, of_queries)
+    dk, dv = (x.new_empty(x.shape) for x in qkv[1:])
+    of_keys, axis = (*shared, strided(dk), strided(dv)), qat_schedules.key_axis(_major(d_out.device))
+    by_blocks(qat_dkdv.qat_dkdv, tile, -(-k_tokens // tile.keys), quantized, of_keys, settings, KEY_AXIS=axis)
     return dq, dk, dv
+
+
+def backward_tiles(device: torch.device, dim: int, wide: bool) -> tuple[Tile, Tile]:
+    """Those of the dq kernel and of the dk/dv kernel."""
+    return qat_schedules.dq(_major(device), dim, wide), qat_schedules.dkdv(_major(device), dim, wide)
+
+
+def query_gradient(
+    d_out: Tensor, rows: Sequence[Tensor], smooth: Tensor, lse: Tensor, row_max: Tensor, settings: Settings, tile: Tile
+) -> tuple[Tensor, tuple[object, ...]]:
+    """dq, and the operands that a dk/dv kernel takes after `rows`: q, k and v as `_by_heads` lays them out."""
+    d_out, dq = readable(d_out), rows[0].new_empty(d_out.shape)
+    shared = strided(d_out), _notes(d_out, smooth, lse, row_max if settings.dv == "row_max" else lse)
+    by_blocks(qat_dq.qat_dq, tile, -(-dq.shape[1] // tile.queries), rows, (*shared, strided(dq)), settings)
+    return dq, shared
 
 
 def _by_heads(qkv: Sequence[Tensor]) -> list[Tensor]:
@@ -73,7 +87,7 @@ def _notes(d_out: Tensor, smooth: Tensor, lse: Tensor, unit: Tensor) -> Tensor:
     return notes
 
 
-def _by_blocks(
+def by_blocks(
     kernel: Any, tile: Tile, blocks: int, qkv: Sequence[Tensor], operands: Sequence[object], settings: Settings,
     **constants: int,
 ) -> None:  # fmt: skip

@@ -1,0 +1,66 @@
+"""`video_sparse_attn` of the stand-in beside the real package's, on the same tiled tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from importlib import import_module
+
+import torch
+from torch import Tensor
+
+from tileway.integrations.fastvideo import finder
+from tileway.measure.cases import Benchmark, Mode, Peer, Target, Workload
+from tileway.measure.site import has_targets
+from tileway.measure.suites import Suite
+from tileway.ops.vsa import TileLayout
+from tileway.ops.vsa.clips import SMALL, WAN_1_3B, WAN_14B, Clip
+from tileway.ops.vsa.peers import FASTVIDEO_CUDA, FASTVIDEO_TRITON, fastvideo_layers
+
+STAND_IN = "tileway.integrations.fastvideo.kernel"
+MODES = (Mode.FORWARD, Mode.TRAINING)
+TARGETS = (
+    Target("bar", "cubin", Mode.FORWARD, 1.0, (FASTVIDEO_CUDA, FASTVIDEO_TRITON)),
+    Target("bar", "cubin", Mode.FORWARD, 2.0),
+    Target("bar", "cubin", Mode.TRAINING, 1.15, (FASTVIDEO_CUDA, FASTVIDEO_TRITON)),
+)
+
+
+def _benchmarks(device: torch.device) -> list[Benchmark]:
+    if device.type != "cuda":
+        return [Benchmark(SMALL.name, "independent", partial(_workload, SMALL), (), MODES)]
+    targets = TARGETS if has_targets(device) else ()
+    return [
+        Benchmark(clip.name, "independent", partial(_workload, clip), _peers(clip), MODES, targets)
+        for clip in (WAN_1_3B, WAN_14B)
+    ]
+
+
+def _peers(clip: Clip) -> list[Peer]:
+    call = partial(_attend, finder.PACKAGE, clip.topk)
+    layers = fastvideo_layers(clip.grid, clip.topk)
+    return [replace(peer, call=call, why_absent=partial(_why_absent, peer.why_absent)) for peer in layers]
+
+
+def _why_absent(otherwise: Callable[[], str]) -> str:
+    return "the stand-in hides the real package: run without --fastvideo" if finder.is_added() else otherwise()
+
+
+def _workload(clip: Clip, device: torch.device) -> Workload:
+    layout, inputs = TileLayout(clip.grid), clip.inputs(device, smooth=False)
+    check = clip.checker(**inputs)
+    tiled = {name: layout.tile(x).transpose(1, 2).contiguous() for name, x in inputs.items()}
+    return Workload(
+        {**tiled, "sizes": layout.sizes(device)},
+        partial(_attend, STAND_IN, clip.topk),
+        lambda out: check(layout.untile(out.transpose(1, 2))),
+    )
+
+
+def _attend(package: str, topk: int, q: Tensor, k: Tensor, v: Tensor, gate: Tensor, sizes: Tensor) -> Tensor:
+    out: Tensor = import_module(package).video_sparse_attn(q, k, v, sizes, sizes, topk, (4, 4, 4), gate)
+    return out
+
+
+SUITE = Suite(("block_sparse_attention", "topk_mask"), _benchmarks)

@@ -1,0 +1,45 @@
+"""The names of FastVideo's Blackwell forward. Here they take the usual routes, on any GPU."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from tileway.ops import checks
+from tileway.ops.vsa import routes
+from tileway.ops.vsa.layout import VOLUMES
+
+from .block_sparse_attn import block_sparse_attn, block_sparse_attn_from_indices
+
+BHSD = True  # the layout that these functions take
+HEAD_DIM = 128
+_HAS_VSA_SM100A = True
+
+
+def is_supported(q: Tensor, variable_block_sizes: Tensor) -> bool:
+    """Whether a fast route takes self-attention on these tensors. It reads no value."""
+    sizes = variable_block_sizes
+    if not q.is_cuda or q.dim() != 4 or sizes.device != q.device or sizes.dtype not in checks.INDICES:
+        return False
+    is_tiled = any(q.shape[2] == block * sizes.numel() for block in VOLUMES)
+    return is_tiled and not routes.attention_refusals(routes.facts(q, q.shape[2]))
+
+
+def block_sparse_attn_sm100a(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q2k_idx: Tensor,
+    q2k_num: Tensor,
+    variable_block_sizes: Tensor,
+    need_lse: bool = True,
+) -> tuple[Tensor, Tensor | None]:
+    """`block_sparse_attn_from_indices`, with None for an lse that is not needed."""
+    out, lse = block_sparse_attn_from_indices(q, k, v, q2k_idx, q2k_num, variable_block_sizes)
+    return out, lse if need_lse else None
+
+
+def block_sparse_attn_sm100a_from_mask(
+    q: Tensor, k: Tensor, v: Tensor, block_map: Tensor, variable_block_sizes: Tensor
+) -> tuple[Tensor, None]:
+    """`block_sparse_attn`, with None for the lse."""
+    return block_sparse_attn(q, k, v, block_map, variable_block_sizes)[0], None

@@ -1,0 +1,1 @@
+"""The modules that FastVideo keeps under this name. Here they take any route."""

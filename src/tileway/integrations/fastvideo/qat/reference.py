@@ -1,0 +1,89 @@
+"""The definition of the general steps, in plain PyTorch. They take q, k and v as they are, rounded or not."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from tileway.integrations.fastvideo.qat.options import BY_ROW, PLAIN, SIDE, UNROUNDED
+from tileway.ops.library import without_autocast
+from tileway.ops.qat.backend import Attended, Settings
+from tileway.ops.qat.reference import CHUNK, E2M1_MAX, E4M3_MAX, quantize
+
+__all__ = ["attend", "attend_backward", "quantize", "scaled_quantize"]
+
+LEAST_PEAK = 1e-8  # keeps the gain of a box of zeros finite
+
+
+def scaled_quantize(x: Tensor, rows: int, columns: int) -> Tensor:
+    """`fq` in fp32, with each box of the last two axes scaled meanwhile so that its largest value is NVFP4's."""
+    height, width = x.shape[-2:]
+    padded = pad(x.float(), (0, -width % columns, 0, -height % rows))
+    boxes = padded.reshape(*x.shape[:-2], -1, rows, padded.shape[-1] // columns, columns)
+    peaks = boxes.abs().amax((-3, -1), keepdim=True).clamp(min=LEAST_PEAK)
+    gains = torch.full_like(peaks, E2M1_MAX * E4M3_MAX) / peaks
+    return (quantize(boxes * gains) / gains).reshape(padded.shape)[..., :height, :width]
+
+
+@without_autocast
+def attend(qkv: Sequence[Tensor], settings: Settings, rounding: int) -> Attended:
+    q, k, v = map(_by_head, qkv)
+    out, smooth = torch.empty_like(q), torch.empty_like(q)
+    lse, row_max = q.new_empty(q.shape[:3]), q.new_empty(q.shape[:3])
+    keys, tile = k.shape[2], settings.kv_tile
+    for rows, scores in _scores(q, k, settings):
+        peaks = torch.unflatten(pad(scores, (0, -keys % tile), value=-math.inf), -1, (-1, tile)).amax(-1)
+        running = peaks.cummax(-1).values.repeat_interleave(tile, -1)[..., :keys]
+        level = scores.logsumexp(-1, keepdim=True)
+        out[:, :, rows] = _rounded((scores - running).exp(), rounding) * (running - level).exp() @ v
+        smooth[:, :, rows] = (scores - level).exp() @ v
+        lse[:, :, rows], row_max[:, :, rows] = level[..., 0], running[..., -1]
+    out, smooth = (_by_token(x, qkv[0].dtype) for x in (out, smooth))
+    return Attended(out, smooth, _by_token(lse, torch.float32), _by_token(row_max, torch.float32))
+
+
+@without_autocast
+def attend_backward(
+    d_out: Tensor, qkv: Sequence[Tensor], smooth: Tensor, lse: Tensor, row_max: Tensor, settings: Settings,
+    rounding: int,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    """Nothing is recomputed: the flags may pair these operands with the statistics and the output of others."""
+    q, k, v, d_out, smooth = map(_by_head, (*qkv, d_out, smooth))
+    level, unit = (x.mT[..., None].to(q.dtype) for x in (lse, row_max if settings.dv == "row_max" else lse))
+    delta, gain = (d_out * smooth).sum(-1, keepdim=True), (level - unit).exp()
+    dq, dk, dv = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
+    for rows, scores in _scores(q, k, settings):
+        weights = (scores - level[:, :, rows]).exp()
+        d_scores = settings.scale * weights * (d_out[:, :, rows] @ v.mT - delta[:, :, rows])
+        dq[:, :, rows] = d_scores @ k
+        dk += d_scores.mT @ q[:, :, rows]
+        dv += (_rounded(weights * gain[:, :, rows], rounding) / gain[:, :, rows]).mT @ d_out[:, :, rows]
+    return tuple(_by_token(x, qkv[0].dtype) for x in (dq, dk, dv))
+
+
+def _rounded(weights: Tensor, rounding: int) -> Tensor:
+    if rounding in (UNROUNDED, PLAIN):
+        return quantize(weights) if rounding == PLAIN else weights
+    return scaled_quantize(weights, 1 if rounding == BY_ROW else SIDE, SIDE).to(weights.dtype)
+
+
+def _scores(q: Tensor, k: Tensor, settings: Settings) -> Iterator[tuple[slice, Tensor]]:
+    """Chunks of whole tiles of queries with their scores, which are -inf for hidden keys."""
+    step = max(CHUNK // k.shape[:3].numel() // SIDE, 1) * SIDE
+    places = torch.arange(k.shape[2], device=k.device)
+    for start in range(0, q.shape[2], step):
+        rows = slice(start, start + step)
+        scores = settings.scale * (q[:, :, rows] @ k.mT)
+        yield rows, scores.masked_fill(places > places[rows, None], -math.inf) if settings.causal else scores
+
+
+def _by_head(x: Tensor) -> Tensor:
+    return x.transpose(1, 2).to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _by_token(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.transpose(1, 2).to(dtype, memory_format=torch.contiguous_format, copy=True)
