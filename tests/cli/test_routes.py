@@ -12,7 +12,7 @@ def test_every_operation_has_a_row(cli):
     assert [row["op"] for row in rows] == list(operations())
     for row in rows:
         assert (row["route"], row["arch"], row["source"]) == ("reference", "cpu", "default")
-        assert "needs a CUDA GPU" in row["refused"]["cubin"][0]
+        assert "needs a CUDA GPU" in row["refused"]["triton"][0]
 
 
 @pytest.mark.parametrize(
