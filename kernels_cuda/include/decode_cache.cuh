@@ -9,22 +9,24 @@ struct fp8 {
   uint8_t bits;
 };
 
-// N words, or zeros.
+// What is read in place of a hidden key. A load under a predicate would not do: ptxas sends it through spare
+// registers, and waits for it before it asks for the next.
+__device__ const uint4 kZeros[16] = {};
+
+template <class C>
+__device__ inline const C* or_zeros(bool is_wanted, const C* row) {
+  return is_wanted ? row : reinterpret_cast<const C*>(kZeros);
+}
+
 template <int N>
 struct Words {
   uint32_t at[N];
 
-  __device__ void load(const void* from, bool wanted) {
-#define TW_LOAD(shape, address, flag, ...)                                                                           \
-  asm volatile("{.reg .pred p; setp.ne.b32 p, " flag ", 0; @p ld.global.L1::no_allocate.L2::128B" shape ", " address \
-               ";}"                                                                                                  \
-               : __VA_ARGS__                                                                                         \
-               : "l"(from), "r"(int(wanted)))
-    *this = {};
-    if constexpr (N == 1) TW_LOAD(".u32 %0", "[%1]", "%2", "+r"(at[0]));
-    if constexpr (N == 2) TW_LOAD(".v2.u32 {%0,%1}", "[%2]", "%3", "+r"(at[0]), "+r"(at[1]));
-    if constexpr (N == 4)
-      TW_LOAD(".v4.u32 {%0,%1,%2,%3}", "[%4]", "%5", "+r"(at[0]), "+r"(at[1]), "+r"(at[2]), "+r"(at[3]));
+  __device__ void load(const void* from) {
+#define TW_LOAD(shape, ...) asm volatile("ld.global.L2::128B" shape : __VA_ARGS__ : "l"(from))
+    if constexpr (N == 1) TW_LOAD(".u32 %0, [%1];", "=r"(at[0]));
+    if constexpr (N == 2) TW_LOAD(".v2.u32 {%0,%1}, [%2];", "=r"(at[0]), "=r"(at[1]));
+    if constexpr (N == 4) TW_LOAD(".v4.u32 {%0,%1,%2,%3}, [%4];", "=r"(at[0]), "=r"(at[1]), "=r"(at[2]), "=r"(at[3]));
 #undef TW_LOAD
   }
 
@@ -73,8 +75,9 @@ struct Keys {
     for (int half = 0; half < 2; ++half) {
       const int key = g / 2 * 4 + 2 * half + g % 2;
       const C* row = channels + __shfl_sync(kAllLanes, spots.k, key) + threadIdx.x % 4 * 8;
+      row = or_zeros(spots.present >> key & 1, row);
 #pragma unroll
-      for (int i = 0; i < kWidth / 32; ++i) chunks[half][i].load(row + 32 * i, spots.present >> key & 1);
+      for (int i = 0; i < kWidth / 32; ++i) chunks[half][i].load(row + 32 * i);
     }
   }
 
@@ -95,8 +98,9 @@ struct Values {
     for (int i = 0; i < 4; ++i) {
       const int key = threadIdx.x % 4 * 4 + i;
       const C* row = values + __shfl_sync(kAllLanes, spots.v, key) + first_channel + threadIdx.x % 32 / 4 * 8;
+      row = or_zeros(spots.present >> key & 1, row);
 #pragma unroll
-      for (int j = 0; j < kWidth / 64; ++j) chunks[i][j].load(row + 64 * j, spots.present >> key & 1);
+      for (int j = 0; j < kWidth / 64; ++j) chunks[i][j].load(row + 64 * j);
     }
   }
 
@@ -121,9 +125,10 @@ struct Values<T, C, kWidth, true> {
     present = spots.present >> first & 15;
     const int known = max(__ffs(present) - 1, 0);  // only a present key has looked up its page
     const C* row = values + __shfl_sync(kAllLanes, spots.v, first + known) - known;
-    row += (first_channel + threadIdx.x % 32 / 4 * 8) * stride;
+    row = or_zeros(present, row + (first_channel + threadIdx.x % 32 / 4 * 8) * stride);
+    if (!present) stride = 0;
 #pragma unroll
-    for (int i = 0; i < kWidth / 8; ++i) chunks[i].load(row + (i / 8 * 64 + i % 8) * stride, present);
+    for (int i = 0; i < kWidth / 8; ++i) chunks[i].load(row + (i / 8 * 64 + i % 8) * stride);
   }
 
   __device__ void operand(uint32_t (&a)[4], int tile) const {

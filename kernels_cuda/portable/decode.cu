@@ -73,11 +73,11 @@ struct Queries {
   __device__ Queries(const Params& p, const Block& block, int first_channel) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int row = 8 * half + threadIdx.x % 32 / 4;
+      const int row = min(8 * half + int(threadIdx.x % 32 / 4), block.rows - 1);  // spare rows repeat the last
       const Block::Query query = block.query(p, row);
       const T* from = static_cast<const T*>(p.q) + p.q_strides.of(block.batch, query.token, query.head) + first_channel;
 #pragma unroll
-      for (int i = 0; i < kWidth / 32; ++i) chunks[half][i].load(from + 32 * i + 8 * quad_lane(), row < block.rows);
+      for (int i = 0; i < kWidth / 32; ++i) chunks[half][i].load(from + 32 * i + 8 * quad_lane());
       tokens[half] = query.token;
     }
   }
@@ -123,11 +123,16 @@ __device__ inline void add_across_team(float (&scores)[2][4], float4 (&buffer)[2
 __device__ inline void finish_scores(float (&scores)[4], const Params& p, float scale, int ahead, uint32_t present,
                                      uint32_t poisoned) {
 #pragma unroll
+  for (float& score : scores) score *= scale;
+  if (__builtin_expect(p.softcap > 0, false)) {
+#pragma unroll
+    for (float& score : scores) score = p.softcap * tanhf(__fdividef(score, p.softcap));
+  }
+#pragma unroll
   for (int i = 0; i < 4; ++i) {
     const int key = 4 * quad_lane() + i;
     const bool is_in_view = uint32_t(ahead - key) < p.window;
-    const float score = p.softcap > 0 ? p.softcap * tanhf(__fdividef(scores[i] * scale, p.softcap)) : scores[i] * scale;
-    scores[i] = is_in_view && present >> key & 1 ? score * kLog2e : -infinity();
+    scores[i] = is_in_view && present >> key & 1 ? scores[i] * kLog2e : -infinity();
     if (is_in_view && poisoned >> key & 1) scores[i] = not_a_number();
   }
 }
@@ -142,7 +147,6 @@ __device__ void decode(const Params& p) {
   Block block(p);
   follow_previous_kernel();
 
-  const Queries<T, kWidth> queries(p, block, first_channel);
   block.find_keys(p);
   if (block.split >= block.splits) return;
   const C *k = static_cast<const C*>(p.k) + first_channel, *v = static_cast<const C*>(p.v);
@@ -151,6 +155,7 @@ __device__ void decode(const Params& p) {
   Keys<T, C, kWidth> keys;
   Values<T, C, kWidth, kTransposed> values;
   keys.load(k, spots), values.load(v, first_channel, p.v_channel, spots);
+  const Queries<T, kWidth> queries(p, block, first_channel);  // last, since ptxas waits for them at once
   const float scale = p.k_scale ? p.scale * p.k_scale_type.real(p.k_scale, 0) : p.scale;
 
   Sums<T, kWidth> sums;

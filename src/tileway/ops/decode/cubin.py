@@ -17,6 +17,7 @@ from tileway.runtime.kernel import TYPE_NAMES, kernel, multiprocessors
 from tileway.runtime.replay import Divisor, Replay, Scalars, Strides
 
 ROWS, WARPS, WIDTH, EXTRA, STEP = 16, 8, 128, 4, 16  # as in decode.cu and its headers
+LEAST_ROWS = 4  # for 128 heads on 64 keys: 3.6 µs, against 4.1 with 2 rows, 3.8 with 8 and 4.7 with 16
 EXCHANGE_BYTES = 16 * 1024
 POINTERS = len(Tensors._fields) + 2  # then the partial results and their counters
 MAX_KEYS = 1 << 30
@@ -37,7 +38,7 @@ class Layout(Structure):
 
 def is_transposed(v: Tensor, *, is_paged: bool) -> bool:
     """Whether the kernel can read `v` in place as a view of a `[B, Hkv, D, N]` cache: four keys at a time."""
-    steps = [stride for length, stride in zip(v.shape, v.stride(), strict=True) if length > 1 and stride != 1]
+    steps = [v.stride(axis) for axis in (0, 2, 3) if v.shape[axis] > 1]
     start = v.storage_offset() if v.is_meta else v.data_ptr() // v.element_size()
     is_aligned = not any(step % 4 for step in (start, *steps, v.shape[1] if is_paged else 0))
     return v.stride(1) == 1 and v.stride(3) != 1 and is_aligned
@@ -51,8 +52,10 @@ def prepare(tensors: Tensors, settings: Settings) -> Run:
     (batch, tokens, heads, dim), (pages, page_size, kv_heads, _), table = q.shape, k.shape, tensors.page_table
     capacity = page_size * (1 if table is None else table.shape[1])
     window, rows = min(settings.window or MAX_KEYS, MAX_KEYS), tokens * heads // kv_heads
-    block_rows, row_tiles, width = min(rows, ROWS), -(-rows // ROWS), min(dim, WIDTH)
-    units, keys = batch * kv_heads * row_tiles, min(capacity, window + tokens + STEP)
+    keys, width = min(capacity, window + tokens + STEP), min(dim, WIDTH)
+    block_rows = _block_rows(rows, keys, multiprocessors(q.device) // (batch * kv_heads))
+    row_tiles = -(-rows // block_rows)
+    units = batch * kv_heads * row_tiles
     cuts = splits(
         units, keys, multiprocessors(q.device), is_ragged=tensors.lengths is not None,
         is_deterministic=settings.is_deterministic,
@@ -72,6 +75,12 @@ def prepare(tensors: Tensors, settings: Settings) -> Run:
     if cuts.blocks == 1:
         return lambda each: launch(*[0 if x is None else x.data_ptr() for x in each], 0, 0)
     return partial(_split, launch, units, units * cuts.blocks * block_rows * (dim + EXTRA))
+
+
+def _block_rows(rows: int, keys: int, processors: int) -> int:
+    """A short call takes as long as one block, so its rows spread over the `processors` that a KV head can have."""
+    spread = max(-(-rows // processors), LEAST_ROWS) if processors and keys <= LEAST_CHUNK else ROWS
+    return min(rows, spread, ROWS)
 
 
 def _shared_bytes(rows: int, dim: int) -> int:
