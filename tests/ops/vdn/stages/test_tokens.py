@@ -107,6 +107,7 @@ def test_a_nan_stays_in_its_token_and_head(make):
 @every_stage
 @fast_routes
 def test_a_fused_view_is_read_in_place(make):
+    torch.use_deterministic_algorithms(False)  # which would fill each result with NaN first
     assert len(launches(make().mapped(lambda x: laid_out(x, "fused")))) == 1
 
 

@@ -8,15 +8,14 @@ import torch
 from torch import Tensor
 
 from tileway.ops.operands import ALIGNMENT, readable
-from tileway.runtime.kernel import TYPE_NAMES, Kernel, kernel, multiprocessors
+from tileway.runtime.kernel import TYPE_NAMES, Kernel, kernel
 from tileway.runtime.replay import Divisor
 
 CHANNELS, PREP_CHANNELS = 8, 4  # to a thread
 SILU_ROWS = 2  # to a thread: each kernel's kRows
 PREP_ROWS = 2
 EPILOGUE_ROWS = 2
-CONV_THREADS = 512  # for each multiprocessor: with fewer, the frames are cut into runs
-SHORTEST_RUN = 8  # a run reads four frames more than it writes
+RUN = 8  # frames. A run reads four more, but from L2, and short blocks end together: 3% faster than runs of 102
 
 
 class Operand(Structure):
@@ -85,10 +84,8 @@ def temporal_conv_act(x: Tensor, weight: Tensor, l2norm: bool, out: Tensor) -> N
     frames, tokens, heads, _ = x.shape
     x, weight = readable(x), _dense(weight).view(heads, -1).expand(1, tokens, heads, -1)
     order, conv = Order(x[:1], CHANNELS), _kernel("vdn_temporal_conv", x, weight)
-    wanted_runs = -(-CONV_THREADS * multiprocessors(x.device) // order.threads())
-    run_frames = max(-(-frames // wanted_runs), SHORTEST_RUN)
-    runs = -(-frames // run_frames)
-    params = ConvParams(*order.operands(x, out, weight), order.walk, Divisor.of(runs), frames, run_frames, l2norm)
+    runs = -(-frames // RUN)
+    params = ConvParams(*order.operands(x, out, weight), order.walk, Divisor.of(runs), frames, RUN, l2norm)
     conv.launch(runs * -(-order.threads() // conv.threads), params)
 
 

@@ -27,7 +27,7 @@ class Patch(NamedTuple):
     stages: int = 3
 
 
-FORWARD = Patch(columns=6, frames=64, registers=168)
+FORWARD = Patch(columns=4, frames=64, registers=168)
 ACTIVATION_BACKWARD = Patch(columns=6, frames=64, registers=255)
 CONV_BACKWARD = Patch(columns=3, frames=64, registers=255)
 BARE_ELEMENTS = 2048  # a program, where there is no convolution

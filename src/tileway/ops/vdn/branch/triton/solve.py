@@ -33,7 +33,7 @@ class Plan(NamedTuple):
 
 
 # For heads of 128 on Hopper, for heads of up to 128 in 99 KiB of shared memory, and for heads of 256.
-HOPPER = Plan(Tile(128, 64, 8, 4), Tile(64, 32, 4, 3), Tile(64, 32, 4, 3), Tile(128, 64, 4, 3))
+HOPPER = Plan(Tile(64, 64, 4, 4), Tile(64, 64, 4, 2), Tile(128, 64, 8, 3), Tile(128, 128, 8, 2))
 NARROW = Plan(Tile(64, 32, 4, 3), Tile(64, 32, 4, 2), Tile(64, 32, 4, 2), Tile(32, 32, 4, 2))
 WIDE = Plan(Tile(32, 32, 4, 2), Tile(16, 16, 8, 1), Tile(32, 16, 8, 1), Tile(16, 32, 4, 1))
 
