@@ -26,6 +26,18 @@ def test_equal_signatures_share_a_plan_and_others_do_not():
     assert len({find("", call) for call in calls}) == len(calls)
 
 
+@pytest.mark.parametrize("tracks", [False, True])
+def test_the_latest_plan_serves_no_other_signature(tracks):
+    find, x = shortcut.Plans(lambda *_: object()).find, torch.zeros(4, 4, requires_grad=tracks)
+    misaligned = torch.zeros(17, requires_grad=tracks)[1:].view(4, 4)
+    tensors = x[:3], x.T, x.double(), x.to("meta"), x.to_sparse(), torch._neg_view(x), misaligned, None, 1
+    others = [*((each, 1) for each in tensors), *((x, number) for number in (2, 1.0, True, None, x[0, 0] + 1))]
+    for call in [*others, (x.detach().requires_grad_(not tracks), 1)]:
+        plan = find("", (x, 1))
+        assert find("", (x, 1)) is find("", (x.clone(), 1)) is plan
+        assert find("", call) is not plan
+
+
 def test_a_cache_that_grows_leaves_a_bounded_number_of_plans():
     plans, x = shortcut.Plans(lambda *_: object()), torch.zeros(2 * shortcut.MOST_PLANS + 2)
     for length in range(len(x)):
