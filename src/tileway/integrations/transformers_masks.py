@@ -26,16 +26,23 @@ class Keys(NamedTuple):
 
 def create(*, config: Any = None, **arguments: Any) -> Tensor | None:
     """The mask that SDPA would get. A model that lacks SDPA gets eager attention's, since it may add it to scores."""
-    from transformers.masking_utils import eager_mask, sdpa_mask
+    from transformers.masking_utils import sdpa_mask
 
     if arguments.get("q_length") == 1 and arguments.get("attention_mask") is not None:
         # To learn whether the mask can be left out, transformers would wait for the padding's values.
         arguments |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
     is_boolean = config is None or _supports_sdpa(type(config))
-    mask: Tensor | None = (sdpa_mask if is_boolean else eager_mask)(config=config, **arguments)
-    if mask is not None and not is_boolean and not torch.compiler.is_compiling():
-        setattr(mask, _HAS_NO_BIAS, True)
-    return mask
+    mask: Tensor | None = sdpa_mask(
+        config=config, **arguments | ({} if is_boolean else {"allow_is_causal_skip": False})
+    )
+    if mask is None or is_boolean:
+        return mask
+    dtype = arguments.get("dtype", torch.float32)
+    # In transformers 5.17, `eager_mask` copies a zero from the host, which waits for the GPU.
+    bias = torch.full_like(mask, torch.finfo(dtype).min, dtype=dtype).masked_fill_(mask, 0)
+    if not torch.compiler.is_compiling():
+        setattr(bias, _HAS_NO_BIAS, True)
+    return bias
 
 
 def selects_keys(mask: Tensor, batch: int, keys: int) -> bool:

@@ -1,4 +1,7 @@
-"""Block-sparse attention over several packed sequences, as one call with a block-diagonal mask and no host sync."""
+"""Block-sparse attention over several packed sequences, with no host sync.
+
+Each has a launch of its own. In a shared one, its neighbours would decide the order of its sums, and so its last bits.
+"""
 
 from __future__ import annotations
 
@@ -49,18 +52,16 @@ def block_sparse_attn_varlen(
     if len(set(counts)) != 1 or not sizes:
         raise ValueError(f"the offsets and the lists must describe the same sequences, at least one, got {counts}")
 
-    mask = q.new_zeros(1, q.shape[1], sum(map(len, q_sizes)), sum(map(len, sizes)), dtype=torch.bool)
-    row = column = 0
-    for index, (indices, used) in enumerate(zip(q2k_idx_list, q2k_num_list, strict=True)):
-        own, sizes[index] = sparse.from_indices(indices.to(q.device), used.to(q.device), sizes[index])
-        rows, columns = len(q_sizes[index]), len(sizes[index])
-        mask[:, :, row : row + rows, column : column + columns] = own
-        row, column = row + rows, column + columns
-
     queries, keys = _tokens(q, cu_seqlens_q, q_sizes, block_size), _tokens(k, cu_seqlens_kv, sizes, block_size)
-    qkv = _padded(q, queries), _padded(k, keys), _padded(v, keys)
-    out, _ = sparse.attend(*qkv, mask, torch.cat(sizes), block_size, seq_dim=1)
-    return out.new_zeros(len(q) + 1, *q.shape[1:]).index_copy_(0, queries, out[0])[:-1]
+    qs, ks, vs = (
+        torch.split(_padded(x, tokens), [len(each) * block_size for each in blocks], 1)
+        for x, tokens, blocks in ((q, queries, q_sizes), (k, keys, sizes), (v, keys, sizes))
+    )
+    outs = []
+    for index, (indices, used) in enumerate(zip(q2k_idx_list, q2k_num_list, strict=True)):
+        selection = sparse.from_indices(indices.to(q.device), used.to(q.device), sizes[index])
+        outs.append(sparse.attend(qs[index], ks[index], vs[index], *selection, block_size, seq_dim=1)[0][0])
+    return outs[0].new_zeros(len(q) + 1, *q.shape[1:]).index_copy_(0, queries, torch.cat(outs))[:-1]
 
 
 def _tokens(x: Tensor, offsets: Tensor, sizes: Sequence[Tensor], block: int) -> Tensor:
