@@ -13,7 +13,6 @@ from torch.nn.functional import scaled_dot_product_attention
 import tileway
 from tileway.measure.cases import Peer
 from tileway.ops.decode import plain
-from tileway.ops.qat.peers import COPY
 
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -34,8 +33,8 @@ def _unpaged(k: Tensor, v: Tensor, page_table: Tensor, **others: Tensor) -> dict
     return {"k": k[page_table].flatten(1, 2), "v": v[page_table].flatten(1, 2), **others}
 
 
-def _keys(k: Tensor, **_: Tensor) -> dict[str, Tensor]:
-    return {"x": k}
+def _negated(k: Tensor, **_: Tensor) -> Tensor:
+    return -k
 
 
 def _merge(outs: Tensor, lses: Tensor) -> Tensor:
@@ -48,5 +47,6 @@ FLASH = replace(SDPA, name="SDPA FlashAttention", setting=partial(_only, "FLASH_
 CONTIGUOUS = Peer(
     "contiguous cubin", tileway.decode_attention, partial(tileway.use_route, decode_attention="cubin"), arrange=_unpaged
 )
-KEY_COPY = replace(COPY, arrange=_keys)  # It reads k and writes as much: the traffic of reading k and v.
+# It reads k and writes as much: the traffic of reading k and v. In a graph, `clone` would use the slower copy engine.
+KEY_COPY = Peer("device copy", _negated, yardstick=True)
 MERGE_CHAIN = Peer("PyTorch chain", _merge)

@@ -36,10 +36,11 @@ def staged_chain(
     transitions, writes = alpha[..., None] * inverse, (weighted_v.mT @ k).float() @ inverse
 
     prefix, suffix = torch.empty_like(writes), torch.empty_like(writes)
-    for states, order in ((prefix, range(frames)), (suffix, range(frames)[::-1])):
+    steps = list(zip(writes, transitions, strict=True))
+    for states, direction in ((prefix, 1), (suffix, -1)):
         state = start
-        for f in order:
-            state = torch.baddbmm(writes[f], state, transitions[f], out=states[f])
+        for (write, transition), out_state in zip(steps[::direction], states.unbind()[::direction], strict=True):
+            state = torch.baddbmm(write, state, transition, out=out_state)
     bounds = [(lo - 1, hi - 1) for lo, hi in window_bounds(grid[0], chunk, radius)[1:-1]]
     gathered = stages.gather_linear_state(prefix, suffix, alpha, bounds, text_state=start, out_dtype=q.dtype)
     readout = stages.silu_l2norm(q, True, per_frame) @ gathered.mT
