@@ -86,6 +86,12 @@ def test_an_edit_keeps_comments_line_ends_mode_and_symlink(file, tmp_path, newli
         (b'[routes]\npool = "triton"\npool = "cubin"', "pool"),
         (b'version = 1\npool = "triton"', "must be in the"),
         (b'[route]\npool = "triton"', "must be in the"),
+        (b'[tileway.routes]\npool = "triton"', "must be in the"),
+        (b'[[overrides]]\npool = "triton"', "must be in the"),
+        (b'route = "triton"', "route is not read"),
+        (b"[routes]\npool = triton", "in 'pool = triton'.*operation = \"route\""),
+        pytest.param(b"x = " + b"[" * 5000, "damaged", id="deep"),
+        pytest.param(b"[routes]\npool = 0x" + b"f" * 5000, "damaged", id="digits"),
     ],
 )
 def test_a_damaged_file_is_named_and_never_overwritten(file, run, data, problem):

@@ -1,7 +1,10 @@
 import hashlib
 import json
+from contextlib import suppress
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from tileway.runtime import manifest
 from tileway.runtime.manifest import CubinError
@@ -52,7 +55,15 @@ def test_a_cubin_is_checked_whenever_it_is_read():
 
 @pytest.mark.parametrize(
     "change",
-    [{"version": 2}, {"cuda": "new"}, {"cuda": 13}, {"cubins": [{}]}, {"cubins": [{**CUBINS[0], "file": None}]}],
+    [
+        {"version": 2},
+        {"cuda": "new"},
+        {"cuda": 13},
+        {"cubins": [{}]},
+        *({"cubins": [{**CUBINS[0], field: value}]} for field in CUBINS[0] for value in (None, "", "a\0", "\ud800")),
+        {"cubins": [{**CUBINS[0], "arch": "hopper"}]},
+        {"cubins": [{**CUBINS[0], "file": "../toy.sm80.cubin"}]},
+    ],
 )
 def test_a_manifest_with_wrong_fields_is_named(folder, change):
     (folder / "manifest.json").write_text(json.dumps(GOOD | change))
@@ -60,11 +71,26 @@ def test_a_manifest_with_wrong_fields_is_named(folder, change):
         manifest.entries()
 
 
-@pytest.mark.parametrize("data", [b"", b"[]", b"{}", b"null", b"\xff\xff\xff"])
+@pytest.mark.parametrize("data", [b"", b"[]", b"{}", b"null", b"\xff\xff\xff", pytest.param(b"[" * 10**5, id="deep")])
 def test_a_file_that_is_no_manifest_is_named(folder, data):
     (folder / "manifest.json").write_bytes(data)
     with pytest.raises(CubinError, match=r"manifest\.json is damaged"):
         manifest.entries()
+
+
+def test_no_damage_gives_another_error_or_other_bytes(folder):
+    for cubin in CUBINS:
+        (folder / cubin["file"]).write_bytes(IMAGE)
+    data = json.dumps(GOOD).encode()
+
+    @settings(max_examples=200, derandomize=True, database=None, deadline=None)
+    @given(st.integers(0, len(data)), st.integers(0, 8), st.binary(max_size=3) | st.just(b"\\u0000"))
+    def check(start, lost, added):
+        (folder / "manifest.json").write_bytes(data[:start] + added + data[start + lost :])
+        with suppress(CubinError):
+            assert all(entry.read() == IMAGE for entry in manifest.entries())
+
+    check()
 
 
 def test_the_driver_must_have_the_major_version(folder):

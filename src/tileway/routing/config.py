@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import json
 import os
 import shutil
 import time
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Iterator, MutableMapping
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
@@ -14,8 +13,7 @@ from typing import Any
 
 from tileway.routing import registry, variables
 from tileway.routing.decision import RouteError
-
-VERSION = 1
+from tileway.routing.document import VERSION, parse, read_text, spelling
 
 # A file's times move in ticks of up to 10 ms, so a second write within one tick can leave its stat unchanged.
 _SETTLE_NS = 20_000_000
@@ -50,10 +48,10 @@ def set_route(op: str, route: str) -> None:
         unset_route(op)
         return
     with _editing(path()) as document:
-        document.setdefault(_key(document, "version"), VERSION)
-        document.setdefault(_key(document, "routes"), {})
-        routes = document[_key(document, "routes")]
-        routes[_key(routes, op)] = route
+        document.setdefault(spelling(document, "version"), VERSION)
+        document.setdefault(spelling(document, "routes"), {})
+        routes = document[spelling(document, "routes")]
+        routes[spelling(routes, op)] = route
 
 
 def unset_route(op: str) -> bool:
@@ -61,8 +59,8 @@ def unset_route(op: str) -> bool:
     if not os.access(path(), os.F_OK):
         return False
     with _editing(path()) as document:
-        routes = document.get(_key(document, "routes"), {})
-        key = _key(routes, op.strip().lower())
+        routes = document.get(spelling(document, "routes"), {})
+        key = spelling(routes, op.strip().lower())
         found = key in routes
         if found:
             del routes[key]
@@ -107,65 +105,10 @@ def _settled_entries(file: bytes, *stamp: int) -> Entries:
 def _entries(file: Path) -> Entries:
     if not os.access(file, os.F_OK):
         return ()
-    document = _parse(file, _text(file))
-    routes = document.get(_key(document, "routes"), {})
+    document = parse(file, read_text(file))
+    routes = document.get(spelling(document, "routes"), {})
     entries = ((op.strip().lower(), registry.normalize(route)) for op, route in routes.items())
     return tuple(entry for entry in entries if entry[1])
-
-
-def _text(file: Path) -> str:
-    try:
-        data = file.read_bytes()
-        # TOML, like JSON, starts with ASCII, so the same test tells UTF-8 from UTF-16, with or without a BOM.
-        return data.decode(json.detect_encoding(data))
-    except FileNotFoundError:
-        return ""
-    except OSError as error:
-        raise RouteError(f"{file} cannot be read: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise RouteError(f"{file} is neither UTF-8 nor UTF-16 (byte {error.start}). Save it as UTF-8") from error
-
-
-def _parse(file: Path, text: str) -> MutableMapping[str, Any]:
-    """The document with its comments, once it is known to be a routes file that this version understands."""
-    import tomlkit
-    from tomlkit.exceptions import TOMLKitError
-
-    try:
-        document = tomlkit.parse(text.replace("\r\n", "\n").replace("\r", "\n"))
-        content = document.unwrap()
-    except TOMLKitError as error:
-        raise RouteError(f"{file} is damaged: {error}. Correct or delete the file") from error
-    version = content.get(_key(content, "version"), VERSION)
-    if type(version) is int and version > VERSION:
-        raise RouteError(f"{file} has version {version}, and this tileway reads version {VERSION}. Upgrade tileway")
-    if problems := "; ".join(_problems(version, content)):
-        raise RouteError(f"{file} is damaged: {problems}. Correct or delete the file")
-    return document
-
-
-def _problems(version: object, content: dict[str, Any]) -> Iterator[str]:
-    if type(version) is not int or version != VERSION:
-        yield f"version is {version!r}, expected the number {VERSION}"
-    routes = content.get(_key(content, "routes"), {})
-    if not isinstance(routes, dict):
-        yield 'routes must be a table: [routes], then lines of operation = "route"'
-        return
-    for table in (content, routes):
-        yield from (f"{key} is given twice" for key in table if _key(table, key.strip().lower()) != key)
-    for op, route in routes.items():
-        if not isinstance(route, str):
-            yield f"{op} is {route!r}, expected the name of a route in quotes"
-    # Other keys are the user's own, but an override among them would be ignored in silence.
-    for key, value in content.items():
-        for name in (key, *(value if isinstance(value, dict) and value is not routes else ())):
-            if name.strip().lower() in registry.OPERATIONS:
-                yield f"{name} must be in the [routes] table"
-
-
-def _key(table: Mapping[str, object], name: str) -> str:
-    """The user's spelling of a key, or `name` itself if the table lacks it."""
-    return next((key for key in table if key.strip().lower() == name), name)
 
 
 @contextmanager
@@ -178,8 +121,8 @@ def _editing(file: Path) -> Iterator[MutableMapping[str, Any]]:
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with _locked(target.parent):
-            text = _text(file)
-            document = _parse(file, text)
+            text = read_text(file)
+            document = parse(file, text)
             before = tomlkit.dumps(document)
             yield document
             if (after := tomlkit.dumps(document)) != before:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +17,7 @@ _FIX = (
     "Reinstall the wheel file with `pip install --force-reinstall --no-deps FILE`, or run `make cubins` in a checkout"
 )
 _ARCH_OF_MAJOR = {8: "sm80", 10: "sm100f", 12: "sm120"}
+_FIELDS = {"name": r"[\w-]+", "arch": r"sm\d{2,3}[af]?", "file": r"[\w.-]+\.cubin", "sha256": r"[0-9a-f]{64}"}
 
 
 class CubinError(RuntimeError):
@@ -94,9 +96,16 @@ def _load() -> tuple[Version, tuple[Entry, ...]]:
         manifest = json.loads(_read(path))
         if manifest["version"] != _FORMAT:
             raise CubinError(f"{path} has version {manifest['version']!r}, expected {_FORMAT}. {_FIX}")
-        rows = [(cubin["name"], cubin["arch"], cubin["file"], cubin["sha256"]) for cubin in manifest["cubins"]]
-        if not all(isinstance(field, str) for row in rows for field in row):
-            raise TypeError("a cubin's fields must be strings")
-        return Version(manifest["cuda"]), tuple(Entry(*row) for row in rows)
-    except (ValueError, KeyError, TypeError) as error:
+        return Version(manifest["cuda"]), tuple(map(_entry, manifest["cubins"]))
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise CubinError(f"{path} is damaged ({type(error).__name__}: {error}). {_FIX}") from error
+
+
+def _entry(cubin: dict[str, object]) -> Entry:
+    fields = {}
+    for field, form in _FIELDS.items():
+        value = cubin[field]
+        if not isinstance(value, str) or not re.fullmatch(form, value, re.ASCII):
+            raise ValueError(f"a cubin's {field} is {value!r}")
+        fields[field] = value
+    return Entry(**fields)
