@@ -1,7 +1,7 @@
 """What both backward kernels need to know of each query, computed once so that no tile size can change it.
 
-A program owns 64 queries of one head. `notes` is `[batch, heads, blocks, 4, 64]`: lse in base 2, `d_out · O'`, the
-factor by which `dv` multiplies a weight before it quantises it, and its inverse. Padding has finite notes.
+A program owns 64 queries of one head; reading them bounds it. `notes` is `[batch, heads, blocks, 4, 64]`: base-2 lse,
+`d_out · O'`, the factor by which `dv` multiplies a weight before quantising it, and its inverse. Padding's are finite.
 """
 
 import triton

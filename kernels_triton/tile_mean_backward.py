@@ -1,4 +1,4 @@
-"""Each token's share of its tile mean's gradient. Programs own what they own in `tile_mean.py`."""
+"""Each token's share of its tile mean's gradient. Programs own what they own in `tile_mean.py`. Writing bounds it."""
 
 import triton
 import triton.language as tl

@@ -4,6 +4,7 @@
 // order makes loads wide. With g = lane / 4 and p = lane % 4, a lane's scores are those of keys 4p to 4p + 3.
 #pragma once
 #include "decode_params.cuh"
+#include "loads.cuh"
 
 struct fp8 {
   uint8_t bits;
@@ -18,32 +19,19 @@ __device__ inline const C* or_zeros(bool is_wanted, const C* row) {
   return is_wanted ? row : reinterpret_cast<const C*>(kZeros);
 }
 
-template <int N>
-struct Words {
-  uint32_t at[N];
-
-  __device__ void load(const void* from) {
-#define TW_LOAD(shape, ...) asm volatile("ld.global.L2::128B" shape : __VA_ARGS__ : "l"(from))
-    if constexpr (N == 1) TW_LOAD(".u32 %0, [%1];", "=r"(at[0]));
-    if constexpr (N == 2) TW_LOAD(".v2.u32 {%0,%1}, [%2];", "=r"(at[0]), "=r"(at[1]));
-    if constexpr (N == 4) TW_LOAD(".v4.u32 {%0,%1,%2,%3}, [%4];", "=r"(at[0]), "=r"(at[1]), "=r"(at[2]), "=r"(at[3]));
-#undef TW_LOAD
+// The index-th pair of C values, as T. An E4M3 number is a T with a smaller exponent bias; its NaN becomes 480.
+template <class T, class C, int N>
+__device__ inline uint32_t pair_of(const Words<N>& words, int index) {
+  if constexpr (sizeof(C) == 2) {
+    return words.at[index];
+  } else {
+    const uint32_t high = __byte_perm(words.at[index / 2], 0, index % 2 ? 0x3424 : 0x1404);
+    uint32_t pair = high & 0x80008000 | (high & 0x7f007f00) >> (kIsBf16<T> ? 4 : 1);
+    if constexpr (kIsBf16<T>) asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(0x7b807b80), "r"(0x80008000));
+    else asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x5c005c00));
+    return pair;
   }
-
-  // The index-th pair of C values, as T. An E4M3 number is a T with a smaller exponent bias; its NaN becomes 480.
-  template <class T, class C>
-  __device__ uint32_t pair(int index) const {
-    if constexpr (sizeof(C) == 2) {
-      return at[index];
-    } else {
-      const uint32_t high = __byte_perm(at[index / 2], 0, index % 2 ? 0x3424 : 0x1404);
-      uint32_t pair = high & 0x80008000 | (high & 0x7f007f00) >> (kIsBf16<T> ? 4 : 1);
-      if constexpr (kIsBf16<T>) asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(0x7b807b80), "r"(0x80008000));
-      else asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x5c005c00));
-      return pair;
-    }
-  }
-};
+}
 
 // Where the keys of one step lie. Lane i knows of key i % 16.
 struct Spots {
@@ -83,7 +71,7 @@ struct Keys {
 
   __device__ void operand(uint32_t (&b)[2], int half, int step) const {
 #pragma unroll
-    for (int i = 0; i < 2; ++i) b[i] = chunks[half][step / 2].template pair<T, C>(step % 2 * 2 + i);
+    for (int i = 0; i < 2; ++i) b[i] = pair_of<T, C>(chunks[half][step / 2], step % 2 * 2 + i);
   }
 };
 
@@ -107,8 +95,8 @@ struct Values {
   __device__ void operand(uint32_t (&a)[4], int tile) const {
 #pragma unroll
     for (int i = 0; i < 4; i += 2) {
-      const uint32_t even = chunks[i][tile / 4].template pair<T, C>(tile % 4);
-      const uint32_t odd = chunks[i + 1][tile / 4].template pair<T, C>(tile % 4);
+      const uint32_t even = pair_of<T, C>(chunks[i][tile / 4], tile % 4);
+      const uint32_t odd = pair_of<T, C>(chunks[i + 1][tile / 4], tile % 4);
       a[i] = __byte_perm(even, odd, 0x5410), a[i + 1] = __byte_perm(even, odd, 0x7632);
     }
   }
@@ -135,7 +123,7 @@ struct Values<T, C, kWidth, true> {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const uint32_t kept = (present >> i / 2 * 2 & 1) * 0xffff | (present >> i / 2 * 2 & 2) / 2 * 0xffff0000;
-      a[i] = chunks[2 * tile + i % 2].template pair<T, C>(i / 2) & kept;
+      a[i] = pair_of<T, C>(chunks[2 * tile + i % 2], i / 2) & kept;
     }
   }
 };

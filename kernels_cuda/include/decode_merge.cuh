@@ -4,8 +4,7 @@
 
 // Four channels of one row, not yet divided. `top` is the base-2 maximum that `sum` and `total` are relative to.
 struct Partial {
-  static constexpr float kNoKey = -3e38f;  // finite, so that joining empty parts gives zeros and not NaN
-  static constexpr int kExtra = 4;         // floats after a stored row: top, total, and padding against bank conflicts
+  static constexpr int kExtra = 4;  // floats after a stored row: top, total, and padding against bank conflicts
 
   float4 sum = {};
   float top = kNoKey, total = 0;
@@ -50,6 +49,13 @@ struct Partial {
   }
 };
 
+// How many came before. After `last` the counter wraps, which leaves it ready for the next call.
+__device__ inline uint32_t arrive(int* counter, int last) {
+  uint32_t before;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(last) : "memory");
+  return before;
+}
+
 // `warps` is [kWarps, block_rows, kWidth + kExtra]. The warps of a team hold the same keys' successive channels.
 template <class T, int kWidth>
 __device__ void merge(const Params& p, const Block& block, const float* warps) {
@@ -74,14 +80,10 @@ __device__ void merge(const Params& p, const Block& block, const float* warps) {
   }
   if (block.splits == 1) return;
 
-  // The last block to arrive finishes the unit. The increment wraps, which leaves the counter ready for the next call.
+  // The last block to arrive finishes the unit.
   __syncthreads();
   uint32_t arrived = 0;
-  if (threadIdx.x == 0)
-    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
-                 : "=r"(arrived)
-                 : "l"(p.counters + block.unit), "r"(block.splits - 1)
-                 : "memory");
+  if (threadIdx.x == 0) arrived = arrive(p.counters + block.unit, block.splits - 1);
   if (!__syncthreads_or(arrived == block.splits - 1)) return;
   for (int item = threadIdx.x; item < items; item += kThreads) {
     int row = item;

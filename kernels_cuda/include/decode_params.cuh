@@ -1,8 +1,11 @@
 // What a decode call is, and which part of it a block owns.
 #pragma once
-#include "short_kernels.cuh"
+#include "indices.cuh"
+#include "rows.cuh"
+#include "scalars.cuh"
+#include "warps.cuh"
 
-constexpr int kWarps = 8, kThreads = 32 * kWarps;
+constexpr int kWarps = 8, kThreads = kLanes * kWarps;
 constexpr int kRows = 16;  // of a block: (token, query head) pairs that read one KV head
 constexpr int kStep = 16;  // keys
 

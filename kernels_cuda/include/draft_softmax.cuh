@@ -1,7 +1,7 @@
 // From the warps' shares of a row tile's scores to its weights. Each warp takes one row, and each lane four keys of
 // the first 128 and one of the tail. The recurrence's groups of 64 are thus the two half warps and the tail.
 #pragma once
-#include "draft_keys.cuh"
+#include "draft_params.cuh"
 
 struct Shares {
   float4 runs[kWarps][kRows][kLanes + 1];  // padded against bank conflicts
@@ -35,8 +35,6 @@ struct Weights {
 };
 
 struct RowSoftmax {
-  static constexpr float kNoKey = -3e38f;  // finite, so that a group with nothing visible gives zeros and not NaN
-
   float s[5], weights[5];
   float first, second, third;  // the maximum after each group
   Factors factors;

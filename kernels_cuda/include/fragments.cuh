@@ -1,7 +1,7 @@
 // Moves a warp's 16 rows between global memory and the register layout of wgmma.cuh, 16 bytes to an access.
 #pragma once
-#include "quads.cuh"
 #include "rows.cuh"
+#include "warps.cuh"
 #include "wgmma.cuh"
 
 // The two rows that a lane shares with the rest of its quad. A token of -1 reads as zeros and is not written.

@@ -1,6 +1,6 @@
 // Hopper's barriers, copy engine and register sharing. Shared memory is named by its 32-bit address.
 #pragma once
-#include <cstdint>
+#include "warps.cuh"
 
 constexpr int kWarpgroup = 128;
 constexpr int kSharedBytes = 227 * 1024;  // all that a block can have
@@ -10,10 +10,6 @@ struct alignas(64) TensorMap {
 };
 
 __device__ inline uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
-
-// Tells the compiler that every lane has the same `x`. Loops and addresses that follow from it use uniform registers.
-__device__ inline int uniform(int x) { return __shfl_sync(0xffffffffu, x, 0); }
-__device__ inline int warp_index() { return uniform(threadIdx.x / 32); }
 
 template <class Layout>
 __device__ inline Layout& shared_memory() {
@@ -50,8 +46,6 @@ template <int kRegisters>
 __device__ inline void give_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
-
-__device__ inline void prefetch_line(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 
 struct Barrier {
   uint64_t state;

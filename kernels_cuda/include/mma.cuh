@@ -8,14 +8,14 @@
 //   c: (g, p), (g, p + 1), (g + 8, p), (g + 8, p + 1)
 template <class T>
 __device__ inline void mma(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
-#define TILEWAY_MMA(type)                                                             \
+#define TW_MMA(type)                                                                  \
   asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
                ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
                : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
-  if constexpr (kIsBf16<T>) TILEWAY_MMA("bf16");
-  else TILEWAY_MMA("f16");
-#undef TILEWAY_MMA
+  if constexpr (kIsBf16<T>) TW_MMA("bf16");
+  else TW_MMA("f16");
+#undef TW_MMA
 }
 
 // Of an 8 x 8 matrix of 16-bit values, of which a lane holds (g, p) and (g, p + 1).

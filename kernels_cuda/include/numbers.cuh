@@ -7,6 +7,7 @@
 
 using bf16 = __nv_bfloat16;
 using fp16 = __half;
+using fp32 = float;
 
 template <class T>
 constexpr bool kIsBf16 = false;
@@ -14,7 +15,8 @@ template <>
 constexpr bool kIsBf16<bf16> = true;
 
 constexpr float kLog2e = 1.4426950408889634f, kLn2 = 0.6931471805599453f;
-constexpr unsigned kAllLanes = 0xffffffffu;
+// Where a running maximum of scores starts. It is finite, so that a row that sees no key gives zeros and not NaN.
+constexpr float kNoKey = -3e38f;
 
 __device__ inline float infinity() { return __int_as_float(0x7f800000); }
 __device__ inline float not_a_number() { return __int_as_float(0x7fffffff); }
@@ -51,5 +53,10 @@ __device__ inline uint4 pack8(const float (&x)[8]) {
 
 __device__ inline float exp2_approx(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ inline float rcp_approx(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }

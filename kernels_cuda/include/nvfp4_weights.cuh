@@ -19,10 +19,7 @@ __device__ inline __half2 scales(float low, float high) {
 }
 
 // Of a scale times kLift. The infinity of a zero scale is harmless: `round` saturates, then multiplies by that zero.
-__device__ inline float inverse(float lifted) {
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(lifted));
-  return lifted;
-}
+__device__ inline float inverse(float lifted) { return rcp_approx(lifted); }
 
 // Two weights, each times its `inverse`, to bf16. `lifted` holds their scales times kLift, as bf16.
 __device__ inline uint32_t round(float low, float high, uint32_t lifted) {

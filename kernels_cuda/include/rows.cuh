@@ -1,14 +1,21 @@
-// How kernels address activations.
+// How kernels address a [batch, seq, heads, dim] tensor whose last axis is dense.
 #pragma once
 #include <cstdint>
 
-// A [batch, seq, heads, dim] tensor whose last axis is dense. Strides count elements. Mirrors `Rows` in kernel.py.
+// In elements. Mirrors `Strides` in runtime/replay.py.
+struct Strides {
+  int64_t batch, token, head;
+
+  __device__ int64_t of(int b, int t, int h) const { return b * batch + t * token + h * head; }
+};
+
+// Mirrors `Rows` in runtime/kernel.py.
 struct Rows {
   void* data;
-  int64_t batch, token, head;
+  Strides strides;
 
   template <class T>
   __device__ T* at(int b, int t, int h) const {
-    return static_cast<T*>(data) + (b * batch + t * token + h * head);
+    return static_cast<T*>(data) + strides.of(b, t, h);
   }
 };

@@ -20,7 +20,7 @@ class Plan {
   };
 
   __device__ Plan(const Schedule& s, const Item& item)
-      : s_(s), mask_(item.mask), row_(__ldg(s.tiles + 4 * item.group(s, lane() / 4 % 2) + lane() % 4)) {}
+      : s_(s), mask_(item.mask), row_(__ldg(s.tiles + 4 * item.group(s, lane_index() / 4 % 2) + lane_index() % 4)) {}
 
   __device__ bool is_last() const { return first_ + kWindow >= s_.piece_count; }
 
@@ -40,17 +40,17 @@ class Plan {
   // The whole producer warpgroup reads the window that starts at piece `first`. Returns its number of steps.
   __device__ int scan(int first, uint32_t (&exchange)[kConsumers][32]) {
     first_ = first;
-    int word = warp_index() % 4, tile = tile_of(32 * word + lane());
+    int word = warp_index() % 4, tile = tile_of(32 * word + lane_index());
 #pragma unroll 1
     for (; word < 32; word += 4) {
-      const int next = tile_of(32 * (word + 4) + lane());
+      const int next = tile_of(32 * (word + 4) + lane_index());
       const uint32_t found = selectors(tile);
       const uint32_t a = __ballot_sync(kAllLanes, found & 0xffff), b = __ballot_sync(kAllLanes, found >> 16);
-      if (lane() == 0) exchange[0][word] = a, exchange[1][word] = b;
+      if (lane_index() == 0) exchange[0][word] = a, exchange[1][word] = b;
       tile = next;
     }
     sync_warpgroup(kConsumers);
-    a_ = exchange[0][lane()], b_ = exchange[1][lane()];
+    a_ = exchange[0][lane_index()], b_ = exchange[1][lane_index()];
     sync_warpgroup(kConsumers);
 
     const uint32_t own = counts(~0u);
@@ -58,11 +58,12 @@ class Plan {
 #pragma unroll
     for (int distance = 1; distance < 32; distance *= 2) {
       const uint32_t lower = __shfl_up_sync(kAllLanes, before_, distance);
-      if (lane() >= distance) before_ += lower;
+      if (lane_index() >= distance) before_ += lower;
     }
     before_ -= own;
     totals_ = __reduce_add_sync(kAllLanes, own);
-    wholes_ = __reduce_add_sync(kAllLanes, counts(__funnelshift_lc(~0u, 0, max(s_.wholes - first - 32 * lane(), 0))));
+    const uint32_t whole_bits = __funnelshift_lc(~0u, 0, max(s_.wholes - first - 32 * lane_index(), 0));
+    wholes_ = __reduce_add_sync(kAllLanes, counts(whole_bits));
     return steps(0) + steps(1) + steps(kBoth);
   }
 
@@ -96,7 +97,6 @@ class Plan {
   uint32_t a_, b_;                     // which of this lane's 32 pieces each consumer selects
   uint32_t before_, totals_, wholes_;  // counts by audience: in lower lanes, in the window, and of its wholes
 
-  static __device__ int lane() { return threadIdx.x % 32; }
   static __device__ uint32_t field(uint32_t counts, int audience) { return counts >> 10 * audience & 1023; }
 
   __device__ uint32_t counts(uint32_t among) const {

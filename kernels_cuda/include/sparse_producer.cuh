@@ -2,8 +2,8 @@
 //
 // Its four warps fetch every fourth step each, since one warp cannot issue the 16 copies of four quarters in time.
 #pragma once
+#include "loads.cuh"
 #include "sparse_plan.cuh"
-#include "sparse_ring.cuh"
 
 template <class Ring>
 class Producer {
@@ -19,12 +19,12 @@ class Producer {
       prefetch(item, still...);
       for (int first = 0; first < s_.piece_count; first += Plan::kWindow) {
         const int steps = plan.scan(first, ring_.window);
-        if (warp() == 0) publish(-1, {links(plan, -1, steps), 0, {uint32_t(index)}}, kBoth, 0, lane() == 0);
+        if (warp() == 0) publish(-1, {links(plan, -1, steps), 0, {uint32_t(index)}}, kBoth, 0, lane_index() == 0);
         for (int step = warp(); step < steps; step += 32) fetch_eight(item, plan, step, steps);
         position_ = (position_ + 1 + steps) % (2 * Ring::kStages);
       }
     }
-    if (warp() == 0) publish(-1, {0, 0, {~0u}}, kBoth, 0, lane() == 0);
+    if (warp() == 0) publish(-1, {0, 0, {~0u}}, kBoth, 0, lane_index() == 0);
   }
 
  private:
@@ -33,7 +33,6 @@ class Producer {
   const Streams& streams_;
   uint32_t position_ = 0;  // of the window's header, in two laps of the ring
 
-  static __device__ int lane() { return threadIdx.x % 32; }
   static __device__ int warp() { return warp_index() % 4; }
 
   __device__ int take_item() {
@@ -44,7 +43,7 @@ class Producer {
 
   // Both consumers' links from this step of the window, in the first lane of each quad.
   __device__ uint32_t links(const Plan& plan, int step, int steps) const {
-    const Plan::Successor next = plan.successor(step + 1, lane() % 2);
+    const Plan::Successor next = plan.successor(step + 1, lane_index() % 2);
     uint32_t link = Link::to((position_ + 1 + next.step) % Ring::kStages, next.audience);
     if (next.step == steps) link |= plan.is_last() ? Link::kNextItem : Link::kHeader;
     else if (next.step - step < Ring::kStages - 2) link |= Link::kNear;
@@ -74,7 +73,7 @@ class Producer {
 
   // Quad i of the warp looks after step first + 4 * i, and each of its lanes after one quarter.
   __device__ void fetch_eight(const Item& item, const Plan& plan, int first, int steps) {
-    const int mine = first + lane() / 4 * 4, quarter = quad_lane();
+    const int mine = first + lane_index() / 4 * 4, quarter = quad_lane();
     Step step = {links(plan, min(mine, steps - 1), steps)};
     const Plan::Choice choice = plan.choose(min(mine, steps - 1), quarter);
     Piece piece = s_.pieces[choice.piece];
@@ -84,8 +83,8 @@ class Producer {
       if (uint32_t(size) > s_.volume) step.links |= Link::kPoisoned * 0x10001, piece.rows = 0;
       else piece.w = min(size - piece.rank - 16, 0), piece.rows = 0xffff << -piece.w & 0xffff;
     }
-    step.chosen |= __shfl_xor_sync(kAllLanes, step.chosen, 1),
-        step.chosen |= __shfl_xor_sync(kAllLanes, step.chosen, 2);
+    step.chosen |= __shfl_xor_sync(kAllLanes, step.chosen, 1);
+    step.chosen |= __shfl_xor_sync(kAllLanes, step.chosen, 2);
     step.rows[0] = piece.rows | __shfl_down_sync(kAllLanes, piece.rows, 1) << 16;
     step.rows[1] = __shfl_down_sync(kAllLanes, step.rows[0], 2);
 
@@ -119,32 +118,3 @@ class Producer {
     }
   }
 };
-
-// The body of a block-sparse kernel: the last warpgroup produces, and the others call `consume` for each item.
-// `still` are the tensors whose rows they read themselves.
-template <class Ring, class Consume, class... Still>
-__device__ inline void run_roles(Ring& ring, const Schedule& schedule, const Streams& streams, Consume consume,
-                                 const Still&... still) {
-  ring.init();
-  if (warp_index() / 4 == kConsumers) {
-    give_registers<40>();
-    Producer<Ring>(ring, schedule, streams).run(still...);
-  } else {
-    take_registers<232>();
-    Reader<Ring> reader(ring);
-    for (int item; (item = reader.next_item()) >= 0; __syncwarp()) consume(reader, item);
-  }
-}
-
-// Defines the kernels NAME_bf16_64 to NAME_fp16_128, which call NAME<T, D>.
-#define TW_SPARSE_KERNEL(name, T, D)                                                      \
-  extern "C" __global__ __launch_bounds__(kThreads, 1) void name##_##T##_##D(             \
-      const __grid_constant__ Streams streams, const __grid_constant__ Schedule schedule, \
-      const __grid_constant__ Params params) {                                            \
-    name<T, D>(streams, schedule, params);                                                \
-  }
-#define TW_SPARSE_KERNELS(name)     \
-  TW_SPARSE_KERNEL(name, bf16, 64)  \
-  TW_SPARSE_KERNEL(name, bf16, 128) \
-  TW_SPARSE_KERNEL(name, fp16, 64)  \
-  TW_SPARSE_KERNEL(name, fp16, 128)

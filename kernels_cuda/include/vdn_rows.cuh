@@ -1,8 +1,7 @@
-// What the VDN stages share. A row is one head of one token, and lies across adjacent threads.
+// How the VDN stages find their rows. A row is one head of one token, and lies across adjacent threads.
 #pragma once
-#include "short_kernels.cuh"
-
-using fp32 = float;
+#include "indices.cuh"
+#include "numbers.cuh"
 
 // Numbers the rows of [frames, middle, inner, dim] tensors. Whether tokens or heads are the inner axis is the
 // launcher's choice. Mirrors `Walk` in ops/vdn/stages/cubin.py, as `Operand` does its namesake.
@@ -40,12 +39,6 @@ struct Place {
   }
 };
 
-template <class Access>
-__device__ inline Access load(const Access* from) { return __ldg(from); }
-
-template <class Access>
-__device__ inline void store(Access* to, const Access& value) { *to = value; }
-
 // Eight of a dense run of weights, as fp32.
 template <class W>
 __device__ inline void load_weights(const uint4* run, int eighth, float (&to)[8]) {
@@ -56,37 +49,6 @@ __device__ inline void load_weights(const uint4* run, int eighth, float (&to)[8]
     const float4 a = __ldg(from), b = __ldg(from + 1);
     to[0] = a.x, to[1] = a.y, to[2] = a.z, to[3] = a.w, to[4] = b.x, to[5] = b.y, to[6] = b.z, to[7] = b.w;
   }
-}
-
-// Over a row that lies across `lanes` lanes, two or more. The whole warp must call it.
-__device__ inline float sum_of_squares(const float (&x)[8], int lanes) {
-  float sum = 0;
-#pragma unroll
-  for (const float value : x) sum = fmaf(value, value, sum);
-#pragma unroll
-  for (int step = 1; step < 32; step *= 2) {
-    const float other = __shfl_xor_sync(kAllLanes, sum, step);
-    if (step == 1 || step < lanes) sum += other;
-  }
-  return sum;
-}
-
-// x / (1 + exp(-x)), with both terms quartered: the reciprocal then underflows only where exp(-x) leaves fp32's range.
-__device__ inline float silu(float x) {
-  float inverse = 0.25f + exp2_approx(fmaf(x, -kLog2e, -2.f));
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(inverse));
-  return 0.25f * x * inverse;
-}
-
-// silu, and then with `l2norm` the division by the row's length.
-__device__ inline void activate(float (&x)[8], bool l2norm, int lanes) {
-#pragma unroll
-  for (float& value : x) value = silu(value);
-  if (!l2norm) return;
-  const float squares = sum_of_squares(x, lanes);
-  const float scale = rsqrtf(squares < 1e-12f ? 1e-12f : squares);  // fmaxf would hide a NaN
-#pragma unroll
-  for (float& value : x) value *= scale;
 }
 
 // Kernels NAME_T_W from the template BODY, for activations of type T and weights of type W. kResidentThreads, on one

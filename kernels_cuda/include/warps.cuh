@@ -1,18 +1,26 @@
-// For kernels whose warps work alone, so that the grid is just a row of warps.
+// Where a thread is in its warp. A quad is the four lanes that share a row of a matmul's result.
 #pragma once
 #include <cstdint>
 
 constexpr int kLanes = 32;
+constexpr unsigned kAllLanes = 0xffffffffu;
 
 __device__ inline int lane_index() { return threadIdx.x % kLanes; }
+__device__ inline int quad_lane() { return threadIdx.x % 4; }
+
+// For kernels whose warps work alone, so that the grid is just a row of warps.
 __device__ inline int64_t warp_in_grid() { return int64_t{blockIdx.x} * (blockDim.x / kLanes) + threadIdx.x / kLanes; }
 
-__device__ inline int ceil_div(int length, int step) { return (length + step - 1) / step; }
+// Tells the compiler that every lane has the same `x`. Loops and addresses that follow from it use uniform registers.
+__device__ inline int uniform(int x) { return __shfl_sync(kAllLanes, x, 0); }
+__device__ inline int warp_index() { return uniform(threadIdx.x / kLanes); }
 
-// Takes the innermost coordinate, whose axis has `length`, off a flat index.
-__device__ inline int peel(int64_t& index, int length) {
-  const int64_t outer = index / length;
-  const int inner = index - outer * length;
-  index = outer;
-  return inner;
+__device__ inline float quad_sum(float x) {
+  x += __shfl_xor_sync(kAllLanes, x, 1);
+  return x + __shfl_xor_sync(kAllLanes, x, 2);
+}
+
+__device__ inline float quad_max(float x) {
+  x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, 1));
+  return fmaxf(x, __shfl_xor_sync(kAllLanes, x, 2));
 }

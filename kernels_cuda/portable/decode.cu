@@ -7,13 +7,13 @@
 #include "decode_cache.cuh"
 #include "decode_merge.cuh"
 #include "mma.cuh"
-#include "quads.cuh"
+#include "ordering.cuh"
 
 // A warp's softmax over rows g and g + 8, and its sums. These are transposed, as [channels, rows], so that 8 rows
 // or fewer need half of the matmuls.
 template <class T, int kWidth>
 struct Sums {
-  float top[2] = {Partial::kNoKey, Partial::kNoKey}, total[2] = {};
+  float top[2] = {kNoKey, kNoKey}, total[2] = {};
   float sums[2][kWidth / 16][4] = {};
 
   template <class Values>
@@ -64,10 +64,10 @@ struct Sums {
   }
 };
 
-// A warp's channels of rows g and g + 8, and the last key that each of them sees.
+// A warp's channels of rows g and g + 8, and which of the new tokens each belongs to.
 template <class T, int kWidth>
 struct Queries {
-  Words<4> chunks[2][kWidth / 32];
+  Chunk chunks[2][kWidth / 32];
   int tokens[2];
 
   __device__ Queries(const Params& p, const Block& block, int first_channel) {

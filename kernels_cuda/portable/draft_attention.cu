@@ -1,10 +1,12 @@
 // Attention of drafted tokens over a ring of vectors that are both keys and values, rounded as the recurrence says.
 //
-// A block owns a few tiles of 8 rows of one request. All of that request's keys stay in its registers, 64 channels to
+// A block owns up to 12 tiles of 8 rows of one request. All of the request's keys stay in its registers, 64 channels to
 // a warp, and are read once. First the block scores every row tile; shared memory adds up the warps' shares and keeps
 // the weights. Then each warp transposes its keys and makes its own channels of the output.
 // Reading the keys bounds a small batch; shared memory and the matmuls bound a large one.
+#include "draft_keys.cuh"
 #include "draft_softmax.cuh"
+#include "ordering.cuh"
 
 // Mirrors `SHARES_BYTES` and `WEIGHTS_BYTES` in ops/draft/cubin.py. Shares alternate, so one barrier a tile is enough.
 static_assert(2 * sizeof(Shares) == 71680 && sizeof(Weights) == 2432);

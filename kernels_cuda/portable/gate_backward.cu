@@ -1,8 +1,8 @@
 // The gradients of `gate * coarse`, in one pass: d_coarse sums `d_out * gate` over a tile; d_gate is `d_out * coarse`.
 //
-// A block owns 32 columns (see columns.cuh), keeps their coarse rows and sums in registers, and uses no shared memory.
-// Reading d_out and the gate, and writing d_gate, bounds its speed.
-#include "columns.cuh"
+// A block owns 32 columns (see tile_columns.cuh), keeps their coarse rows and sums in registers, and uses no shared
+// memory. Reading d_out and the gate, and writing d_gate, bounds its speed.
+#include "tile_columns.cuh"
 
 struct Params {
   Tiles tiles;

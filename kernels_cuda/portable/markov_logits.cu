@@ -1,11 +1,13 @@
 // out[b, v] = base[b, v] + embed[prev[b]] . weight[v], with the product summed in fp32 and `base` added last.
 //
-// A block keeps the embeddings of up to 96 requests in shared memory. Each of its warps takes 16 rows of the weights
-// at a time, straight from global memory into registers. DRAM bounds it, so a share of the weights is left in L2
-// for the next call, and the rest is marked to leave first.
-#include "draft_loads.cuh"
+// A block owns up to 96 requests, whose embeddings are in shared memory, and every n-th tile of 16 rows of the weights.
+// Each warp takes a tile at a time, straight from global memory into registers. DRAM bounds it, so a share of the
+// weights is left in L2 for the next call, and the rest is marked to leave first.
+#include "indices.cuh"
+#include "loads.cuh"
 #include "mma.cuh"
-#include "quads.cuh"
+#include "ordering.cuh"
+#include "scalars.cuh"
 #include "warps.cuh"
 
 constexpr int kWarps = 8, kThreads = kLanes * kWarps;
@@ -112,7 +114,7 @@ __device__ void add_products(const Params& p) {
   extern __shared__ float4 shared[];
   Embeddings* groups = reinterpret_cast<Embeddings*>(shared);
   int pass = blockIdx.x;
-  int tile = p.blocks.peel(pass) + p.blocks.value * __shfl_sync(kAllLanes, threadIdx.x / kLanes, 0);
+  int tile = p.blocks.peel(pass) + p.blocks.value * warp_index();
   const int first = pass * kRequests, count = min(p.batch - first, kRequests), tiles = ceil_div(p.vocabulary, kRows);
   follow_previous_kernel();
 

@@ -2,7 +2,7 @@
 //
 // A block owns four rows, one a warp, and uses no shared memory: a ballot turns 32 flags into a word. The latency of
 // one-byte loads bounds its speed, so each lane keeps sixteen in flight.
-#include "numbers.cuh"
+#include "indices.cuh"
 #include "warps.cuh"
 
 constexpr int kThreads = 128, kDepth = 16;

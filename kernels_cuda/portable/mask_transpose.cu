@@ -2,7 +2,7 @@
 //
 // A block owns four strips of 32 columns, one a warp, and uses no shared memory: a warp walks down its strip and turns
 // each square of 32 x 32 bits by shuffles. Masks are small, so the latency of that walk bounds its speed.
-#include "numbers.cuh"
+#include "indices.cuh"
 #include "warps.cuh"
 
 constexpr int kThreads = 128, kDepth = 8;

@@ -1,8 +1,10 @@
 // Joins attention results over disjoint sets of keys.
 //
-// A thread owns eight channels of one row, and reads several parts at a time. No shared memory; latency bounds it.
-#include "short_kernels.cuh"
-#include "warps.cuh"
+// A block owns 1024 consecutive values of the result, eight to a thread, and uses no shared memory. Latency bounds its
+// speed, so a thread reads four parts at a time.
+#include "indices.cuh"
+#include "rows.cuh"
+#include "scalars.cuh"
 
 constexpr int kThreads = 128, kTogether = 4;
 
@@ -31,7 +33,7 @@ __device__ void merge(const Params& p) {
   const float* lses = p.lses + p.lse_strides.of(batch, token, head);
   const float sink = p.sinks ? p.sink_type.real(p.sinks, head) : -infinity();
 
-  float sums[8] = {}, total = 0, top = -3e38f;  // finite, so that empty parts give zeros and not NaN
+  float sums[8] = {}, total = 0, top = kNoKey;
   for (int first = 0; first < p.parts; first += kTogether) {
     uint4 chunks[kTogether] = {};
     float logs[kTogether], raised = top;

@@ -1,6 +1,8 @@
 // NVFP4 fake quantisation, bit for bit as in ops/qat/reference.py.
 //
-// A thread owns 8 values, and shares a group with its neighbour. There is no shared memory; memory bounds its speed.
+// A block owns 2048 consecutive values of the result, and uses no shared memory. A thread has eight, and shares a group
+// with its neighbour. One read and one write of the tensor bound its speed.
+#include "indices.cuh"
 #include "numbers.cuh"
 #include "rows.cuh"
 #include "warps.cuh"

@@ -1,8 +1,8 @@
 // The mean of each tile's tokens, for up to three tensors, read in the model's own token order.
 //
-// A block owns 32 columns (see columns.cuh), sums them in registers and uses no shared memory. Reading each input once
-// bounds its speed, so every lane keeps eight 16-byte loads in flight.
-#include "columns.cuh"
+// A block owns 32 columns (see tile_columns.cuh), sums them in registers and uses no shared memory. Reading each input
+// once bounds its speed, so every lane keeps eight 16-byte loads in flight.
+#include "tile_columns.cuh"
 
 struct Params {
   Tiles tiles;

@@ -1,7 +1,7 @@
 // The gradient of tile means: an equal share for each token that took part, zeros for the others.
 //
-// A block owns 32 columns (see columns.cuh) and uses no shared memory. Writing the result bounds its speed.
-#include "columns.cuh"
+// A block owns 32 columns (see tile_columns.cuh) and uses no shared memory. Writing the result bounds its speed.
+#include "tile_columns.cuh"
 
 struct Params {
   Tiles tiles;

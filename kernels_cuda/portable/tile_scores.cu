@@ -3,6 +3,7 @@
 // A block owns 128 queries by 128 keys of one head. Each warp keeps 32 queries in registers and streams the keys, which
 // the four share through L1. There is no shared memory: a dot product may take its terms in any order, so 16 bytes of a
 // row serve as a lane's fragments just as they lie. Writing the scores bounds its speed.
+#include "indices.cuh"
 #include "mma.cuh"
 #include "rows.cuh"
 #include "warps.cuh"

@@ -3,10 +3,9 @@
 // A block owns four rows, one a warp, and uses no shared memory. A warp holds its row in registers and bisects for a
 // threshold that exactly k scores reach. Each probe costs a compare and an add for each score, and these bound its
 // speed. A row too long for the registers is read again for each probe.
+#include "indices.cuh"
 #include "numbers.cuh"
 #include "warps.cuh"
-
-using fp32 = float;
 
 constexpr int kThreads = 128;
 // Halving the range of values homes in fastest on usual scores; halving the count of floats in it always ends.

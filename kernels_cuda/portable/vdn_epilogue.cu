@@ -2,6 +2,7 @@
 //
 // A block owns consecutive rows of the walk (see vdn_rows.cuh). A thread has eight channels of kRows of them, and
 // loads them all before it uses the first. No shared memory; two reads and one write bound its speed.
+#include "vdn_activation.cuh"
 #include "vdn_rows.cuh"
 
 constexpr int kThreads = 256, kResidentThreads = 1024, kRows = 2;
@@ -22,8 +23,8 @@ __device__ void epilogue(const Params& p) {
 #pragma unroll
   for (int i = 0; i < kRows; ++i) {
     places[i] = Place(p.walk, blockIdx.x * kRows + i, kThreads);
-    readouts[i] = load(places[i].in(p.readout, lane));
-    gates[i] = load(places[i].in(p.gate, lane));
+    readouts[i] = __ldg(places[i].in(p.readout, lane));
+    gates[i] = __ldg(places[i].in(p.gate, lane));
   }
   float weight[8];
   load_weights<W>(p.weight, lane, weight);
@@ -35,7 +36,7 @@ __device__ void epilogue(const Params& p) {
     const float scale = rsqrtf(sum_of_squares(x, p.walk.lanes()) * p.inverse_dim + p.eps);
 #pragma unroll
     for (int j = 0; j < 8; ++j) x[j] = x[j] * scale * weight[j] * gate[j];
-    store(places[i].in(p.out, lane), pack8<T>(x));
+    *places[i].in(p.out, lane) = pack8<T>(x);
   }
 }
 

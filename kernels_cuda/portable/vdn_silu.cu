@@ -2,6 +2,7 @@
 //
 // A block owns consecutive rows of the walk (see vdn_rows.cuh). A thread has eight channels of kRows of them, and
 // loads them all before it uses the first. No shared memory; one read and one write of the tensor bound its speed.
+#include "vdn_activation.cuh"
 #include "vdn_rows.cuh"
 
 constexpr int kThreads = 256, kRows = 2;
@@ -21,14 +22,15 @@ __device__ void silu_rows(const Params& p) {
 #pragma unroll
   for (int i = 0; i < kRows; ++i) {
     places[i] = Place(p.walk, blockIdx.x * kRows + i, kThreads);
-    loaded[i] = load(places[i].in(p.x, lane));
+    loaded[i] = __ldg(places[i].in(p.x, lane));
   }
 #pragma unroll
   for (int i = 0; i < kRows; ++i) {
     float x[8];
     unpack8<T>(loaded[i], x);
     activate(x, kL2norm, p.walk.lanes());
-    store(places[i].in(p.out, lane), pack8<T>(x));
+    uint4* to = places[i].in(p.out, lane);
+    *to = pack8<T>(x);
   }
 }
 

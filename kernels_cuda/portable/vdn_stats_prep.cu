@@ -32,8 +32,8 @@ __device__ void prepare(const Params& p) {
 #pragma unroll
   for (int i = 0; i < kRows; ++i) {
     places[i] = Place(p.walk, blockIdx.x * kRows + i, kThreads);
-    keys[i] = load(places[i].in<uint2>(p.key, lane));
-    values[i] = load(places[i].in<uint2>(p.value, lane));
+    keys[i] = __ldg(places[i].in<uint2>(p.key, lane));
+    values[i] = __ldg(places[i].in<uint2>(p.value, lane));
     betas[i] = __ldg(places[i].in<W>(p.beta, 0));
   }
 #pragma unroll
@@ -41,10 +41,10 @@ __device__ void prepare(const Params& p) {
     const Place& place = places[i];
     const float beta = float(betas[i]);
     const float4 key = unpack4<T>(keys[i]), value = times(unpack4<T>(values[i]), beta);
-    store(place.in<uint2>(p.key_copy, lane), keys[i]);
-    store(place.in<float4>(p.key_fp32, lane), key);
-    store(place.in<float4>(p.scaled_key, lane), times(key, beta));
-    store(place.in<uint2>(p.scaled_value, lane), uint2{pack<T>(value.x, value.y), pack<T>(value.z, value.w)});
+    *place.in<uint2>(p.key_copy, lane) = keys[i];
+    *place.in<float4>(p.key_fp32, lane) = key;
+    *place.in<float4>(p.scaled_key, lane) = times(key, beta);
+    *place.in<uint2>(p.scaled_value, lane) = uint2{pack<T>(value.x, value.y), pack<T>(value.z, value.w)};
   }
 }
 

@@ -4,6 +4,7 @@
 // keeps their taps and four unfinished sums in registers, so it reads a frame once. That leaves few registers for
 // loads in flight: they land in a ring in shared memory, where each thread has its own slots and needs no barrier.
 // One read and one write of the tensor bound its speed.
+#include "vdn_activation.cuh"
 #include "vdn_rows.cuh"
 
 constexpr int kThreads = 128, kResidentThreads = 512, kSlots = 8;
@@ -102,7 +103,7 @@ __device__ void convolve(const Params& p) {
   for (int frame = first; frame < end; ++frame, to += p.out.frame) {
     filter.push<T>(frames.take(), y);
     activate(y, p.l2norm, p.walk.lanes());
-    store(reinterpret_cast<uint4*>(to), pack8<T>(y));
+    *reinterpret_cast<uint4*>(to) = pack8<T>(y);
   }
   wait_copies<0>();
 }

@@ -1,9 +1,11 @@
-// dk and dv of 4-bit attention, where dv takes quantised weights. sparse_keys.cuh says what a block owns and holds.
+// dk and dv of 4-bit attention, where dv takes quantised weights. The main loop is in sparse_key_gradients.cuh.
 //
+// A block stays resident and owns 128 keys of one head at a time: 64 to a consumer warpgroup, with dk and dv in
+// registers. Shared memory holds their k and v, and a ring of q, d_out and the queries' statistics.
 // A warp's 16 keys are one group, so a scale is a maximum across lanes. Only scales are shuffled, two at a time.
 // The rounding runs while the tensor cores add to dk; they bound the kernel.
 #include "nvfp4_weights.cuh"
-#include "sparse_keys.cuh"
+#include "sparse_key_gradients.cuh"
 
 struct QuantizedTail {
   static constexpr int kStages = 4, kStats = 4;

@@ -1,11 +1,12 @@
 // The forward of 4-bit attention: bf16, head size 128, a key tile of 128, and q, k and v already quantised.
 //
-// It runs on the block-sparse schedule with everything selected. Each consumer warpgroup owns 64 queries, with `out`
-// and, for training, `smooth` in registers. Shared memory holds their q and a ring of keys and values; two steps make
-// one key tile. Keys come padded to whole tiles and interleaved (see nvfp4_quantize.cu), so that a lane's 16 scores
-// of a row are one group, and its scale needs no shuffle. The tensor cores bound it.
+// It runs on the block-sparse schedule with everything selected. A block stays resident and owns 128 queries of one
+// head at a time: 64 to a consumer warpgroup, with `out` and, for training, `smooth` in registers. Shared memory holds
+// their q and a ring of keys and values; two steps make one key tile. The tensor cores bound it.
+// Keys come padded to whole tiles and interleaved (see nvfp4_quantize.cu), so that a lane's 16 scores of a row are one
+// group, and its scale needs no shuffle.
 #include "nvfp4_weights.cuh"
-#include "sparse_producer.cuh"
+#include "sparse_kernel.cuh"
 
 constexpr int kStages = 6;
 
@@ -22,11 +23,11 @@ struct Shared {
   Ring<D, kStages> ring;
 };
 
-// The softmax of a lane's two rows. The true running maximum is part of the arithmetic here, unlike in softmax.cuh.
+// The softmax of a lane's two rows. Unlike in sparse_softmax.cuh, the true running maximum is part of the arithmetic.
 template <int N, bool kTrains>
 struct Sums {
   const float scale;
-  float top[2] = {-3e38f, -3e38f};  // in base 2
+  float top[2] = {kNoKey, kNoKey};  // in base 2
   float total[2] = {}, out[N] = {}, smooth[kTrains ? N : 1] = {};
 
   __device__ void follow_maximum(const float (&largest)[2][2]) {

@@ -1,7 +1,9 @@
-// dk and dv of block-sparse attention. sparse_keys.cuh says what a block owns and holds.
+// dk and dv of block-sparse attention. The main loop is in sparse_key_gradients.cuh.
 //
+// A block stays resident and owns 128 keys of one head at a time: 64 to a consumer warpgroup, with dk and dv in
+// registers. Shared memory holds their k and v, and a ring of q, d_out and the queries' statistics.
 // The tensor cores bound it, with shared memory's bandwidth close behind.
-#include "sparse_keys.cuh"
+#include "sparse_key_gradients.cuh"
 
 struct PlainTail {
   static constexpr int kStages = 5, kStats = 2;

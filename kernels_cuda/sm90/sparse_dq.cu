@@ -1,11 +1,11 @@
 // dq of block-sparse attention. It also leaves each query's statistics for the dk/dv kernels.
 //
-// The schedule is the forward's. Each consumer warpgroup holds q, d_out and dq of 64 queries in registers, and shared
-// memory is a ring of key and value tiles. L2 and the tensor cores bound it about equally.
+// A block stays resident and owns 128 queries of one head at a time: 64 to a consumer warpgroup, with q, d_out and dq
+// in registers. Shared memory is a ring of key and value tiles. L2 and the tensor cores bound it about equally.
 // Two kernels do seven matmuls where one would do five, but one would add dq in fp32 through L2, which is slower
 // still and not repeatable.
 #include "sparse_gradients.cuh"
-#include "sparse_producer.cuh"
+#include "sparse_kernel.cuh"
 
 constexpr int kStages = 7;
 

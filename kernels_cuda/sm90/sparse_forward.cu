@@ -1,11 +1,11 @@
 // Block-sparse attention, straight from raster order, plus the gated coarse row.
 //
-// A block stays resident and takes one item after another. Each consumer warpgroup holds 64 queries and their output
+// A block stays resident and owns 128 queries of one head at a time: 64 to a consumer warpgroup, with q and the output
 // in registers. Shared memory is a ring of key and value tiles, which the producer warpgroup fills by TMA.
 // L2 and the chip's power limit bound it, so speed comes from fetching less: no padding, and a tile that
 // both consumers select only once. A step's softmax runs while the tensor cores add the step before it.
-#include "softmax.cuh"
-#include "sparse_producer.cuh"
+#include "sparse_kernel.cuh"
+#include "sparse_softmax.cuh"
 
 constexpr int kStages = 7;
 

@@ -1,6 +1,6 @@
 """Launches that are prepared once and repeated with new addresses, for kernels that last microseconds.
 
-short_kernels.cuh is the device's side.
+ordering.cuh is the device's side.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ _TYPES = (torch.int32, torch.int64, torch.float32, torch.bfloat16, torch.float16
 
 
 class Divisor(Structure):
-    """Mirrors `Divisor` in short_kernels.cuh, as the next two do their namesakes."""
+    """Mirrors `Divisor` in indices.cuh."""
 
     _fields_ = (("value", c_uint32), ("factor", c_uint32), ("shift", c_uint32))
 
@@ -34,6 +34,8 @@ class Divisor(Structure):
 
 
 class Scalars(Structure):
+    """Mirrors `Scalars` in scalars.cuh."""
+
     _fields_ = (("stride", c_int64), ("type", c_int))
 
     @classmethod
@@ -43,6 +45,8 @@ class Scalars(Structure):
 
 
 class Strides(Structure):
+    """Mirrors `Strides` in rows.cuh."""
+
     _fields_ = (("batch", c_int64), ("token", c_int64), ("head", c_int64))
 
     @classmethod

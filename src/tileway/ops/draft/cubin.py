@@ -27,7 +27,7 @@ KEPT_SHARE = 0.3  # of L2, for the weights, the logits and their base
 
 
 class AttentionLayout(Structure):
-    """Mirrors the rest of `Params` in draft_keys.cuh."""
+    """Mirrors the rest of `Params` in draft_params.cuh."""
 
     _fields_ = (
         *((name, Strides) for name in ("q", "out")),

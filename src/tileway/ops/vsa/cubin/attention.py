@@ -49,7 +49,7 @@ class QueryGradient(ctypes.Structure):
 
 
 class KeyGradients(ctypes.Structure):
-    """Mirrors `Params` in sparse_keys.cuh."""
+    """Mirrors `Params` in sparse_key_gradients.cuh."""
 
     _fields_ = (
         *(("k", Rows), ("v", Rows), ("dk", Gradient), ("dv", Gradient)),

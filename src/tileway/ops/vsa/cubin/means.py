@@ -13,7 +13,7 @@ from tileway.ops.vsa.backend import Gated
 from tileway.ops.vsa.layout import Tiling
 from tileway.runtime.kernel import TYPE_NAMES, Rows, kernel
 
-_COLUMN, _TURNS = 8, 4  # values in a column and threads that share it; see columns.cuh
+_COLUMN, _TURNS = 8, 4  # values in a column and threads that share it; see tile_columns.cuh
 
 
 class _Tiles(Structure):

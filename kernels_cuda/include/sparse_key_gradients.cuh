@@ -5,7 +5,7 @@
 // next matmul from registers. A `Tail` ends each step: it gets the weights, with `d_weights` still on its way.
 #pragma once
 #include "sparse_gradients.cuh"
-#include "sparse_producer.cuh"
+#include "sparse_kernel.cuh"
 
 // Mirrors `KeyGradients` in ops/vsa/cubin/attention.py.
 struct Params {

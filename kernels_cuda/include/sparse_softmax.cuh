@@ -3,7 +3,8 @@
 // Any shift near the maximum serves as well as the maximum. So a step first tries the shift that it finds, and looks
 // for maxima only if its weights come out too large. After an item's first step that is rare.
 #pragma once
-#include "fragments.cuh"
+#include "numbers.cuh"
+#include "warps.cuh"
 
 class Softmax {
  public:
@@ -39,8 +40,8 @@ class Softmax {
   static constexpr float kLargest = 1024;  // of a lane's sum of weights in one step: far inside fp16
 
   const float scale_;
-  float shift_[2] = {-3e38f, -3e38f};  // finite, so that a row of hidden keys gives zeros and not NaN
-  float total_[2] = {};                // this lane's share
+  float shift_[2] = {kNoKey, kNoKey};
+  float total_[2] = {};  // this lane's share
 
   template <int N>
   __device__ float2 exponentiate(float (&weights)[N], const float (&scores)[N]) const {

@@ -3,6 +3,7 @@
 // A column is eight values of one head, down all of one tile's tokens. A warp owns eight neighbouring columns, so that
 // it touches whole 128-byte lines, and four lanes take turns at the tokens of each.
 #pragma once
+#include "indices.cuh"
 #include "numbers.cuh"
 #include "rows.cuh"
 #include "warps.cuh"
