@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from tileway.ops.vdn import stages
+from tileway.ops.vdn.heads import DIMS
 from tileway.ops.vdn.stages import gather_linear_state
-from tileway.ops.vdn.stages.routes import DIMS
 
 __all__ = [
     "can_use_vdn_frame_stats_prep",

@@ -30,13 +30,21 @@ def integers(name: str, values: Any, *, least: int, length: int | None = None) -
     return tuple(integer(f"each entry of {name}", value, least=least) for value in values)
 
 
-def number(name: str, value: Any) -> float:
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, got {type(value).__name__}")
+    return value
+
+
+def number(name: str, value: Any, *, least: float | None = None) -> float:
     """A finite real number."""
     if isinstance(value, bool) or not isinstance(value, (int, float, numbers.Real)):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
     result = float(value) if not isinstance(value, int) or abs(value) < 1 << 1023 else float("inf")
     if not -float("inf") < result < float("inf"):
         raise ValueError(f"{name} must be finite, got {result}")
+    if least is not None and result < least:
+        raise ValueError(f"{name} must be at least {least}, got {result}")
     return result
 
 

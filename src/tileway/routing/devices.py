@@ -62,6 +62,11 @@ def chip_of(device: torch.device) -> Chip:
     return Chip(f"sm{major}{minor}", (major, minor))
 
 
+def major_of(device: torch.device) -> int:
+    """The generation whose Triton schedules a device runs. The interpreter runs Hopper's."""
+    return (chip_of(device).capability or (9, 0))[0]
+
+
 def visible_gpus() -> list[Gpu]:
     """The GPUs that torch can use, in its order."""
     import torch

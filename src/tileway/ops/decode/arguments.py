@@ -37,8 +37,7 @@ def decode_attention(
     (k_scales, k_scale), (v_scales, v_scale) = _factor("k_scale", k_scale, q), _factor("v_scale", v_scale, q)
     if window is not None:
         window = min(checks.integer("window", window, least=1), _WIDEST_WINDOW)
-    if not isinstance(return_lse, bool):
-        raise TypeError(f"return_lse must be True or False, got {type(return_lse).__name__}")
+    checks.flag("return_lse", return_lse)
     inference.no_gradients("decode_attention", q=q, k=k, v=v, out=out, sinks=sinks, k_scale=k_scales, v_scale=v_scales)
     tensors = Tensors(q, k, v, out, None, lengths, starts, page_table, sinks, k_scales, v_scales)
     return tensors, Settings(window, _softcap(softcap), checks.scale(scale, q), k_scale, v_scale, False)

@@ -14,7 +14,7 @@ from tileway.kernels_triton.qat_schedules import Tile
 from tileway.ops.operands import copy_reason, readable
 from tileway.ops.qat import switches
 from tileway.ops.qat.backend import GROUP, Attended, Settings
-from tileway.routing.devices import chip_of
+from tileway.routing.devices import major_of as _major
 
 
 def quantize(x: Tensor) -> Tensor:
@@ -102,8 +102,3 @@ def by_blocks(
         DIM=dim, QUERIES=tile.queries, KEYS=tile.keys, **constants,
         num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=False,
     )  # fmt: skip
-
-
-def _major(device: torch.device) -> int:
-    """The interpreter runs Hopper's schedules."""
-    return (chip_of(device).capability or (9, 0))[0]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from tileway.ops import checks
 
 ANCHORS = ("both", "rows", "columns", "none")
+BRIDGES = ("alpha", "none")  # what decays a state between the edge of a window and the frame that reads it
 
 
 class Window(NamedTuple):
@@ -20,6 +21,10 @@ class Window(NamedTuple):
         """Inclusive, and not clamped."""
         own = (frame + self.dropped) // self.chunk
         return (own - self.radius) * self.chunk - self.dropped, (own + self.radius + 1) * self.chunk - 1 - self.dropped
+
+    def within(self, frames: int) -> Window:
+        """The same windows of a video of so many frames, in numbers that fit an operator's integers."""
+        return Window(min(self.chunk, frames), min(self.radius, frames), self.dropped)
 
 
 def checked_window(chunk: object, radius: object) -> Window:

@@ -61,6 +61,16 @@ def test_nan_in_a_prompt_stays_in_its_sample_and_head():
     assert_same((state[0], state[1, 1]), (clean[0], clean[1, 1]))
 
 
+@only("triton")
+def test_a_matrix_that_is_not_positive_definite_gives_nan_in_its_head_alone():
+    sample = prompt()
+    clean = sample()
+    sample.inputs["beta"][1, :, 0] = -5
+    state = sample()
+    assert state[1, 0].isnan().any()
+    assert_same((state[0], state[1, 1]), (clean[0], clean[1, 1]))
+
+
 @pytest.mark.gpu
 @pytest.mark.usefixtures("much_memory")
 @only("triton")

@@ -42,7 +42,8 @@ def linear_branch(
         v: Values, likewise.
         grid: The video's `(frames, height, width)` in tokens.
         alpha: Each frame's decay of each key channel: fp32 `[batch, frames, heads, dim]`, in [0, 1].
-        beta: How strongly each token writes: `[batch, seq, heads]`, not negative.
+        beta: How strongly each token writes: `[batch, seq, heads]`. It must keep `I + Σ β k kᵀ` positive definite, as
+            any that is not negative does.
         gate: The factor on the result, of q's shape.
         norm_weight: The RMS norm's weight, `[dim]`.
         k_conv: Depthwise taps before k's activation: the pair `[heads · dim, 5, 5]` and `[heads · dim, 5]`.

@@ -7,12 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tileway.ops import checks
+from tileway.ops import checks, library
 from tileway.ops.inference import shaped
-from tileway.ops.vdn.bounds import ANCHORS, checked_window
+from tileway.ops.vdn.bounds import ANCHORS, BRIDGES, checked_window
 from tileway.ops.vdn.branch.backend import RULES
-
-BRIDGES = ("alpha", "none")
 
 
 class Inputs(NamedTuple):
@@ -74,13 +72,10 @@ def linear_branch(
         *_conv("v_conv", v_conv, q),
         text_state,
     )
-    chunk, radius, _ = checked_window(chunk, radius)
-    chunk, radius = min(chunk, frames), min(radius, frames)  # the same windows, in numbers that cannot overflow
+    chunk, radius, _ = checked_window(chunk, radius).within(frames)
     dropped = int(checks.choice("anchors", anchors, ANCHORS) == "both")
     rule, is_bridged = checks.choice("rule", rule, RULES), checks.choice("bridge", bridge, BRIDGES) == "alpha"
-    eps = checks.number("eps", eps)
-    if eps < 0:
-        raise ValueError(f"eps must be at least 0, got {eps}")
+    eps = checks.number("eps", eps, least=0)
     return inputs, Settings(frames, height, width, chunk, radius, dropped, rule, is_bridged, eps)
 
 
@@ -88,6 +83,20 @@ def text_state(k: Any, v: Any, beta: Any, *, rule: Any = "vdn_solve") -> tuple[T
     k = checks.activation("k", checks.autocast(k))
     v = shaped("v", checks.autocast(v), (k.dtype,), k, k.shape, "k's shape")
     return k, v, _beta(beta, k), checks.choice("rule", rule, RULES)
+
+
+@library.without_autocast
+def operator(x: Inputs, settings: Settings) -> None:
+    """An exported or traced graph calls the operator with whatever it is given, and a kernel trusts the shapes."""
+    k_conv = None if x.k_spatial is None else (x.k_spatial, x.k_temporal)
+    v_conv = None if x.v_spatial is None else (x.v_spatial, x.v_temporal)
+    linear_branch(
+        x.q, x.k, x.v, grid=settings[:3], alpha=x.alpha, beta=x.beta, gate=x.gate, norm_weight=x.norm_weight,
+        k_conv=k_conv, v_conv=v_conv, text_state=x.text_state,
+    )  # fmt: skip
+
+
+text_operator = library.without_autocast(text_state)  # likewise
 
 
 def _beta(beta: Any, like: Tensor) -> Tensor:

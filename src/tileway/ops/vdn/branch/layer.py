@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from tileway.ops import library
-from tileway.ops.vdn.branch import routes
+from tileway.ops.vdn.branch import arguments, routes
 from tileway.ops.vdn.branch.arguments import Inputs, Settings
 from tileway.ops.vdn.branch.backend import Backend, Transitions
 from tileway.ops.vdn.branch.video import Video
+from tileway.ops.vsa.backend import wide
 
 INPUTS, SETTINGS = len(Inputs._fields), len(Settings._fields)
 
@@ -43,6 +44,7 @@ def _unsaved(q: Tensor) -> Written:
 
 def _forward(*args: Any) -> tuple[Tensor, ...]:
     video, (trains, forced) = _parsed(args)
+    arguments.operator(*video)
     steps = routes.steps(routes.LINEAR_BRANCH, video.inputs.k, forced)
     if video.is_empty:
         return tuple(x.zero_() for x in _shapes(*args))
@@ -62,7 +64,7 @@ def _shapes(*args: Any) -> tuple[Tensor, ...]:
         return q.new_empty(q.shape), *_unsaved(q)
     batch, _, heads, dim = q.shape
     features = (q.new_empty(batch, frames * height * width, heads, dim) for _ in range(2))
-    transitions = (q.new_empty(batch, frames, heads, dim, dim, dtype=video.wide) for _ in range(2))
+    transitions = (q.new_empty(batch, frames, heads, dim, dim, dtype=wide(q.dtype)) for _ in range(2))
     return q.new_empty(q.shape), *features, *transitions
 
 

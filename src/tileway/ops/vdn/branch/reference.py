@@ -14,25 +14,24 @@ from torch.nn.functional import pad, silu
 
 from tileway.ops.library import without_autocast
 from tileway.ops.vdn.branch.backend import Conv, Memory, Readers, RecallGradients, Transitions
-
-FLOOR = 1e-12  # of a squared norm, and of α on a bridge
+from tileway.ops.vdn.heads import FLOOR, activated, widened
 
 
 def features(x: Tensor, conv: Conv | None, grid: tuple[int, int, int], l2norm: bool) -> Tensor:
-    y = _wide(x) if conv is None else _convolved(x, conv, grid)[1].reshape(x.shape)
-    return _activated(y, l2norm).to(x.dtype).contiguous()
+    y = widened(x) if conv is None else _convolved(x, conv, grid)[1].reshape(x.shape)
+    return activated(y, l2norm).to(x.dtype).contiguous()
 
 
 def features_backward(
     d_features: Tensor, x: Tensor, conv: Conv | None, grid: tuple[int, int, int], l2norm: bool, dx: Tensor
 ) -> Conv | None:
     if conv is None:
-        dx.copy_(_activated_backward(_wide(d_features), _wide(x), l2norm))
+        dx.copy_(_activated_backward(widened(d_features), widened(x), l2norm))
         return None
     middle, y = _convolved(x, conv, grid)
-    dy = _activated_backward(_wide(d_features), y.reshape(x.shape), l2norm).reshape(y.shape)
+    dy = _activated_backward(widened(d_features), y.reshape(x.shape), l2norm).reshape(y.shape)
     d_middle, d_temporal = _correlated_backward(dy, middle, conv.temporal[:, :, None, None])
-    d_video, d_spatial = _correlated_backward(d_middle, _wide(x).reshape(y.shape), conv.spatial[:, None])
+    d_video, d_spatial = _correlated_backward(d_middle, widened(x).reshape(y.shape), conv.spatial[:, None])
     dx.copy_(d_video.reshape(x.shape))
     return Conv(d_spatial.view(-1, 5, 5), d_temporal)
 
@@ -76,12 +75,12 @@ def recall_backward(d_out: Tensor, readers: Readers, memory: Memory, dq: Tensor,
     scans = {step: _scanned(memory, step) for step in (1, -1)}
     states = torch.add(*(_gathered(memory, scan, step) for step, scan in scans.items()))
     queries = _queries(readers, states.shape[1])
-    r, d_out = _tokens(queries @ states.mT), _wide(d_out)
+    r, d_out = _tokens(queries @ states.mT), widened(d_out)
     factor, weight = _inverse_rms(r, readers.eps), readers.weight.to(r.dtype)
     normed, d_normed = r * factor, d_out * readers.gate * weight
     d_gate.copy_(d_out * normed * weight)
     dr = _by_frame(factor * (d_normed - normed * (d_normed * normed).mean(-1, keepdim=True)), states.shape[1])
-    dq.copy_(_activated_backward(_tokens(dr @ states), _wide(readers.q), True))
+    dq.copy_(_activated_backward(_tokens(dr @ states), widened(readers.q), True))
 
     d, d_alpha = Transitions(*map(torch.zeros_like, memory.transitions)), torch.zeros_like(memory.alpha)
     d_states = dr.mT @ queries
@@ -90,21 +89,12 @@ def recall_backward(d_out: Tensor, readers: Readers, memory: Memory, dq: Tensor,
     return RecallGradients(d, d_alpha, None if memory.start is None else d_start, d_weight)
 
 
-def _wide(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
 def _by_frame(x: Tensor, frames: int) -> Tensor:
-    return torch.unflatten(_wide(x), 1, (frames, -1)).transpose(2, 3)
+    return torch.unflatten(widened(x), 1, (frames, -1)).transpose(2, 3)
 
 
 def _tokens(x: Tensor) -> Tensor:
     return x.transpose(2, 3).flatten(1, 2).contiguous()
-
-
-def _activated(y: Tensor, l2norm: bool) -> Tensor:
-    z = silu(y)
-    return z * z.square().sum(-1, keepdim=True).clamp_min(FLOOR).rsqrt() if l2norm else z
 
 
 def _activated_backward(d: Tensor, y: Tensor, l2norm: bool) -> Tensor:
@@ -118,7 +108,7 @@ def _activated_backward(d: Tensor, y: Tensor, l2norm: bool) -> Tensor:
 
 def _convolved(x: Tensor, conv: Conv, grid: tuple[int, int, int]) -> tuple[Tensor, Tensor]:
     """After the spatial taps, and after the temporal ones too. Both are `[B, F, height, width, C]`."""
-    middle = _wide(_correlated(_wide(x).reshape(len(x), *grid, -1), conv.spatial[:, None]).to(x.dtype))
+    middle = widened(_correlated(widened(x).reshape(len(x), *grid, -1), conv.spatial[:, None]).to(x.dtype))
     return middle, _correlated(middle, conv.temporal[:, :, None, None])
 
 
@@ -146,11 +136,11 @@ def _writers(k: Tensor, v: Tensor, beta: Tensor, frames: int) -> tuple[Tensor, T
     """k, v, β and the rounded βv."""
     keys, values = _by_frame(k, frames), _by_frame(v, frames)
     betas = _by_frame(beta[..., None].to(keys.dtype), frames)
-    return keys, values, betas, _wide((betas * values).to(v.dtype))
+    return keys, values, betas, widened((betas * values).to(v.dtype))
 
 
 def _queries(readers: Readers, frames: int) -> Tensor:
-    return _by_frame(_activated(_wide(readers.q), True).to(readers.q.dtype), frames)
+    return _by_frame(activated(widened(readers.q), True).to(readers.q.dtype), frames)
 
 
 def _inverse_rms(r: Tensor, eps: float) -> Tensor:

@@ -10,9 +10,9 @@ from torch import Tensor
 from tileway.ops.operands import copy_notes, dtype_refusals
 from tileway.ops.vdn.branch import arguments
 from tileway.ops.vdn.branch.backend import Backend, backend
+from tileway.ops.vdn.heads import dim_refusals
 from tileway.routing import Operation, Route, register, select
 
-HEAD_SIZES = (16, 32, 64, 128, 256)
 MAX_TOKENS = 1 << 27  # of one sample: a token's number is 32-bit, with room to spare
 CASES = "tileway.ops.vdn.branch.cases"
 
@@ -36,9 +36,8 @@ def _facts(k: Tensor) -> Call:
 
 
 def _refusals(call: Call) -> list[str]:
-    size = [] if call.dim in HEAD_SIZES else [f"head size is {call.dim}, needs a power of two from 16 to 256"]
     length = [f"the sequence is longer than {MAX_TOKENS:,}"] if call.is_too_long else []
-    return dtype_refusals(call.dtype) + size + length
+    return dtype_refusals(call.dtype) + dim_refusals(call.dim) + length
 
 
 def _copies(call: Call) -> tuple[str, ...]:

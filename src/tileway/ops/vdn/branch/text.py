@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from tileway.ops import library
-from tileway.ops.vdn.branch import routes
+from tileway.ops.vdn.branch import arguments, routes
 from tileway.ops.vdn.branch.backend import Backend, Transitions
+from tileway.ops.vsa.backend import wide
 
 SHARE = 0.5  # Both scans start from this state, and a token reads their sum.
 
@@ -23,6 +24,7 @@ def _grid(x: Tensor) -> tuple[int, int, int]:
 
 
 def _forward(k: Tensor, v: Tensor, beta: Tensor, rule: str, forced: str) -> Tensor:
+    arguments.text_operator(k, v, beta)
     steps = routes.steps(routes.TEXT_STATE, k, forced)
     if k.numel() == 0:
         return _shape(k).zero_()
@@ -31,7 +33,7 @@ def _forward(k: Tensor, v: Tensor, beta: Tensor, rule: str, forced: str) -> Tens
 
 def _shape(k: Tensor, *_: object) -> Tensor:
     batch, _length, heads, dim = k.shape
-    return k.new_empty(batch, heads, dim, dim, dtype=torch.promote_types(k.dtype, torch.float32))
+    return k.new_empty(batch, heads, dim, dim, dtype=wide(k.dtype))
 
 
 def _backward(k: Tensor, v: Tensor, beta: Tensor, rule: str, forced: str, d_state: Tensor) -> tuple[Tensor, ...]:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from tileway.ops.vdn.bounds import Window
 from tileway.ops.vdn.branch.arguments import Inputs, Settings
 from tileway.ops.vdn.branch.backend import Conv, Memory, Readers, Transitions
+from tileway.ops.vsa.backend import wide
 
 
 class Video(NamedTuple):
@@ -26,11 +26,6 @@ class Video(NamedTuple):
         return self.inputs.q.numel() == 0 or self.grid[0] == 0
 
     @property
-    def wide(self) -> torch.dtype:
-        """The type of the states."""
-        return torch.promote_types(self.inputs.q.dtype, torch.float32)
-
-    @property
     def convs(self) -> tuple[Conv | None, Conv | None]:
         """Of k and of v."""
         x = self.inputs
@@ -43,8 +38,8 @@ class Video(NamedTuple):
 
     def memory(self, transitions: Transitions) -> Memory:
         x, settings = self
-        alpha = self.inner(x.alpha).to(self.wide).contiguous()
-        start = None if x.text_state is None else x.text_state.to(self.wide).contiguous()
+        alpha = self.inner(x.alpha).to(wide(x.q.dtype)).contiguous()
+        start = None if x.text_state is None else x.text_state.to(wide(x.q.dtype)).contiguous()
         window = Window(settings.chunk, settings.radius, settings.dropped)
         return Memory(transitions, alpha, start, window, settings.is_bridged)
 

@@ -11,7 +11,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tileway.ops.vdn.stages import gather, layer
+from tileway.ops.vdn.stages import arguments, gather, layer
+from tileway.routing import forced
 
 
 def temporal_conv_act(
@@ -99,4 +100,6 @@ def gather_linear_state(
         text_state: `[H, d, d]`: the state beyond either end of the video. Zero by default.
         out_dtype: The result's; prefix's by default.
     """
-    return gather.call(prefix, suffix, alpha, bounds, bridge, text_state, out_dtype)
+    checked = arguments.gather_linear_state(prefix, suffix, alpha, bounds, bridge, text_state, out_dtype)
+    result: Tensor = gather.gather_linear_state(*checked, forced())
+    return result

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from tileway.ops import checks, inference
+from tileway.ops.vdn.bounds import BRIDGES
 
 TAPS = 5
-BRIDGES = ("alpha", "none")
 
 
 class Gather(NamedTuple):
@@ -34,7 +34,7 @@ def temporal_conv_act(
     checks.shape("x", x, (*x.shape[:2], heads * head_dim), "heads * head_dim channels")
     inference.shaped("weight", weight, checks.FLOATS, x, (x.shape[2], TAPS), "x's channels and the taps")
     inference.no_gradients("temporal_conv_act", x=x, weight=weight)
-    return x, weight, heads, head_dim, _flag("l2norm", l2norm), _flag("frame_major", frame_major)
+    return x, weight, heads, head_dim, checks.flag("l2norm", l2norm), checks.flag("frame_major", frame_major)
 
 
 def silu_l2norm(tokens: Any, l2norm: Any, per_frame: Any = None) -> tuple[Tensor, bool, int | None]:
@@ -44,7 +44,7 @@ def silu_l2norm(tokens: Any, l2norm: Any, per_frame: Any = None) -> tuple[Tensor
         if tokens.shape[0] % per_frame != 0:
             raise ValueError(f"per_frame must divide the {tokens.shape[0]} tokens, got {per_frame}")
     inference.no_gradients("silu_l2norm", tokens=tokens)
-    return tokens, _flag("l2norm", l2norm), per_frame
+    return tokens, checks.flag("l2norm", l2norm), per_frame
 
 
 def frame_stats_prep(
@@ -64,8 +64,7 @@ def linear_epilogue(readout: Any, weight: Any, gate: Any, eps: Any) -> tuple[Ten
     inference.shaped("weight", weight, checks.FLOATS, readout, (dim,), "readout's dim")
     shape = frames * per_frame, heads, dim
     inference.shaped("gate", gate, (readout.dtype,), readout, shape, "readout's tokens, heads and dim")
-    if (eps := checks.number("eps", eps)) < 0:
-        raise ValueError(f"eps must be at least 0, got {eps}")
+    eps = checks.number("eps", eps, least=0)
     inference.no_gradients("linear_epilogue", readout=readout, weight=weight, gate=gate)
     return readout, weight, gate, eps
 
@@ -74,17 +73,27 @@ def gather_linear_state(
     prefix: Any, suffix: Any, alpha: Any, bounds: Any, bridge: Any = "alpha", text_state: Any = None,
     out_dtype: Any = None,
 ) -> Gather:  # fmt: skip
+    _states(prefix, suffix, alpha, text_state)
+    if out_dtype is not None and not (isinstance(out_dtype, torch.dtype) and out_dtype in checks.FLOATS):
+        raise TypeError(f"out_dtype must be {' or '.join([str(each) for each in checks.FLOATS])}, got {out_dtype!r}")
+    ends, is_bridged = _ends(bounds, prefix.shape[0]), checks.choice("bridge", bridge, BRIDGES) == "alpha"
+    inference.no_gradients("gather_linear_state", prefix=prefix, suffix=suffix, alpha=alpha, text_state=text_state)
+    return Gather(prefix, suffix, alpha, text_state, ends, is_bridged, prefix.dtype if out_dtype is None else out_dtype)
+
+
+def gather_operator(gather: Gather) -> None:
+    """An exported or traced graph calls the operator with whatever it is given, and a kernel trusts the shapes."""
+    _states(*gather[:4])
+    checks.shape("prefix", gather.prefix, (len(gather.ends) // 2, *gather.prefix.shape[1:]), "a frame for each bound")
+
+
+def _states(prefix: Any, suffix: Any, alpha: Any, text_state: Any) -> None:
     frames, heads, _, dim = _rows("prefix", prefix, "frames", "heads", "dim").shape
     checks.shape("prefix", prefix, (frames, heads, dim, dim), "square states")
     inference.shaped("suffix", suffix, (prefix.dtype,), prefix, prefix.shape, "prefix's shape")
     inference.shaped("alpha", alpha, checks.FLOATS, prefix, (frames, heads, dim), "prefix's frames, heads and dim")
     if text_state is not None:
         inference.shaped("text_state", text_state, checks.FLOATS, prefix, (heads, dim, dim), "one frame of prefix")
-    if out_dtype is not None and not (isinstance(out_dtype, torch.dtype) and out_dtype in checks.FLOATS):
-        raise TypeError(f"out_dtype must be {' or '.join([str(each) for each in checks.FLOATS])}, got {out_dtype!r}")
-    ends, is_bridged = _ends(bounds, frames), checks.choice("bridge", bridge, BRIDGES) == "alpha"
-    inference.no_gradients("gather_linear_state", prefix=prefix, suffix=suffix, alpha=alpha, text_state=text_state)
-    return Gather(prefix, suffix, alpha, text_state, ends, is_bridged, prefix.dtype if out_dtype is None else out_dtype)
 
 
 def _rows(name: str, value: Any, *axes: str) -> Tensor:
@@ -93,12 +102,6 @@ def _rows(name: str, value: Any, *axes: str) -> Tensor:
     if x.shape[-1] == 0:
         raise ValueError(f"{name} must have dim > 0, got shape {tuple(x.shape)}")
     return x
-
-
-def _flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise TypeError(f"{name} must be True or False, got {type(value).__name__}")
-    return value
 
 
 def _ends(bounds: Any, frames: int) -> list[int]:

@@ -10,13 +10,14 @@ import torch
 
 from tileway.measure.cases import Cases
 from tileway.ops.vdn import stages
-from tileway.ops.vdn.stages import benchmarks, checks, inputs
+from tileway.ops.vdn.stages import benchmarks, checks, clips
+from tileway.ops.vdn.stages.clips import H3
 
 
 def _example(stage: str, dtype: torch.dtype, head_dim: int, seq: int) -> dict[str, Any]:
     """The benchmarks' frames, and as many of them as hold `seq` tokens."""
-    video = replace(benchmarks.H3, frames=-(-seq // benchmarks.H3.per_frame), dim=head_dim, dtype=dtype)
-    arguments: dict[str, Any] = getattr(inputs, stage)(video, torch.device("meta"))
+    clip = replace(H3, frames=-(-seq // H3.per_frame), dim=head_dim, dtype=dtype)
+    arguments: dict[str, Any] = getattr(clips, stage)(clip, torch.device("meta"))
     return arguments
 
 

@@ -9,30 +9,30 @@ import torch
 
 from tileway.measure.accuracy import Deviation, against_limits, against_plain, against_truth
 from tileway.measure.cases import Check
-from tileway.ops.vdn.stages import api, inputs, plain
-from tileway.ops.vdn.stages.inputs import Video
+from tileway.ops.vdn.stages import api, clips, plain
+from tileway.ops.vdn.stages.clips import Clip
 
-FUSED, DENSE = Video(17, 35, 3, is_fused=True), Video(2, 131, 2, 32, torch.float16)
+FUSED, DENSE = Clip(17, 35, 3, is_fused=True), Clip(2, 131, 2, 32, torch.float16)
 GATHER_LIMIT = 1e-5
 
 
-def _accurate(stage: str, video: Video, device: torch.device) -> list[Deviation]:
-    tensors, options = inputs.split(getattr(inputs, stage)(video, device))
+def _accurate(stage: str, clip: Clip, device: torch.device) -> list[Deviation]:
+    tensors, options = clips.split(getattr(clips, stage)(clip, device))
     if stage == "temporal_conv_act":
-        options["frame_major"] = video.is_fused
+        options["frame_major"] = clip.is_fused
     ours, theirs = (partial(getattr(module, stage), **options) for module in (api, plain))
     return against_plain(ours, theirs, tensors, backward=False)
 
 
-def _prep(video: Video, device: torch.device) -> list[Deviation]:
-    arguments = inputs.frame_stats_prep(video, device)
+def _prep(clip: Clip, device: torch.device) -> list[Deviation]:
+    arguments = clips.frame_stats_prep(clip, device)
     results, truths = api.frame_stats_prep(**arguments), plain.frame_stats_prep(**arguments)
     names = "k", "fp32 k", "scaled k", "scaled v"
     return [against_truth(*each, 0) for each in zip(names, results, truths, strict=True)]
 
 
-def _gather(video: Video, device: torch.device) -> list[Deviation]:
-    tensors, options = inputs.split(inputs.gather_linear_state(replace(video, dtype=torch.float32), device))
+def _gather(clip: Clip, device: torch.device) -> list[Deviation]:
+    tensors, options = clips.split(clips.gather_linear_state(replace(clip, dtype=torch.float32), device))
     tensors["alpha"][1, :, ::2] = 0
     ours, theirs = (partial(module.gather_linear_state, **options) for module in (api, plain))
     return against_limits(ours, theirs, tensors, {"out": GATHER_LIMIT}, backward=False)
@@ -41,4 +41,4 @@ def _gather(video: Video, device: torch.device) -> list[Deviation]:
 def of(stage: str) -> list[Check]:
     """The checks of the public function of this name."""
     run = {"frame_stats_prep": _prep, "gather_linear_state": _gather}.get(stage) or partial(_accurate, stage)
-    return [Check(str(video), partial(run, video)) for video in (FUSED, DENSE)]
+    return [Check(str(clip), partial(run, clip)) for clip in (FUSED, DENSE)]

@@ -10,7 +10,7 @@ from tileway.ops import library
 from tileway.ops.vdn.stages import arguments, routes
 from tileway.ops.vdn.stages.arguments import Gather
 from tileway.ops.vdn.stages.backend import backend
-from tileway.routing import forced, select
+from tileway.routing import select
 
 
 class Gatherer(Protocol):
@@ -27,6 +27,7 @@ def _allocate(*values: Any) -> Tensor:
 
 def _run(*values: Any) -> Tensor:
     gather, out = Gather(*values[:-1]), _allocate(*values)
+    arguments.gather_operator(gather)
     route = select(routes.GATHER_LINEAR_STATE, routes.gather_facts(gather), out.device, values[-1]).route
     if out.numel():
         cast("Gatherer", backend(route)).gather_linear_state(gather, out)
@@ -39,9 +40,3 @@ gather_linear_state = library.define(
     _run,
     _allocate,
 )
-
-
-def call(*values: Any) -> Tensor:
-    """The public function's body."""
-    out: Tensor = gather_linear_state(*arguments.gather_linear_state(*values), forced())
-    return out

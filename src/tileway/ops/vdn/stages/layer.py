@@ -8,12 +8,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from tileway.ops import library, shortcut
 from tileway.ops.vdn.stages import arguments, routes
 from tileway.ops.vdn.stages.backend import Backend, backend
+from tileway.ops.vsa.backend import wide
 from tileway.routing import Operation, forced, select
 
 
@@ -40,8 +40,8 @@ def _silu(steps: Backend | None, tokens: Tensor, l2norm: bool, per_frame: int | 
 def _prep(
     steps: Backend | None, key: Tensor, value: Tensor, beta: Tensor, frames: int, per_frame: int
 ) -> tuple[Tensor, ...]:
-    (_, heads, dim), wide = key.shape, torch.promote_types(key.dtype, torch.float32)
-    dtypes = key.dtype, wide, wide, key.dtype
+    _, heads, dim = key.shape
+    dtypes = key.dtype, wide(key.dtype), wide(key.dtype), key.dtype
     outs = tuple(key.new_empty((frames, heads, per_frame, dim), dtype=dtype) for dtype in dtypes)
     if steps is not None:
         shape, rows = (frames, per_frame, heads, dim), tuple(out.transpose(1, 2) for out in outs)

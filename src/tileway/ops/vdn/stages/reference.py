@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
-from torch.nn.functional import pad, silu
+from torch.nn.functional import pad
 
+from tileway.ops.vdn.heads import FLOOR, activated, widened
 from tileway.ops.vdn.stages.arguments import TAPS, Gather
-
-FLOOR = 1e-12  # of a squared norm, and of α on a bridge
 
 
 def temporal_conv_act(x: Tensor, weight: Tensor, l2norm: bool, out: Tensor) -> None:
@@ -20,8 +18,7 @@ def temporal_conv_act(x: Tensor, weight: Tensor, l2norm: bool, out: Tensor) -> N
 
 
 def silu_l2norm(x: Tensor, l2norm: bool, out: Tensor) -> None:
-    y = silu(_wide(x))
-    out.copy_(y / y.square().sum(-1, keepdim=True).clamp_min(FLOOR).sqrt() if l2norm else y)
+    out.copy_(activated(_wide(x), l2norm))
 
 
 def frame_stats_prep(key: Tensor, value: Tensor, beta: Tensor, outs: tuple[Tensor, ...]) -> None:
@@ -49,4 +46,4 @@ def gather_linear_state(gather: Gather, out: Tensor) -> None:
 
 def _wide(x: Tensor) -> Tensor:
     """Contiguous too, so that no layout changes the order of a sum."""
-    return x.contiguous().to(torch.promote_types(x.dtype, torch.float32))
+    return widened(x.contiguous())

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from tileway.ops.operands import HALVES, copy_notes, copy_reason, dtype_refusals
+from tileway.ops.vdn.heads import dim_refusals
 from tileway.ops.vdn.stages import arguments
 from tileway.routing import Operation, Route, register
 
-DIMS = (16, 32, 64, 128, 256)
 MAX_ROWS = 2**31 - 1  # tokens times heads: a kernel numbers its rows in 32 bits, and only their addresses in 64
 CASES = "tileway.ops.vdn.stages.cases"
 
@@ -50,12 +50,9 @@ def gather_facts(gather: arguments.Gather) -> Call:
 
 
 def _refusals(call: Call, accepted: tuple[torch.dtype, ...] = HALVES) -> list[str]:
-    reasons = {
-        f"head size is {call.dim}, needs a power of two from {DIMS[0]} to {DIMS[-1]}": call.dim not in DIMS,
-        f"tokens times heads is above {MAX_ROWS}": call.has_too_many_rows,
-        **{f"{name} is float64, needs float32 or narrower": True for name in call.doubles},
-    }
-    return dtype_refusals(call.dtype, accepted) + [reason for reason, applies in reasons.items() if applies]
+    rows = [f"tokens times heads is above {MAX_ROWS}"] if call.has_too_many_rows else []
+    doubles = [f"{name} is float64, needs float32 or narrower" for name in call.doubles]
+    return dtype_refusals(call.dtype, accepted) + dim_refusals(call.dim) + rows + doubles
 
 
 def _gather_refusals(call: Call) -> list[str]:

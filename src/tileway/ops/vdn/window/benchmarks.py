@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from tileway.measure.accuracy import Deviation, against_truth
-from tileway.measure.cases import Benchmark, Mode, Peer, Workload, bar_and_goal
+from tileway.measure.cases import Benchmark, Mode, Workload, bar_and_goal
 from tileway.measure.site import has_targets
-from tileway.ops.vdn.window import api, plain
+from tileway.ops.vdn.window import api, peers, plain
 from tileway.ops.vsa.peers import dense_attention
 from tileway.ops.vsa.plain import attention
 
@@ -20,14 +19,13 @@ GRID, HEADS, HEAD_DIM = (102, 24, 42), 14, 128
 SMALL = (22, 4, 8)
 SAMPLED_ROWS = 64
 WRONG = 1e-2  # bf16 errs by about 3e-3.
-FLEX_BLOCK = 128
 
 
 def window_attention(device: torch.device) -> list[Benchmark]:
     """Chunks of 5 frames, a radius of 1, and both anchors."""
     if device.type != "cuda":
         return [Benchmark("small", "independent", partial(_workload, SMALL, 2), [dense_attention(device)])]
-    flex = Peer("FlexAttention", _flex)
+    flex = peers.flex(GRID)
     targets = bar_and_goal("cubin", Mode.FORWARD, 1.35, 1.7, (flex.name,)) if has_targets(device) else ()
     name, modes = f"{GRID[0]} frames {HEADS} heads", (Mode.FORWARD, Mode.TRAINING)
     return [Benchmark(name, "independent", partial(_workload, GRID, HEADS), [flex], modes, targets)]
@@ -44,31 +42,3 @@ def _workload(grid: tuple[int, int, int], heads: int, device: torch.device) -> W
         return against_truth("out", out[:, rows, -1:], truth, WRONG)
 
     return Workload({"q": q, "k": k, "v": v}, partial(api.window_attention, grid=grid), check)
-
-
-def _flex(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    return _compiled_flex(q.device)(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2)
-
-
-@cache
-def _compiled_flex(device: torch.device) -> Callable[..., Tensor]:
-    """Its block mask is built once, and not timed."""
-    from torch.nn.attention.flex_attention import BlockMask, flex_attention
-
-    tokens = math.prod(GRID)
-    # A frame is longer than a block, so a block's corners tell all. `create_block_mask` would look at every pair.
-    starts = torch.arange(0, tokens, FLEX_BLOCK, device=device)
-    ends = torch.stack([starts, (starts + FLEX_BLOCK).clamp(max=tokens) - 1])
-    corners = plain.sees(ends[:, None, :, None], ends[None, :, None, :], grid=GRID).flatten(0, 1)
-    is_whole = starts + FLEX_BLOCK <= tokens
-    full = corners.all(0) & is_whole & is_whole[:, None]
-    mask = BlockMask.from_kv_blocks(
-        *_listed(corners.any(0) & ~full), *_listed(full), BLOCK_SIZE=FLEX_BLOCK, seq_lengths=(tokens, tokens),
-        mask_mod=lambda _batch, _head, query, key: plain.sees(query, key, grid=GRID),
-    )  # fmt: skip
-    return partial(torch.compile(flex_attention, dynamic=False), block_mask=mask)
-
-
-def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
-    chosen = blocks[None, None].int()
-    return chosen.sum(3, dtype=torch.int32), chosen.argsort(stable=True, descending=True).int()

@@ -9,14 +9,10 @@ import torch
 from torch import Tensor
 
 from tileway.ops import library
-from tileway.ops.vdn.window import routes
+from tileway.ops.vdn.window import arguments, routes
 from tileway.ops.vdn.window.pattern import Video, pattern
 from tileway.ops.vsa.backend import Attended, Backend, backend
 from tileway.routing import select
-
-_SETTINGS = (
-    "SymInt prefix, SymInt frames, SymInt per_frame, SymInt chunk, SymInt radius, str anchors, float scale, str forced"
-)
 
 
 def _plan(q: Tensor, settings: Sequence[Any]) -> tuple[Backend, Video, float]:
@@ -27,6 +23,7 @@ def _plan(q: Tensor, settings: Sequence[Any]) -> tuple[Backend, Video, float]:
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
     steps, video, scale = _plan(q, settings)
+    arguments.operator(q, k, v, video)
     return steps.attend((q, k, v), pattern(video, q.device), scale)[:2] if q.numel() else _shapes(q)
 
 
@@ -59,6 +56,9 @@ def _gradients(ctx: Any, d_out: Tensor | None, *_: object) -> tuple[Tensor | Non
     return *grads, *(None,) * len(ctx.settings)
 
 
+_SETTINGS = (
+    "SymInt prefix, SymInt frames, SymInt per_frame, SymInt chunk, SymInt radius, str anchors, float scale, str forced"
+)
 window_attention = library.define(
     f"window_attention(Tensor q, Tensor k, Tensor v, {_SETTINGS}) -> (Tensor, Tensor)", _forward, _shapes
 )

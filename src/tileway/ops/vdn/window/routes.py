@@ -17,7 +17,9 @@ CASES = "tileway.ops.vdn.window.cases"
 
 
 def facts(q: Tensor, video: Video) -> sparse.Call:
-    return sparse.facts(q, tiling_of(video).num_tiles * TILE)
+    # Each chunk fills at least one tile. A video that is too long by this count is not worth cutting into runs.
+    least = max(q.shape[1], video.frames // video.chunk * TILE)
+    return sparse.facts(q, least if least > sparse.MAX_TOKENS else tiling_of(video).num_tiles * TILE)
 
 
 def _describe(*args: Any, **kwargs: Any) -> tuple[sparse.Call, torch.device]:

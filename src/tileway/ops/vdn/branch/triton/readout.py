@@ -17,7 +17,7 @@ from tileway.kernels_triton.vdn_states_decay import vdn_states_decay
 from tileway.ops.operands import ALIGNMENT, readable
 from tileway.ops.vdn.bounds import Window
 from tileway.ops.vdn.branch.backend import Memory, Readers, RecallGradients, Transitions
-from tileway.routing.devices import chip_of
+from tileway.routing.devices import major_of as _major
 
 EVERY_FRAME = Window(1, 0)
 
@@ -131,8 +131,3 @@ def _scanned(memory: Memory, window: Window, boundaries: int, d_boundaries: Tens
 
 def _tiles(memory: Memory) -> schedules.Tiles:
     return schedules.tiles(_major(memory.alpha.device), memory.alpha.shape[3])
-
-
-def _major(device: torch.device) -> int:
-    """The interpreter runs Hopper's schedules."""
-    return (chip_of(device).capability or (9, 0))[0]

@@ -14,7 +14,7 @@ from tileway.kernels_triton.vdn_statistics import vdn_statistics
 from tileway.kernels_triton.vdn_statistics_backward import vdn_statistics_backward
 from tileway.ops.operands import readable
 from tileway.ops.vdn.branch.backend import Transitions
-from tileway.routing.devices import chip_of
+from tileway.routing.devices import major_of as _major
 
 
 class Tile(NamedTuple):
@@ -22,7 +22,6 @@ class Tile(NamedTuple):
     step: int  # tokens or channels in a turn of its loop
     warps: int
     stages: int
-    registers: int | None = None  # a cap, so that more programs share an SM
 
 
 class Plan(NamedTuple):
@@ -95,11 +94,6 @@ def _plan(k: Tensor) -> Plan:
     return HOPPER if k.shape[3] == 128 and _major(k.device) == 9 else NARROW
 
 
-def _major(device: torch.device) -> int:
-    """The interpreter runs Hopper's plan."""
-    return (chip_of(device).capability or (9, 0))[0]
-
-
 def _slabs(tile: Tile, dim: int) -> int:
     return -(-dim // tile.slab)
 
@@ -108,5 +102,5 @@ def _sizes(tile: Tile, dim: int) -> tuple[int, int, int]:
     return dim, min(tile.slab, dim), min(tile.step, dim)
 
 
-def _options(tile: Tile) -> dict[str, int | None]:
-    return {"num_warps": tile.warps, "num_stages": tile.stages, "maxnreg": tile.registers}
+def _options(tile: Tile) -> dict[str, int]:
+    return {"num_warps": tile.warps, "num_stages": tile.stages}

@@ -1,0 +1,78 @@
+"""Inputs like a model's, for the examples, the checks and the benchmarks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tileway.ops.vdn.bounds import window_bounds
+from tileway.ops.vdn.stages.arguments import TAPS
+
+CHUNK, RADIUS, EPS = 5, 1, 1e-6
+
+
+@dataclass(frozen=True)
+class Clip:
+    """The sizes and type of a call. If `is_fused`, its tokens are views of a fused QKV tensor."""
+
+    frames: int
+    per_frame: int
+    heads: int
+    dim: int = 128
+    dtype: torch.dtype = torch.bfloat16
+    is_fused: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.frames}x{self.per_frame} tokens {self.heads}x{self.dim}"
+
+    def tokens(self, device: torch.device) -> Tensor:
+        shape = self.frames * self.per_frame, 3 if self.is_fused else 1, self.heads, self.dim
+        return torch.randn(shape, dtype=self.dtype, device=device)[:, -1]
+
+
+H3, SMALL = Clip(102, 24 * 42, 14), Clip(17, 35, 2, 32, torch.float32)
+
+
+def temporal_conv_act(clip: Clip, device: torch.device) -> dict[str, Any]:
+    x = clip.tokens(device).view(clip.frames, clip.per_frame, -1)
+    weight = 0.4 * torch.randn(x.shape[2], TAPS, dtype=clip.dtype, device=device)
+    return {"x": x, "weight": weight, "heads": clip.heads, "head_dim": clip.dim, "l2norm": True}
+
+
+def silu_l2norm(clip: Clip, device: torch.device) -> dict[str, Any]:
+    """A fused view stands for the queries, which the readout wants frame-major."""
+    return {"tokens": clip.tokens(device), "l2norm": True, "per_frame": clip.per_frame if clip.is_fused else None}
+
+
+def frame_stats_prep(clip: Clip, device: torch.device) -> dict[str, Any]:
+    key, value = clip.tokens(device), clip.tokens(device)
+    beta = torch.rand(key.shape[:2], dtype=clip.dtype, device=device)
+    return {"key": key, "value": value, "beta": beta, "frames": clip.frames, "per_frame": clip.per_frame}
+
+
+def linear_epilogue(clip: Clip, device: torch.device) -> dict[str, Any]:
+    readout = torch.randn(clip.frames, clip.heads, clip.per_frame, clip.dim, dtype=clip.dtype, device=device)
+    weight = torch.randn(clip.dim, dtype=clip.dtype, device=device)
+    return {"readout": readout, "weight": weight, "gate": clip.tokens(device), "eps": EPS}
+
+
+def gather_linear_state(clip: Clip, device: torch.device) -> dict[str, Any]:
+    """The states are fp32, and only the result has the clip's dtype."""
+    shape = clip.frames, clip.heads, clip.dim, clip.dim
+    return {
+        "prefix": torch.randn(shape, device=device),
+        "suffix": torch.randn(shape, device=device),
+        "alpha": 1 - torch.rand(shape[:3], device=device) / 4,
+        "bounds": window_bounds(clip.frames, CHUNK, RADIUS),
+        "text_state": torch.randn(shape[1:], device=device),
+        "out_dtype": clip.dtype,
+    }
+
+
+def split(arguments: dict[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors, and the rest."""
+    tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
+    return tensors, {name: x for name, x in arguments.items() if name not in tensors}
