@@ -26,9 +26,9 @@ LONG = (
 def results(request, monkeypatch):
     """A function that runs one side of the comparison, under this chip's launch configurations or SM100's."""
     if request.param == "sm100":
-        if route._major(DEVICE) not in schedules.ROOMY:
+        if route.major_of(DEVICE) not in schedules.ROOMY:
             pytest.skip("this chip has too little shared memory")
-        monkeypatch.setattr(route, "_major", lambda _: 10)
+        monkeypatch.setattr(route, "major_of", lambda _: 10)
     if not HAS_GPU:
         interpreter.chain_dots(monkeypatch)
     monkeypatch.setattr(switches, "is_long", lambda *_: True)  # or short and unequal lengths would keep 64x64

@@ -46,7 +46,7 @@ def test_sm100_launches_as_fastvideo_does():
     ],
 )
 def test_each_chips_schedule_is_right(monkeypatch, major, dim, settings):
-    monkeypatch.setattr(route, "_major", lambda _: major)
+    monkeypatch.setattr(route, "major_of", lambda _: major)
     torch.manual_seed(0)
     *qkv, d_out = (noise(1, 150, 1, dim) for _ in range(4))
     ours, truth = (

@@ -9,7 +9,7 @@ VARIANTS = {80: (128, torch.bfloat16), 90: (16, torch.float16), 100: (256, torch
 
 
 def call(chip, batch, heads, tiling):
-    tuned._major = lambda _: chip // 10
+    tuned.major_of = lambda _: chip // 10
     dim, dtype = VARIANTS[chip]
     x = torch.empty(batch, tiling.num_tokens, heads, dim, dtype=dtype)
     settings, rounding = Settings(batch == 2, 1.0, 32, "normalized"), heads % 4

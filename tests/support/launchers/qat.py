@@ -17,7 +17,7 @@ QAT_VARIANTS = {
 
 
 def call(chip, batch, heads, tiling):
-    qat._major = lambda _: chip // 10
+    qat.major_of = lambda _: chip // 10
     for variant in QAT_VARIANTS[chip]:
         call_qat(batch, heads, tiling.num_tokens, *variant)
 

@@ -14,7 +14,7 @@ VARIANTS = {
 
 
 def call(chip, batch, heads, tiling):
-    readout._major = lambda _: chip // 10
+    readout.major_of = lambda _: chip // 10
     frames, per_frame = batch, min(tiling.num_tokens, 16 + batch % 16)
     for dim, dtype in VARIANTS[chip]:
         x = torch.empty(batch, frames * per_frame, heads, dim, dtype=dtype)

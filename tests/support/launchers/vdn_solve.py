@@ -12,7 +12,7 @@ VARIANTS = {
 
 
 def call(chip, batch, heads, tiling):
-    solve._major = lambda _: chip // 10
+    solve.major_of = lambda _: chip // 10
     frames, tokens = batch, tiling.num_tokens
     for dim, dtype in VARIANTS[chip]:
         x, beta = (

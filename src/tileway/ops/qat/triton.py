@@ -14,7 +14,7 @@ from tileway.kernels_triton.qat_schedules import Tile
 from tileway.ops.operands import copy_reason, readable
 from tileway.ops.qat import switches
 from tileway.ops.qat.backend import GROUP, Attended, Settings
-from tileway.routing.devices import major_of as _major
+from tileway.routing.devices import major_of
 
 
 def quantize(x: Tensor) -> Tensor:
@@ -33,7 +33,7 @@ def attend(qkv: Sequence[Tensor], settings: Settings, trains: bool, long: bool =
     q, quantized = qkv[0], _by_heads(qkv)
     if settings.scale < 0:
         quantized[0].neg_()
-    (batch, tokens, heads, dim), major = q.shape, _major(q.device)
+    (batch, tokens, heads, dim), major = q.shape, major_of(q.device)
     out, smooth = q.new_empty(q.shape), q.new_empty(q.shape) if trains else None
     lse, row_max = (q.new_empty(batch, tokens, heads, dtype=torch.float32) for _ in range(2))
     tile, lanes = qat_schedules.forward(major, dim, settings.kv_tile), qat_schedules.lanes(major, settings.kv_tile)
@@ -53,14 +53,14 @@ def attend_backward(
     of_queries, tile = tiles or backward_tiles(d_out.device, dim, wide)
     dq, shared = query_gradient(d_out, quantized, smooth, lse, row_max, settings, of_queries)
     dk, dv = (x.new_empty(x.shape) for x in qkv[1:])
-    of_keys, axis = (*shared, strided(dk), strided(dv)), qat_schedules.key_axis(_major(d_out.device))
+    of_keys, axis = (*shared, strided(dk), strided(dv)), qat_schedules.key_axis(major_of(d_out.device))
     by_blocks(qat_dkdv.qat_dkdv, tile, -(-k_tokens // tile.keys), quantized, of_keys, settings, KEY_AXIS=axis)
     return dq, dk, dv
 
 
 def backward_tiles(device: torch.device, dim: int, wide: bool) -> tuple[Tile, Tile]:
     """Those of the dq kernel and of the dk/dv kernel."""
-    return qat_schedules.dq(_major(device), dim, wide), qat_schedules.dkdv(_major(device), dim, wide)
+    return qat_schedules.dq(major_of(device), dim, wide), qat_schedules.dkdv(major_of(device), dim, wide)
 
 
 def query_gradient(

@@ -17,7 +17,7 @@ from tileway.kernels_triton.vdn_states_decay import vdn_states_decay
 from tileway.ops.operands import ALIGNMENT, readable
 from tileway.ops.vdn.bounds import Window
 from tileway.ops.vdn.branch.backend import Memory, Readers, RecallGradients, Transitions
-from tileway.routing.devices import major_of as _major
+from tileway.routing.devices import major_of
 
 EVERY_FRAME = Window(1, 0)
 
@@ -130,4 +130,4 @@ def _scanned(memory: Memory, window: Window, boundaries: int, d_boundaries: Tens
 
 
 def _tiles(memory: Memory) -> schedules.Tiles:
-    return schedules.tiles(_major(memory.alpha.device), memory.alpha.shape[3])
+    return schedules.tiles(major_of(memory.alpha.device), memory.alpha.shape[3])

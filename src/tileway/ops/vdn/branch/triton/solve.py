@@ -14,7 +14,7 @@ from tileway.kernels_triton.vdn_statistics import vdn_statistics
 from tileway.kernels_triton.vdn_statistics_backward import vdn_statistics_backward
 from tileway.ops.operands import readable
 from tileway.ops.vdn.branch.backend import Transitions
-from tileway.routing.devices import major_of as _major
+from tileway.routing.devices import major_of
 
 
 class Tile(NamedTuple):
@@ -91,7 +91,7 @@ def _scales(rule: str, tokens: int) -> tuple[float, float]:
 def _plan(k: Tensor) -> Plan:
     if k.shape[3] > 128:
         return WIDE
-    return HOPPER if k.shape[3] == 128 and _major(k.device) == 9 else NARROW
+    return HOPPER if k.shape[3] == 128 and major_of(k.device) == 9 else NARROW
 
 
 def _slabs(tile: Tile, dim: int) -> int:
