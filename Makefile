@@ -6,12 +6,13 @@ READY = $(if $(filter file,$(origin PY)),.venv/.ready)
 
 # Each worker loads torch, and on a GPU holds a context, so more than a few only cost memory.
 PYTEST_FLAGS ?= -n auto --maxprocesses 4 --dist worksteal
+CALLS ?= 2000
 # PyTorch's own kernels (namespace at::) go unchecked. Failed driver calls are the launcher's to report.
 SANITIZER ?= compute-sanitizer --error-exitcode 1 --report-api-errors no --kernel-name-exclude kns=_ZN2at
 
 BUILD_REQUIRES = import tomlkit; print(*tomlkit.load(open("pyproject.toml"))["build-system"]["requires"], sep="\n")
 
-.PHONY: demo test setup cubins lint dist check-dist pytest sanitize
+.PHONY: demo test setup cubins lint dist check-dist pytest stress sanitize
 .NOTPARALLEL:
 
 demo: cubins
@@ -51,6 +52,9 @@ check-dist: dist
 
 pytest: cubins
 	$(PY) -m pytest $(PYTEST_FLAGS)
+
+stress: cubins
+	$(PY) -m pytest $(PYTEST_FLAGS) tests/stress --calls $(CALLS)
 
 # Without the caching allocator each tensor is an allocation of its own, so memcheck sees an access past its end.
 sanitize: setup

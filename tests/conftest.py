@@ -11,6 +11,11 @@ import tileway
 from support.routes import HAS_GPU, ROUTES
 
 
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--calls", type=int, help="tests/stress: so many random calls of each family, not just a few")
+    parser.addoption("--seed", type=int, default=0, help="tests/stress: the seed of each operation's first call")
+
+
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "heavy: too slow for Triton's interpreter, so only there it is skipped")
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # or the deterministic mode refuses every matmul

@@ -5,10 +5,17 @@ from itertools import permutations
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import tileway
-from support.operations import attentions, differentiable, inference_only, trained_attentions
+from support.operations import (
+    attentions,
+    differentiable,
+    differentiable_but_the_branch,
+    inference_only,
+    trained_attentions,
+)
 from support.routes import DEVICE, ROUTES, only
 from support.tensors import assert_same
 
@@ -31,7 +38,7 @@ def test_checkpointing_gives_the_same_bits(sample):
     assert_same(sample.wrapped(checkpointed).results(), sample.results())
 
 
-@differentiable
+@differentiable_but_the_branch
 @pairs_of_routes
 def test_a_checkpoint_recomputed_on_another_route(draw, first, second):
     sample = draw(batch=1, heads=1)
@@ -44,7 +51,7 @@ def test_a_checkpoint_recomputed_on_another_route(draw, first, second):
         sample.wrapped(lambda _: forward_on_first).assert_accurate()
 
 
-@differentiable
+@differentiable_but_the_branch
 @pairs_of_routes
 def test_an_override_changed_before_the_backward(draw, first, second, monkeypatch):
     sample = draw(batch=1, heads=1)
@@ -123,6 +130,14 @@ def test_a_second_derivative_is_an_error_and_not_a_wrong_number(sample):
 
 @only("reference")
 @pytest.mark.usefixtures("route")
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")  # forward_ad's own use of it
+def test_a_forward_mode_derivative_is_an_error_and_not_zero(sample):
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward"):
+        sample.mapped(lambda x: forward_ad.make_dual(x, x.clone()))()
+
+
+@only("reference")
+@pytest.mark.usefixtures("route")
 @trained_attentions
 def test_an_input_written_before_the_backward_is_noticed(sample):
     tracked = sample.tracked()
@@ -133,7 +148,7 @@ def test_an_input_written_before_the_backward_is_noticed(sample):
 
 
 @pytest.mark.usefixtures("route")
-@differentiable
+@differentiable_but_the_branch
 def test_at_most_one_tensor_of_the_outputs_size_is_saved_beside_the_inputs(sample):
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.untyped_storage()), lambda _: None):

@@ -36,6 +36,18 @@ def test_one_graph_gives_the_same_bits(sample, dynamic):
     assert_same(compiled(sample, dynamic=dynamic).results(), sample.results())
 
 
+@only("reference")
+@attentions
+def test_a_dynamic_graph_serves_another_batch(draw):
+    graphs, samples = [], [draw(batch=batch) for batch in (11, 13)]
+    function = torch.compile(
+        samples[0].function, fullgraph=True, dynamic=True, backend=lambda graph, _: graphs.append(0) or graph
+    )
+    for sample in samples:
+        assert_same(sample.wrapped(lambda _: function)(), sample())
+    assert len(graphs) == 1
+
+
 @pytest.mark.gpu
 @pytest.mark.slow
 @only("cubin")

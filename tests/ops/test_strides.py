@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tileway
-from support.operations import differentiable
+from support.operations import differentiable, differentiable_but_the_branch
 from support.routes import fast_routes
 from support.tensors import COPIED, LAYOUTS, assert_same, far_apart, laid_out
 from tileway.measure.accuracy import relative_error
@@ -19,6 +19,11 @@ def assert_agree(results, expected):
     assert {name: x.is_contiguous() for name, x in results.items()} == dict.fromkeys(expected, True)
     for name, x in expected.items():
         assert relative_error(results[name], x) <= torch.finfo(torch.bfloat16).eps / 4, name
+
+
+def activations(sample):
+    first = next(iter(sample.inputs.values()))
+    return {name: x for name, x in sample.inputs.items() if x.shape == first.shape}
 
 
 def dense(sample):
@@ -48,7 +53,7 @@ def test_each_input_has_strides_of_its_own_and_is_never_written(sample):
 @fast_routes
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_copy_is_made_only_where_explain_says(sample, layout, route):
-    name, x = list(sample.inputs.items())[-1]
+    name, x = list(activations(sample).items())[-1]
     decision = tileway.explain(sample.function, **sample.inputs | sample.options | {name: LAYOUTS[layout](x)})
     copies = [note.partition(":")[0] for note in decision.notes if "copied" in note]
     reads_any = route == "triton" and sample.function in (tileway.qat_attention, tileway.nvfp4_fake_quantize)
@@ -66,17 +71,18 @@ def test_an_empty_batch_gives_empty_results(draw):
 @differentiable
 def test_nan_stays_in_its_sample_and_head(sample):
     clean = sample.results()
-    for x in sample.inputs.values():
-        x[1, 2, 0], x[1, 7, 0] = torch.nan, torch.inf
+    for x in activations(sample).values():
+        x[1, 2, 0], x[1, x.shape[1] // 2, 0] = torch.nan, torch.inf
     results = sample.results()
     assert not results["out"].isfinite().all()
     for name, result in results.items():
-        assert_same((result[0], result[1, :, 1]), (clean[name][0], clean[name][1, :, 1]))
+        is_state = name == "dtext_state" or (name == "out" and sample.function is tileway.vdn.text_state)
+        assert_same(*[(x[0], x[1].select(0 if is_state else 1, 1)) for x in (result, clean[name])])
 
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("much_memory")
-@differentiable
+@differentiable_but_the_branch
 @pytest.mark.parametrize("axis", [0, 1, 2], ids=["batch", "seq", "heads"])
 def test_views_of_one_tensor_of_more_than_2_31_elements(draw, axis):
     # With three samples and heads every stride fits 32 bits, and only its product with an index does not.

@@ -1,26 +1,45 @@
-"""The operations that tests/ops/test_*.py hold to the common promises. A new family adds its samples here."""
+"""The operations that tests/ops/test_*.py hold to the common promises.
+
+A new family adds its samples here. Which tests an operation then gets follows from its own records.
+"""
+
+from inspect import signature
 
 import pytest
+import torch
 
+import tileway
 from support import decode, draft, qat, vdn_branch, vdn_stages, vdn_window, vsa
+from support.routes import heavy
+from tileway.routing import operations
 
-SAMPLES = {**vsa.SAMPLES, **qat.SAMPLES, **decode.SAMPLES, **draft.SAMPLES, **vdn_window.SAMPLES, **vdn_branch.SAMPLES}
-SAMPLES |= vdn_stages.SAMPLES
-WITHOUT_CUBINS = ("gather_linear_state", *vdn_branch.SAMPLES)
+FAMILIES = (vsa, qat, decode, draft, vdn_window, vdn_branch, vdn_stages)
+SAMPLES = {name: draw for family in FAMILIES for name, draw in family.SAMPLES.items()}
 
 
-def _among(*names):
-    return pytest.mark.parametrize("draw", names, indirect=True)
+def function_of(name):
+    return getattr(tileway if name in tileway.__all__ else tileway.vdn, name)
 
+
+def _taking(parameter):
+    return {name for name in SAMPLES if parameter in signature(function_of(name)).parameters}
+
+
+def _among(names):
+    draws = [heavy(name) if name in vdn_branch.SAMPLES else name for name in SAMPLES if name in names]
+    return pytest.mark.parametrize("draw", draws, indirect=True)
+
+
+WITHOUT_CUBINS = {name for name in SAMPLES if not any(route.cubins for route in operations()[name].routes)}
+_TRAINED = {name for name in SAMPLES if torch._C._dispatch_has_kernel_for_dispatch_key(f"tileway::{name}", "Autograd")}
 
 # Each narrows a test's `draw` and `sample` fixtures.
-attentions = _among(
-    "vsa", "block_sparse_attention", "qat_attention", *vdn_window.SAMPLES, "decode_attention", "draft_attention"
-)
-trained_attentions = _among("vsa", "block_sparse_attention", "qat_attention", *vdn_window.SAMPLES)
-differentiable = _among(
-    "vsa", "block_sparse_attention", "block_mean", "qat_attention", *vdn_window.SAMPLES, "nvfp4_fake_quantize"
-)
-inference_only = _among(*decode.SAMPLES, *draft.SAMPLES, *vdn_stages.SAMPLES)
-with_out = _among("decode_attention", *draft.SAMPLES)
-with_cubins = _among(*(name for name in SAMPLES if name not in WITHOUT_CUBINS))
+attentions = _among(_taking("scale"))
+trained_attentions = _among(_taking("scale") & _TRAINED)
+exact_attentions = _among(_taking("scale") - {"qat_attention", "draft_attention"})  # those follow a recurrence
+differentiable = _among(_TRAINED)
+# The linear branch has limits of its own and many kernels to compile, so it has its own versions of some tests.
+differentiable_but_the_branch = _among(_TRAINED - vdn_branch.SAMPLES.keys())
+inference_only = _among(SAMPLES.keys() - _TRAINED - {"topk_mask"})  # which detaches its input
+with_out = _among(_taking("out"))
+with_cubins = _among(SAMPLES.keys() - WITHOUT_CUBINS)

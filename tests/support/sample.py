@@ -70,7 +70,8 @@ class Sample:
         outputs = returned if isinstance(returned, tuple) else (returned,)
         results = {f"out{index or ''}": x.detach() for index, x in enumerate(outputs)}
         if outputs[0].requires_grad:
-            gradients = torch.autograd.grad(outputs[0], list(tracked.inputs.values()), upstream(results["out"]))
+            leaves = list(tracked.inputs.values())
+            gradients = torch.autograd.grad(outputs[0], leaves, upstream(results["out"]), materialize_grads=True)
             results |= {f"d{name}": gradient for name, gradient in zip(self.inputs, gradients, strict=True)}
         return results
 

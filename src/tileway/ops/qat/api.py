@@ -51,7 +51,9 @@ def qat_attention(
             ("normalized"). The second is FastVideo's, and rounds most of them to zero on long sequences.
         return_lse: Also return the natural log of the softmax denominator, fp32 `[batch, seq, heads]`.
     """
-    qkv, settings = arguments.qat_attention(q, k, v, causal=causal, scale=scale, kv_tile=kv_tile, dv=dv)
+    qkv, settings = arguments.qat_attention(
+        q, k, v, causal=causal, scale=scale, kv_tile=kv_tile, dv=dv, return_lse=return_lse
+    )
     trains = torch.is_grad_enabled() and any(x.requires_grad for x in qkv)
     out, _, lse, _ = layer.qat_attention(*qkv, *settings, trains, forced())
     return (out, lse) if return_lse else out

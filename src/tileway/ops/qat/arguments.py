@@ -21,11 +21,12 @@ def nvfp4_fake_quantize(x: Any) -> Tensor:
 
 
 def qat_attention(
-    q: Any, k: Any, v: Any, *, causal: Any = False, scale: Any = None, kv_tile: Any = 128, dv: Any = "row_max"
-) -> tuple[tuple[Tensor, Tensor, Tensor], Settings]:
+    q: Any, k: Any, v: Any, *, causal: Any = False, scale: Any = None, kv_tile: Any = 128, dv: Any = "row_max",
+    return_lse: Any = False,
+) -> tuple[tuple[Tensor, Tensor, Tensor], Settings]:  # fmt: skip
+    checks.flag("return_lse", return_lse)
     q, k, v = checks.qkv(q, k, v)
-    if not isinstance(causal, bool):
-        raise TypeError(f"causal must be True or False, got {type(causal).__name__}")
+    checks.flag("causal", causal)
     if causal and q.shape[1] != k.shape[1]:
         raise ValueError(f"causal needs q and k of equal length, got {q.shape[1]} and {k.shape[1]}")
     kv_tile = checks.integer("kv_tile", kv_tile, least=0)

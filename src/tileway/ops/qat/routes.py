@@ -106,7 +106,7 @@ def _describe_quantize(*args: Any, **kwargs: Any) -> tuple[Call, torch.device]:
     return call._replace(cubin_copies=ragged or copy_notes(x=rows)), x.device
 
 
-def _describe_attention(*args: Any, return_lse: bool = False, **kwargs: Any) -> tuple[Call, torch.device]:
+def _describe_attention(*args: Any, **kwargs: Any) -> tuple[Call, torch.device]:
     (q, k, v), settings = arguments.qat_attention(*args, **kwargs)
     return facts(q, k, settings)._replace(cubin_copies=copy_notes(q=q, k=k, v=v)), q.device
 

@@ -59,8 +59,9 @@ def vsa(
         return_mask: Also return the tiles that were taken, as bool `[batch, heads, tiles, tiles]`.
     """
     call = arguments.vsa(
-        q, k, v, grid=grid, sparsity=sparsity, topk=topk, mask=mask, gate=gate, tile=tile, prefix=prefix, scale=scale
-    )
+        q, k, v, grid=grid, sparsity=sparsity, topk=topk, mask=mask, gate=gate, tile=tile, prefix=prefix, scale=scale,
+        return_mask=return_mask,
+    )  # fmt: skip
     trains = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in call[:4])
     out, chosen, *_ = layer.vsa(*call, trains, forced())
     if not return_mask:
@@ -101,7 +102,9 @@ def block_sparse_attention(
         scale: The factor on the scores; `dim ** -0.5` by default.
         return_lse: Also return the natural log of the softmax denominator, fp32 `[batch, seq, heads]`.
     """
-    call = arguments.block_sparse_attention(q, k, v, mask, block=block, kv_sizes=kv_sizes, scale=scale)
+    call = arguments.block_sparse_attention(
+        q, k, v, mask, block=block, kv_sizes=kv_sizes, scale=scale, return_lse=return_lse
+    )
     out, lse, _ = stages.block_sparse_attention(*call, forced())
     return (out, lse) if return_lse else out
 

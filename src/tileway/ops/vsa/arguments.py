@@ -51,7 +51,9 @@ def vsa(
     tile: Any = (4, 4, 4),
     prefix: Any = (),
     scale: Any = None,
+    return_mask: Any = False,
 ) -> Vsa:
+    checks.flag("return_mask", return_mask)
     tiling = checked_tiling(grid, tile, prefix)
     q, k, v = video(q, k, v, tiling)
     given = [name for name, value in (("sparsity", sparsity), ("topk", topk), ("mask", mask)) if value is not None]
@@ -75,8 +77,10 @@ def vsa(
 
 
 def block_sparse_attention(
-    q: Any, k: Any, v: Any, mask: Any, *, block: Any = 64, kv_sizes: Any = None, scale: Any = None
-) -> BlockSparse:
+    q: Any, k: Any, v: Any, mask: Any, *, block: Any = 64, kv_sizes: Any = None, scale: Any = None,
+    return_lse: Any = False,
+) -> BlockSparse:  # fmt: skip
+    checks.flag("return_lse", return_lse)
     q, k, v = checks.qkv(q, k, v)
     block = checks.integer("block", block, least=1)
     if block not in VOLUMES:

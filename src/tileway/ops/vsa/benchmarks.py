@@ -13,7 +13,7 @@ import tileway
 from tileway.measure.accuracy import Deviation, against_truth
 from tileway.measure.cases import Benchmark, Mode, Peer, Sweep, Target, Workload
 from tileway.ops.vsa import plain
-from tileway.ops.vsa.clips import H3, SMALL, WAN_1_3B, WAN_14B, WRONG, Clip, typical_clip
+from tileway.ops.vsa.clips import H3, LONG, SMALL, WAN_1_3B, WAN_14B, WRONG, Clip, typical_clip
 from tileway.ops.vsa.peers import FASTVIDEO_CUDA, FASTVIDEO_TRITON, dense_attention, fastvideo_layers
 
 BOTH_PASSES = (Mode.FORWARD, Mode.TRAINING)
@@ -37,6 +37,8 @@ def _targets(forward_bar: float) -> list[Target]:
 
 
 TARGETS = {WAN_1_3B: _targets(forward_bar=1.7), WAN_14B: _targets(forward_bar=1.6)}
+# At 756,000 tokens, all the tiles' scores would take more than three times the output's memory.
+LONG_TARGETS = [Target("bar", route, Mode.FORWARD, 1.6) for route in ("cubin", "triton")]
 
 
 def vsa(device: torch.device) -> list[Benchmark]:
@@ -50,6 +52,8 @@ def vsa(device: torch.device) -> list[Benchmark]:
             Benchmark(clip.name, "independent", partial(_vsa, clip, False), peers, MODES, own),
             Benchmark(clip.name, "smooth", partial(_vsa, clip, True), peers, MODES),
         ]
+    if on_gpu:
+        benchmarks.append(Benchmark(LONG.name, "independent", partial(_vsa, LONG, False), (), targets=LONG_TARGETS))
     return benchmarks
 
 

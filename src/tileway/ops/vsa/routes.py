@@ -73,14 +73,14 @@ def routes(refuses: Callable[[Call], list[str]], *cubins: str) -> tuple[Route[Ca
     )
 
 
-def _describe_vsa(*args: Any, return_mask: bool = False, **kwargs: Any) -> tuple[Call, torch.device]:
+def _describe_vsa(*args: Any, **kwargs: Any) -> tuple[Call, torch.device]:
     a = arguments.vsa(*args, **kwargs)
     is_gated = a.gate is not None or a.gate_number != 0
     call = vsa_facts(a.q, Tiling(a.grid, a.tile, a.prefix), is_gated=is_gated, is_masked=a.mask is not None)
     return call._replace(copies=copy_notes(q=a.q, k=a.k, v=a.v, gate=a.gate)), a.q.device
 
 
-def _describe_attention(*args: Any, return_lse: bool = False, **kwargs: Any) -> tuple[Call, torch.device]:
+def _describe_attention(*args: Any, **kwargs: Any) -> tuple[Call, torch.device]:
     q, k, v, *_ = arguments.block_sparse_attention(*args, **kwargs)
     return facts(q, max(q.shape[1], k.shape[1]))._replace(copies=copy_notes(q=q, k=k, v=v)), q.device
 

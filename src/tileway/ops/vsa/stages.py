@@ -88,7 +88,7 @@ def _mean(x: Tensor, sizes: Tensor | None, block: int, forced: str) -> Tensor:
     if x.numel() == 0:
         return _mean_shape(x, sizes, block, forced)
     # A view would keep autograd from letting the caller write to the result.
-    return steps.tile_mean((x,), Tiling.blocks(x.shape[1], block), sizes).squeeze_(0)
+    return steps.tile_mean((x,), Tiling.blocks(x.shape[1], block), sizes)[0].detach()
 
 
 def _mean_shape(x: Tensor, _sizes: Tensor | None, block: int, _forced: str) -> Tensor:

@@ -1,0 +1,53 @@
+"""The random choices of one call."""
+
+import math
+import random
+
+import torch
+
+EDGES = (8, 16, 32, 64, 128, 256)
+
+
+class Dice(random.Random):
+    """Also seeds torch, whose CPU generator draws the values. So a seed gives the same call on every machine.
+
+    With `is_small` the sizes suit Triton's interpreter. With `has_variants` a call may need a Triton kernel of its own.
+    """
+
+    def __init__(self, seed, *, is_small=False, has_variants=False):
+        super().__init__(seed)
+        self.is_small, self.has_variants = is_small, has_variants
+        torch.default_generator.manual_seed(seed)
+
+    def chance(self, share=0.5):
+        return self.random() < share
+
+    def among(self, *values):
+        return self.choice(values)
+
+    def variant(self, usual, *others):
+        """A choice that would cost a GPU seconds of compiling."""
+        drawn = self.among(usual, *others)
+        return drawn if self.has_variants else usual
+
+    def size(self, most, least=1, *, small=None):
+        """Evenly spread over the magnitudes, or over the range, or beside a multiple of a power of two."""
+        most = max(small if self.is_small and small else most, least)
+        kind, edge = self.random(), self.choice(EDGES)
+        if kind < 0.3 and edge < most:
+            return min(max(edge * self.randint(1, most // edge) + self.randint(-1, 1), least), most)
+        return self.randint(least, most) if kind < 0.6 else least - 1 + int((most - least + 2) ** self.random())
+
+    def half(self):
+        return self.among(torch.bfloat16, torch.bfloat16, torch.float16)
+
+    def index(self):
+        return self.among(torch.int32, torch.int64)
+
+    def scale(self, dim):
+        """Scores stay of the order of 1, where softmax is well conditioned."""
+        return self.among(None, None, self.among(0.3, 1.5, -1.0) / math.sqrt(dim))
+
+    def some(self, share=0.5, **options):
+        """Each of the options, with this chance."""
+        return {name: value for name, value in options.items() if self.chance(share)}

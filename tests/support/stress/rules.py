@@ -1,0 +1,57 @@
+"""Judging a call row by row, so that one wrong row among thousands shows.
+
+A rule takes a call's results and the expected ones. It gives each row's error over its limit, by name.
+"""
+
+import math
+
+import torch
+
+from tileway.ops.qat.checks import bits
+
+
+def rows(result, expected, limit, *, floor=0.05, beside=None, slack=0):
+    """A row may err by `limit` times its size, plus `slack`.
+
+    Its size is at least `floor` times that of an average row, and at least that of the same row of `beside`.
+    """
+    result, expected = result.float(), expected.float()
+    size = expected.norm(dim=-1)
+    size = size.maximum(floor * size.square().mean().sqrt())
+    if beside is not None:
+        size = size.maximum(beside.float().norm(dim=-1))
+    least = 2**-24 * math.sqrt(expected.shape[-1])  # the spacing of fp16's smallest numbers
+    return (result - expected).norm(dim=-1) / (limit * size + slack + least)
+
+
+def lse(result, expected):
+    return torch.where(result == expected, 0, (result - expected).abs() / 1e-3)
+
+
+def same_bits(results, expected):
+    def raw(x):
+        return x.view(torch.uint8) if x.dtype == torch.bool else bits(x)
+
+    return {name: 2.0 * (raw(results[name]) != raw(x)) for name, x in expected.items()}
+
+
+def rounded_once(results, expected):
+    """Two results that are each rounded once differ by at most one step in every value."""
+    return {
+        name: rows(results[name], x, max(torch.finfo(results[name].dtype).eps, 1e-5)) for name, x in expected.items()
+    }
+
+
+def attention(results, expected, slacks=None):
+    """Weights are rounded to 16 bits. The terms of dq and dk can cancel, and are as large as those of out and dv."""
+    limit = 2e-2 if results["out"].dtype == torch.bfloat16 else 4e-3
+    terms = {"dq": expected["out"], "dk": expected.get("dv")}
+    return {
+        name: lse(results[name], x)
+        if name == "out1"
+        else rows(
+            results[name], x, limit * (2 if name in terms else 1), beside=terms.get(name),
+            slack=(slacks or {}).get(name, 0),
+        )
+        for name, x in expected.items()
+    }  # fmt: skip

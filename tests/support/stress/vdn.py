@@ -1,0 +1,108 @@
+"""Random calls of the VDN family."""
+
+from support import vdn_branch, vdn_stages, vdn_window
+from support.stress import rules
+from support.stress.trial import Trial
+from tileway.ops.vdn.bounds import ANCHORS
+from tileway.ops.vdn.branch.backend import RULES
+from tileway.ops.vdn.branch.checks import GRADIENT_LIMIT, OUT_LIMIT
+from tileway.ops.vdn.branch.clips import CONVS
+
+# A readout of fewer tokens can cancel to almost nothing, and the RMS norm then magnifies every rounding.
+LEAST_TOKENS = 8
+
+
+def window(dice):
+    batch, heads, frames, dim = (
+        dice.size(2, small=1),
+        dice.size(3, small=1),
+        dice.size(20, small=5),
+        dice.among(64, 128),
+    )
+    height = dice.size(5, small=3)
+    grid = frames, height, dice.size(1600 // (batch * heads * frames * height), small=7)
+    sample = vdn_window.window(
+        grid, dice.among(0, dice.size(300, small=20), (3, 0, 17)), batch=batch, heads=heads, dim=dim, dtype=dice.half(),
+        anchors=dice.choice(ANCHORS), scale=dice.scale(dim), **_reach(dice),
+    )  # fmt: skip
+    return Trial(sample, rules.attention)
+
+
+def branch(dice):
+    batch, heads = dice.size(2, small=1), dice.size(3, small=1)
+    frames = dice.size(70 if dice.chance(0.03) else 10, small=4)
+    height = dice.size(9, small=3)
+    grid = frames, height, dice.size(1000 // (batch * heads * frames * height), -(-LEAST_TOKENS // height), small=3)
+    bare = CONVS if dice.is_small else dice.among((), (), CONVS, CONVS[:2], CONVS[2:])
+    sample = vdn_branch.flat(
+        grid, batch=batch, heads=heads, dim=_dim(dice), without=(*bare, *dice.among((), ("text_state",))),
+        anchors=dice.choice(ANCHORS), rule=dice.choice(RULES), bridge=dice.among("alpha", "none"), **_reach(dice),
+    )  # fmt: skip
+    return Trial(sample, _recalled)
+
+
+def prompt(dice):
+    tokens, batch, heads = dice.size(300, LEAST_TOKENS, small=40), dice.size(2, small=1), dice.size(3, small=2)
+    sample = vdn_branch.prompt(tokens, batch=batch, heads=heads, dim=_dim(dice), rule=dice.choice(RULES))
+    return Trial(sample, _recalled)
+
+
+def _recalled(results, expected):
+    """A row may err five times as much as the family lets a whole tensor."""
+    limits = {name: 5 * (OUT_LIMIT if name == "out" else GRADIENT_LIMIT) for name in expected}
+    return {name: rules.rows(results[name], x, limits[name], floor=1) for name, x in expected.items()}
+
+
+def _dim(dice):
+    return 16 if dice.is_small else 128
+
+
+def _reach(dice):
+    return {"chunk": dice.among(0, 1, 2, 3, 5), "radius": dice.among(0, 0, 1, 1, 2)}
+
+
+def _tokens(dice):
+    """The arguments of a stage's sample."""
+    frames, heads, dim = dice.size(20, small=4), dice.size(7, small=2), dice.among(16, 32, 64, 128, 128, 256)
+    return frames, dice.size(300_000 // (frames * heads * dim), small=9), heads, dim, dice.half()
+
+
+def conv(dice):
+    sample = vdn_stages.conv(*_tokens(dice))
+    return Trial(sample.given(l2norm=dice.chance(), frame_major=dice.chance()), rules.rounded_once)
+
+
+def silu(dice):
+    sample = vdn_stages.silu(*_tokens(dice))
+    return Trial(sample.given(l2norm=dice.chance(), **dice.some(per_frame=None)), rules.rounded_once)
+
+
+def prep(dice):
+    sample = vdn_stages.prep(*_tokens(dice))
+
+    def rule(results, expected):
+        return rules.same_bits(results, {name: x.float().to(results[name].dtype) for name, x in expected.items()})
+
+    return Trial(sample, rule)
+
+
+def epilogue(dice):
+    return Trial(vdn_stages.epilogue(*_tokens(dice)).given(eps=dice.among(1e-6, 0.5)), rules.rounded_once)
+
+
+def gather(dice):
+    frames, heads, dim = dice.size(30, small=5), dice.size(3), dice.variant(32, 16, 64)
+    sample = vdn_stages.gather(frames, heads, dim, has_text=dice.chance(), **_reach(dice))
+    return Trial(sample.given(bridge=dice.among("alpha", "none")), rules.rounded_once)
+
+
+CALLS = {
+    "window_attention": (window, 6),
+    "linear_branch": (branch, 4),
+    "text_state": (prompt, 1),
+    "temporal_conv_act": (conv, 3),
+    "silu_l2norm": (silu, 2),
+    "frame_stats_prep": (prep, 1),
+    "linear_epilogue": (epilogue, 2),
+    "gather_linear_state": (gather, 1),
+}
