@@ -13,7 +13,7 @@ import tileway
 from support.operations import inference_only, trained_attentions, with_cubins
 from support.routes import ROUTES
 from support.tensors import assert_same
-from tileway.routing import selector
+from tileway.routing import operations, selector
 from tileway.runtime import manifest
 
 needs_cubins = pytest.mark.skipif("cubin" not in ROUTES, reason="needs a Hopper GPU")
@@ -85,6 +85,20 @@ def test_a_damaged_cubin_is_an_error_when_strict_or_forced(sample, damaged, monk
     monkeypatch.setenv("TILEWAY_STRICT", "1")
     with pytest.raises(tileway.RouteError, match=damaged):
         sample()
+
+
+@with_cubins
+def test_each_cubin_that_an_operation_needs_is_missed_by_name(sample, tmp_path, monkeypatch):
+    monkeypatch.setattr(manifest, "DIRECTORY", shutil.copytree(manifest.DIRECTORY, tmp_path / "cubins"))
+    (cubins,) = (route.cubins for route in operations()[sample.function.__name__].routes if route.cubins)
+    for cubin in cubins:
+        path = manifest.find(cubin, (9, 0)).path
+        hidden = path.rename(tmp_path / path.name)
+        selector.reset()
+        decision = sample.planned("sm90")
+        assert decision.route == "triton"
+        assert path.name in str(decision)
+        hidden.rename(path)
 
 
 @pytest.mark.gpu

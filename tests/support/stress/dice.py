@@ -9,7 +9,7 @@ EDGES = (8, 16, 32, 64, 128, 256)
 
 
 class Dice(random.Random):
-    """Also seeds torch, whose CPU generator draws the values. So a seed gives the same call on every machine.
+    """Also seeds torch, whose CPU generator draws the values. So a CPU can repeat the call of a GPU.
 
     With `is_small` the sizes suit Triton's interpreter. With `has_variants` a call may need a Triton kernel of its own.
     """

@@ -17,10 +17,10 @@ def attention(dice):
 
 
 def _follows(results, expected):
-    """A weight that rounds the other way can move half of its row. Another order of rounding moves a third of all."""
+    """Each side may miss the recurrence's bits in 1% of the values, and one flipped weight can move half a row."""
     out, truth = results["out"], expected["out"]
     moved = (out != truth).float().mean(3)
-    return {"out": rules.rows(out, truth, 1e-2), "the order of rounding": moved.sum() / (0.01 * moved.numel() + 3)}
+    return {"out": rules.rows(out, truth, 1e-2), "the order of rounding": moved.sum() / (0.02 * moved.numel() + 3)}
 
 
 def markov(dice):
