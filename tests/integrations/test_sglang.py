@@ -111,5 +111,7 @@ def test_each_function_gives_its_stage_s_bits(route, monkeypatch):
         sglang.vdn_linear_epilogue(readout, norm_weight=torch.nn.Parameter(weight), gate=gate.flatten(1), eps=1e-6),
         vdn.linear_epilogue(readout, weight, gate.bfloat16(), 1e-6),
     )
+    with pytest.raises(ValueError, match="gate must"):  # laid out as the readout is, which no reshape mends
+        sglang.vdn_linear_epilogue(readout, weight, torch.ones_like(readout), 1e-6)
     with pytest.raises(ValueError, match="per_frame must divide"):
         sglang.vdn_silu_l2norm(key, True, per_frame=S + 1)

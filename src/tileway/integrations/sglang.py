@@ -81,7 +81,8 @@ def vdn_linear_epilogue(readout: Tensor, norm_weight: Tensor, gate: Tensor, eps:
     if not can_use_vdn_linear_epilogue(readout):
         raise _refusal("[F, H, S, d]", readout=readout)
     frames, heads, per_frame, dim = readout.shape
-    if isinstance(gate, Tensor) and gate.numel() == readout.numel():
+    is_by_token = isinstance(gate, Tensor) and (gate.shape[-1:] == (heads * dim,) or gate.shape[-2:] == (heads, dim))
+    if is_by_token and gate.numel() == readout.numel():
         gate = gate.reshape(frames * per_frame, heads, dim)
     return stages.linear_epilogue(readout, _detached(norm_weight), _rounded(gate), eps)
 

@@ -72,6 +72,7 @@ def test_the_gate_is_the_module_that_the_block_holds_now():
         ({n: x for n, x in random_gates().items() if n != f"{LAST}.bias"}, ValueError, f"lacks {LAST}.bias"),
         (random_gates() | {f"{LAST}.weight": torch.ones(32)}, ValueError, rf"{LAST}.weight.*\(32, 32\).*got \(32,\)"),
         (random_gates() | {f"{LAST}.bias": torch.ones(32, dtype=torch.int8)}, TypeError, f"{LAST}.bias.*int8"),
+        (random_gates() | {f"{LAST}.bias": torch.ones(32, device="meta")}, ValueError, f"{LAST}.bias on the meta"),
         (random_gates(layers=range(3)), ValueError, "blocks.2.to_gate_compress.*has 2 blocks"),
         (random_gates() | {f"ema.{LAST}.bias": torch.ones(32)}, ValueError, f"{LAST}.bias twice"),
         ({"proj_out.bias": torch.ones(16)}, ValueError, "holds no blocks.0.to_gate_compress.weight.*gates='zeros'"),

@@ -133,6 +133,23 @@ def test_another_model_is_refused():
         enable_vsa(vace)
 
 
+def test_a_wrapped_model_is_refused_with_the_right_order():
+    with pytest.raises(TypeError, match=r"got Sequential.*before it is wrapped"):
+        enable_vsa(torch.nn.Sequential(wan()))
+
+
+def test_a_processor_set_meanwhile_is_named_and_outlives_disable():
+    model = wan()
+    other = type(model.blocks[1].attn1.processor)()
+    handle = enable_vsa(model, 0.5, "zeros")
+    model.blocks[1].attn1.set_processor(other)
+    with pytest.raises(RuntimeError, match=r"blocks\.1\.attn1 was replaced.*disable\(\)"):
+        step(model)
+    handle.disable()
+    assert model.blocks[1].attn1.processor is other
+    assert torch.equal(step(model), step(wan()))
+
+
 def test_a_processor_with_weights_is_not_replaced():
     model = wan()
     model.blocks[1].attn1.set_processor(torch.nn.Linear(1, 1))

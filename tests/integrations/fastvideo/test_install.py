@@ -45,6 +45,7 @@ OTHER_PACKAGE = {
     "fastvideo_kernel/ops.py": "from .block_sparse_attn import block_sparse_attn\n"
     "from .triton_kernels.st_attn_triton import TILE\n"
     "def sliding_tile_attention(): return TILE, block_sparse_attn",
+    "fastvideo_kernel/block_sparse_attn.py": "block_sparse_attn = block_sparse_attn_sm90 = 'hopper'",
     "fastvideo_kernel/vmoba.py": "from fastvideo_kernel._C import ops\nmoba_attn_varlen = ops.NAME",
     "fastvideo_kernel/_C/ops.py": "NAME = 'extension'",
     "fastvideo_kernel/triton_kernels/st_attn_triton.py": "TILE = 384",
@@ -123,8 +124,9 @@ def test_the_environment_gains_one_entry():
         assert before["PYTHONPATH"].split(":") == [str(fastvideo.STARTUP), *after]
 
 
-def test_installing_too_late_says_what_to_do(monkeypatch):
-    monkeypatch.setitem(sys.modules, "fastvideo_kernel", sys)
+@pytest.mark.parametrize("imported", ["fastvideo_kernel", "fastvideo"])
+def test_installing_too_late_says_what_to_do(monkeypatch, imported):
+    monkeypatch.setitem(sys.modules, imported, sys)
     with pytest.raises(RuntimeError, match="before importing FastVideo"):
         fastvideo.install()
 
@@ -138,6 +140,7 @@ def test_names_that_tileway_lacks_say_where_they_come_from(python):
             "from fastvideo_kernel import sliding_tile_attention",
             "fastvideo_kernel.Int8Linear",
             "import fastvideo_kernel.vmoba",
+            "from fastvideo_kernel.block_sparse_attn import block_sparse_attn_sm90",
             "from fastvideo_kernel.triton_kernels.sla_triton import _attention",
         ):
             try:
@@ -145,7 +148,7 @@ def test_names_that_tileway_lacks_say_where_they_come_from(python):
             except ImportError as error:
                 print("pip install fastvideo-kernel" in str(error))
     """
-    assert python(script) == ["True"] * 4
+    assert python(script) == ["True"] * 5
 
 
 def test_every_name_is_ours_and_the_rest_are_borrowed(python, write):
@@ -161,9 +164,11 @@ def test_every_name_is_ours_and_the_rest_are_borrowed(python, write):
         assert callable(fastvideo_kernel.block_sparse_attn) and callable(map_to_index)
         assert sliding_tile_attention() == (384, fastvideo_kernel.block_sparse_attn)
         pytest.raises(ImportError, getattr, fastvideo_kernel, "int8_quant").match("the installed release lacks it")
-        print(moba_attn_varlen, invert_indices)
+        from fastvideo_kernel.block_sparse_attn import block_sparse_attn_sm90
+        assert callable(fastvideo_kernel.block_sparse_attn)
+        print(moba_attn_varlen, invert_indices, block_sparse_attn_sm90)
     """
-    assert python(script, path=[write("real", OTHER_PACKAGE)]) == ["extension", "theirs"]
+    assert python(script, path=[write("real", OTHER_PACKAGE)]) == ["extension", "theirs", "hopper"]
 
 
 @pytest.mark.gpu  # its modules ask for the driver on import

@@ -102,6 +102,32 @@ def test_an_index_out_of_range_is_not_passed_over():
             kernel.block_sparse_attn_from_indices(*call)
 
 
+def test_counts_out_of_range_are_named_where_values_are_read(monkeypatch):
+    monkeypatch.setenv("TILEWAY_CHECK", "1")
+    qkv, sizes = tensors("qkv", 64, 1).values(), indices([64])
+    for count in (-1, 2):
+        with pytest.raises(ValueError, match=rf"q2k_num must lie in \[0, 1\], got {count}"):
+            kernel.block_sparse_attn_from_indices(*qkv, indices([[[[0]]]]), indices([[[count]]]), sizes)
+    with pytest.raises(ValueError, match=r"q_variable_block_sizes must lie in \[0, 64\], got 65"):
+        kernel.video_sparse_attn(*qkv, sizes, sizes + 1, 1)
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "message"),
+    [
+        (65, 30, "cu_seqlens_q gives sequence 0 65 tokens.* 64"),
+        (30, 31, "cu_seqlens_kv gives sequence 0 31 tokens.* 30"),
+        (30, 29, "cu_seqlens_kv gives sequence 0 29 tokens.* 30"),
+        (30, 71, r"cu_seqlens_kv must ascend within \[0, 70\]"),
+    ],
+)
+def test_packed_sequences_must_fit_their_blocks(monkeypatch, queries, keys, message):
+    monkeypatch.setenv("TILEWAY_CHECK", "1")
+    x, lists = noise(70, 1, 128), ([indices([[[[0]]]])], [indices([[[1]]])], [indices([30])])
+    with pytest.raises(ValueError, match=message):
+        kernel.block_sparse_attn_varlen(x, x, x, indices([0, queries]), indices([0, keys]), *lists)
+
+
 def test_map_to_index():
     found = map_to_index(indices([[0, 1, 1], [0, 0, 0], [1, 0, 1]]).bool())
     assert_same(found, (indices([[1, 2, -1], [-1, -1, -1], [0, 2, -1]]), indices([2, 0, 2])))
@@ -142,6 +168,18 @@ def test_the_metadata_tiles_as_tileway_does():
     assert (meta["num_tiles"], meta["max_block_size"]) == ((3, 1, 2), 128)
 
 
+def test_metadata_made_in_inference_mode_serves_training():
+    with torch.inference_mode():
+        kernel.build_vsa_metadata((2, 3, 11), device=DEVICE)
+    meta = kernel.build_vsa_metadata((2, 3, 11), device=DEVICE)
+    assert not any(x.is_inference() for x in meta.values() if isinstance(x, torch.Tensor))
+
+
+def test_the_metadata_needs_three_extents():
+    with pytest.raises(ValueError, match="dit_seq_shape"):
+        kernel.build_vsa_metadata((8, 8), device=DEVICE)
+
+
 @pytest.mark.parametrize("seq_dim", [1, 2])
 def test_the_sum_reuses_its_input_unless_autograd_tracks_it(seq_dim):
     coarse, sparse, gate = (noise(2, n, 3, 8).transpose(1, seq_dim).contiguous() for n in (2, 128, 128))
@@ -176,6 +214,7 @@ def test_without_grad_it_peaks_below_two_outputs_and_never_syncs():
     ("change", "name"),
     [
         ({"block_size": 3}, "block_size"),
+        ({"k": noise(1, 1, 128, 128)}, r"k must have shape \(1, 2, 128, 128\).* got \(1, 1, 128, 128\)"),
         ({"block_size": 256}, "divisible"),
         ({"q_variable_block_sizes": indices([64])}, "q_variable_block_sizes"),
         ({"compress_attn_weight": noise(1, 128, 2, 128)}, "compress_attn_weight"),

@@ -17,13 +17,10 @@ from tileway.ops.vsa.layout import checked_tiling
 class VsaHandle:
     """What `enable_vsa` did to a model. The model keeps working if this is dropped."""
 
-    def __init__(
-        self, rope: nn.Module, hook: RopeHook, processors: Sequence[VsaProcessor], gates: Mapping[int, nn.Module]
-    ) -> None:
+    def __init__(self, rope: nn.Module, hook: RopeHook, gates: Mapping[int, nn.Module]) -> None:
         self._hook = hook
         self._registration = rope.register_forward_hook(hook)
-        self._processors = list(processors)
-        for layer, processor in enumerate(processors):
+        for layer, processor in enumerate(hook.processors):
             processor.block.attn1.set_processor(processor)
             if layer in gates:
                 processor.block.add_module(GATE, gates[layer])
@@ -40,8 +37,8 @@ class VsaHandle:
     def disable(self) -> None:
         """Restore the model. That removes the gates, so save trained ones first. A second call does nothing."""
         self._registration.remove()
-        while self._processors:
-            processor = self._processors.pop()
+        while self._hook.processors:
+            processor = self._hook.processors.pop()
             if processor.block.attn1.processor is processor:
                 processor.block.attn1.set_processor(processor.dense)
             if processor.is_gated:
@@ -67,7 +64,7 @@ def enable_vsa(
         dense_layers: The indices of blocks that skip no tile. They need no gate, but use one that `gates` holds.
     """
     model, blocks = host.wan_model(transformer)
-    hook = RopeHook(_checked_sparsity(sparsity))
+    sparsity = _checked_sparsity(sparsity)
     tile = checked_tiling((1, 1, 1), tile, ()).box
     dense = _checked_layers(dense_layers, len(blocks))
     if any(isinstance(block.attn1.processor, VsaProcessor) or hasattr(block, GATE) for block in blocks):
@@ -78,7 +75,7 @@ def enable_vsa(
         VsaProcessor(block, tile, is_gated=layer in modules, is_sparse=layer not in dense)
         for layer, block in enumerate(blocks)
     ]
-    return VsaHandle(model.rope, hook, processors, modules)
+    return VsaHandle(model.rope, RopeHook(sparsity, processors), modules)
 
 
 def _checked_sparsity(value: Any) -> float:

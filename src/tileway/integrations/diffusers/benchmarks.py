@@ -17,6 +17,7 @@ from tileway.integrations.diffusers import enable_vsa, host
 from tileway.integrations.diffusers.gates import GATE
 from tileway.measure.accuracy import Deviation
 from tileway.measure.cases import Benchmark, Mode, Peer, Target, Workload
+from tileway.measure.site import has_targets
 from tileway.measure.suites import Suite
 from tileway.ops.vsa.clips import SMALL, WAN_1_3B, Clip
 
@@ -45,9 +46,8 @@ TINY = Wan(replace(SMALL, grid=(5, 10, 14)), layers=2, ffn_dim=256, text_dim=32,
 
 def benchmarks(device: torch.device) -> list[Benchmark]:
     """Wan 1.3B at 480p on a GPU, and something small on a CPU."""
-    on_gpu = device.type == "cuda"
-    wan = REAL if on_gpu else TINY
-    targets = TARGETS if on_gpu and "H100" in torch.cuda.get_device_name(device) else ()
+    wan = REAL if device.type == "cuda" else TINY
+    targets = TARGETS if has_targets(device) else ()
     dense = Peer(DENSE, partial(_dense_step, wan), yardstick=True)
     return [Benchmark(wan.clip.name, "random weights", partial(_prepare, wan), [dense], targets=targets)]
 

@@ -62,6 +62,8 @@ def _loaded(prefix: str, found: Mapping[str, object], like: Tensor) -> nn.Linear
             raise ValueError(f"gates lacks {name}: each layer needs a weight and a bias, or a place in dense_layers")
         tensor = checks.tensor(name, found[part], checks.FLOATS)
         checks.shape(name, tensor, parameter.shape, "the model's width")
+        if tensor.is_meta:
+            raise ValueError(f"gates holds {name} on the meta device, without values: pass the checkpoint's folder")
         parameter.copy_(tensor)
     return gate
 

@@ -22,7 +22,11 @@ def wan_model(transformer: object) -> tuple[Any, list[Any]]:
         raise ImportError(f"enable_vsa needs diffusers 0.37 or later ({error}): {INSTALL}") from error
     model = getattr(transformer, "_orig_mod", transformer)
     if not isinstance(model, WanTransformer3DModel):
-        advice = "pass the pipeline's .transformer" if hasattr(model, "transformer") else "others can call tileway.vsa"
+        advice = "others can call tileway.vsa"
+        if hasattr(model, "transformer"):
+            advice = "pass the pipeline's .transformer"
+        elif isinstance(model, nn.Module) and any(isinstance(each, WanTransformer3DModel) for each in model.modules()):
+            advice = "call enable_vsa on the model inside, before it is wrapped"
         raise TypeError(f"transformer must be diffusers' WanTransformer3DModel, got {type(model).__name__}: {advice}")
     blocks = [each for each in model.blocks.modules() if isinstance(each._modules.get("attn1"), WanAttention)]
     return model, blocks

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -22,10 +23,17 @@ class RopeHook:
     result is a plain tuple because offloading hooks rebuild a block's arguments, and would drop an attribute.
     """
 
-    def __init__(self, sparsity: float) -> None:
+    def __init__(self, sparsity: float, processors: Sequence[VsaProcessor]) -> None:
         self.sparsity = sparsity
+        self.processors = list(processors)
 
     def __call__(self, rope: Any, args: tuple[Tensor, ...], output: tuple[Tensor, Tensor]) -> Rotary:
+        for layer, processor in enumerate(self.processors):
+            if processor.block.attn1.processor is not processor:
+                raise RuntimeError(
+                    f"the processor of blocks.{layer}.attn1 was replaced while VSA is enabled: "
+                    "call the handle's disable(), and then enable_vsa again if it is still wanted"
+                )
         (frames, height, width), (t, h, w) = args[0].shape[2:], rope.patch_size
         return *output, (frames // t, height // h, width // w), self.sparsity
 

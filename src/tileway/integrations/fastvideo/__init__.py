@@ -21,7 +21,7 @@ def install() -> None:
     """Make `import fastvideo_kernel` resolve to tileway, in this process and in those that it starts from now on.
 
     Raises:
-        RuntimeError: If the real package has been imported already.
+        RuntimeError: If FastVideo or the real package has been imported already.
     """
     finder.add()
     pass_on(os.environ)

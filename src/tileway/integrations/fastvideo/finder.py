@@ -37,11 +37,12 @@ def add() -> None:
     """Put the finder first in this process."""
     if is_added():
         return
-    if PACKAGE in sys.modules:
-        raise RuntimeError(
-            f"{PACKAGE} is already imported: call tileway.integrations.fastvideo.install() before importing FastVideo, "
-            "or start the program with `tileway run --fastvideo --`"
-        )
+    for name in (PACKAGE, "fastvideo"):  # FastVideo remembers an import that failed, too
+        if name in sys.modules:
+            raise RuntimeError(
+                f"{name} is already imported: call tileway.integrations.fastvideo.install() before importing "
+                "FastVideo, or start the program with `tileway run --fastvideo --`"
+            )
     sys.meta_path.insert(0, Finder())
 
 

@@ -29,11 +29,24 @@ def by_token(name: str, x: Tensor, seq_dim: int = 2) -> Tensor:
     return x.transpose(1, 2) if seq_dim == 2 else x
 
 
+def qkv_by_token(q: Tensor, k: Tensor, v: Tensor, seq_dim: int = 2) -> tuple[Tensor, Tensor, Tensor]:
+    """`by_token` of each. Their shapes are compared here, so that an error shows the axes that the caller gave."""
+    views = by_token("q", q, seq_dim), by_token("k", k, seq_dim), by_token("v", v, seq_dim)
+    checks.shape("k", k, (*q.shape[:seq_dim], k.shape[seq_dim], *q.shape[seq_dim + 1 :]), "q's batch, heads and dim")
+    checks.shape("v", v, k.shape, "k's shape")
+    return views
+
+
+def reads_values(x: Tensor) -> bool:
+    """Whether the values of indices are checked: where that costs no sync, or with `TILEWAY_CHECK=1`."""
+    return not torch.compiler.is_compiling() and (x.is_cpu or variables.check())
+
+
 def attend(
     q: Tensor, k: Tensor, v: Tensor, block_map: Tensor, sizes: Tensor, block: int, seq_dim: int = 2
 ) -> tuple[Tensor, Tensor]:
     """The output with q's axes, and the base-2 lse as `[batch, heads, seq]`."""
-    qkv = by_token("q", q, seq_dim), by_token("k", k, seq_dim), by_token("v", v, seq_dim)
+    qkv = qkv_by_token(q, k, v, seq_dim)
     call = arguments.block_sparse_attention(*qkv, as_mask(block_map), block=block, kv_sizes=sizes)
     out, lse, _ = stages.block_sparse_attention(*call, routes())
     return by_token("out", out, seq_dim), lse.mT.contiguous() * LOG2_E
@@ -70,6 +83,8 @@ def from_indices(q2k_idx: Tensor, q2k_num: Tensor, sizes: Tensor) -> tuple[Tenso
     checks.tensor("q2k_idx", q2k_idx, checks.INDICES)
     checks.tensor("q2k_num", q2k_num, checks.INDICES, q2k_idx.device)
     checks.shape("q2k_num", q2k_num, q2k_idx.shape[:-1], "one count for each row of q2k_idx")
+    if reads_values(q2k_num):
+        bounded("q2k_num", q2k_num, 0, q2k_idx.shape[-1])
     blocks = sizes.numel()
     unused = torch.arange(q2k_idx.shape[-1], device=q2k_idx.device) >= q2k_num[..., None]
     used = q2k_idx.masked_fill(unused, 0)

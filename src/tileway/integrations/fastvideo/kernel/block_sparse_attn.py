@@ -5,8 +5,12 @@ from __future__ import annotations
 from torch import Tensor
 
 from tileway.integrations.fastvideo import sparse
+from tileway.integrations.fastvideo.borrowing import borrower
 
 from .triton_kernels.index import map_to_index
+
+_KERNELS = ("backward_triton", "sm90", "backward_sm90", "sm100a_op")
+__getattr__ = borrower(__name__, {"block_sparse_attn": [f"block_sparse_attn_{each}" for each in _KERNELS]})
 
 
 def block_sparse_attn(

@@ -6,6 +6,7 @@ Each has a launch of its own. In a shared one, its neighbours would decide the o
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -52,6 +53,10 @@ def block_sparse_attn_varlen(
     if len(set(counts)) != 1 or not sizes:
         raise ValueError(f"the offsets and the lists must describe the same sequences, at least one, got {counts}")
 
+    if sparse.reads_values(q):
+        _check_lengths("cu_seqlens_q", cu_seqlens_q, len(q), q_sizes, may_end_early=True)
+        _check_lengths("cu_seqlens_kv", cu_seqlens_kv, len(k), sizes, may_end_early=False)
+
     queries, keys = _tokens(q, cu_seqlens_q, q_sizes, block_size), _tokens(k, cu_seqlens_kv, sizes, block_size)
     qs, ks, vs = (
         torch.split(_padded(x, tokens), [len(each) * block_size for each in blocks], 1)
@@ -62,6 +67,16 @@ def block_sparse_attn_varlen(
         selection = sparse.from_indices(indices.to(q.device), used.to(q.device), sizes[index])
         outs.append(sparse.attend(qs[index], ks[index], vs[index], *selection, block_size, seq_dim=1)[0][0])
     return outs[0].new_zeros(len(q) + 1, *q.shape[1:]).index_copy_(0, queries, torch.cat(outs))[:-1]
+
+
+def _check_lengths(name: str, offsets: Tensor, tokens: int, sizes: Sequence[Tensor], *, may_end_early: bool) -> None:
+    """A token outside the blocks would be dropped, and a key that is not there would take weight."""
+    for index, (start, end) in enumerate(pairwise(offsets.tolist())):
+        if not 0 <= start <= end <= tokens:
+            raise ValueError(f"{name} must ascend within [0, {tokens}], got {start} and then {end}")
+        room = int(sizes[index].sum())
+        if end - start > room or (end - start < room and not may_end_early):
+            raise ValueError(f"{name} gives sequence {index} {end - start} tokens, but its blocks' sizes sum to {room}")
 
 
 def _tokens(x: Tensor, offsets: Tensor, sizes: Sequence[Tensor], block: int) -> Tensor:

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from tileway.integrations.fastvideo.borrowing import borrower
-from tileway.integrations.fastvideo.sparse import by_token
+from tileway.integrations.fastvideo.sparse import by_token, qkv_by_token, reads_values
 from tileway.ops import checks
+from tileway.ops.operands import bounded
 from tileway.ops.vsa import combine
 from tileway.ops.vsa.layout import VOLUMES
 
@@ -121,11 +122,13 @@ def _checked_block(
         block = side if side in VOLUMES else side**3
     if block not in VOLUMES:
         raise ValueError(f"block_size must give a tile of 64, 128 or 256 tokens, got {block_size} with {block}")
-    queries, keys, _ = checks.qkv(by_token("q", q, seq_dim), by_token("k", k, seq_dim), by_token("v", v, seq_dim))
+    queries, keys, _ = checks.qkv(*qkv_by_token(q, k, v, seq_dim))
     for name, counts, x in (("q_variable_block_sizes", q_sizes, queries), ("variable_block_sizes", sizes, keys)):
         if x.shape[1] % block:
             raise ValueError(f"the lengths must be divisible by {block}, got {queries.shape[1]} and {keys.shape[1]}")
         checks.tensor(name, counts, checks.INDICES, q.device)
         checks.shape(name, counts, (x.shape[1] // block,), "one size for each tile")
+        if reads_values(counts):
+            bounded(name, counts, 0, block)
     _gate(gate, q, seq_dim)
     return block

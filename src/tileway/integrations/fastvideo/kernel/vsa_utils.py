@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tileway.ops import checks
 from tileway.ops.vsa.layout import VOLUMES, Tiling
 
 Extents = tuple[int, int, int]
@@ -21,19 +23,24 @@ def _canonicalize_device(device: torch.device | str) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if named == torch.device("cuda") else named
 
 
-@lru_cache(maxsize=16)
+def _cached(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """An index that was made in inference mode could not serve a later training step."""
+    return lru_cache(maxsize=16)(torch.inference_mode(False)(make))
+
+
+@_cached
 def get_tile_partition_indices(dit_seq_shape: Extents, tile_size: Extents, device: torch.device) -> Tensor:
     """The tokens' places in raster order, listed tile by tile."""
     return Tiling(dit_seq_shape, tile_size, ()).positions(device).argsort()
 
 
-@lru_cache(maxsize=16)
+@_cached
 def get_reverse_tile_partition_indices(dit_seq_shape: Extents, tile_size: Extents, device: torch.device) -> Tensor:
     """The inverse of `get_tile_partition_indices`."""
     return get_tile_partition_indices(dit_seq_shape, tile_size, device).argsort()
 
 
-@lru_cache(maxsize=16)
+@_cached
 def construct_variable_block_sizes(
     dit_seq_shape: Extents, num_tiles: Extents, device: torch.device, tile_size: Extents = VSA_TILE_SIZE
 ) -> Tensor:
@@ -53,7 +60,8 @@ def build_vsa_metadata(
     dit_seq_shape: Extents, tile_size: Extents = VSA_TILE_SIZE, device: torch.device | str = "cuda"
 ) -> dict[str, Any]:
     """All of the above for a video of `(frames, height, width)` tokens."""
-    grid, tile = tuple(dit_seq_shape), tuple(tile_size)
+    grid = checks.integers("dit_seq_shape", tuple(dit_seq_shape), least=1, length=3)
+    tile = checks.integers("tile_size", tuple(tile_size), least=1, length=3)
     volume = Tiling(grid, tile, ()).volume
     if volume not in VOLUMES:
         raise ValueError(f"Unsupported VSA tile volume {volume}: tile_size {tile} must hold 64, 128 or 256 tokens")

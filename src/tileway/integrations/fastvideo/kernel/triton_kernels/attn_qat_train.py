@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from tileway.integrations.fastvideo.qat import layer, options
-from tileway.integrations.fastvideo.sparse import by_token
+from tileway.integrations.fastvideo.sparse import qkv_by_token
 from tileway.kernels_triton import qat_schedules
 from tileway.ops.qat import arguments, switches
 from tileway.routing import forced, variables
@@ -75,7 +75,7 @@ class _attention(torch.autograd.Function):  # noqa: N801
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, causal: bool, sm_scale: float, *values: bool) -> Tensor:
         flags, trains = options.checked_flags(values), any(ctx.needs_input_grad[:3])
-        qkv = by_token("q", q), by_token("k", k), by_token("v", v)
+        qkv = qkv_by_token(q, k, v)
         qkv, settings = arguments.qat_attention(*qkv, causal=bool(causal), scale=sm_scale, kv_tile=32, dv=options.dv())
         (_, qlen, _, dim), kvlen, dtype = qkv[0].shape, k.shape[2], qkv[0].dtype
         if flags.smooth_k:
