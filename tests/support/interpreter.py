@@ -36,7 +36,22 @@ def patch():
 
     InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = rounded
     InterpreterBuilder.create_dot = dot
+    _keep_masks_boolean()
     _patch_language_once_a_launch()
+
+
+def _keep_masks_boolean():
+    """A comparison gets its operands' type, so a scalar's becomes an integer mask, which Triton 3.9 refuses."""
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    binary = InterpreterBuilder.binary_op
+
+    def typed(self, lhs, rhs, op):
+        result = binary(self, lhs, rhs, op)
+        return TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
+
+    InterpreterBuilder.binary_op = typed
 
 
 def _patch_language_once_a_launch():

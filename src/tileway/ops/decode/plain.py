@@ -27,7 +27,7 @@ def decode_attention(
                 continue
             seen = torch.arange(first, position + 1, device=q.device)
             where = (row, seen) if page_table is None else (page_table[row, seen // page_size], seen % page_size)
-            keys, values = k[where].to(q.dtype) * float(k_scale), v[where].to(q.dtype) * float(v_scale)
+            keys, values = _at(k, where).to(q.dtype) * float(k_scale), _at(v, where).to(q.dtype) * float(v_scale)
             scores = q[row, token].reshape(kv_heads, -1, dim) @ keys.permute(1, 2, 0)
             scores = scores.flatten(0, 1) * (dim**-0.5 if scale is None else scale)
             if softcap is not None:
@@ -43,3 +43,8 @@ def merge_attention(outs: Tensor, lses: Tensor, *, sinks: Tensor | None = None) 
     logits = lses if sinks is None else torch.cat([lses, sinks.to(lses.dtype).expand(1, *lses.shape[1:])])
     shares = logits.softmax(0)[: len(lses), ..., None].to(outs.dtype)
     return torch.where(lses[..., None] == -math.inf, 0, shares * outs).sum(0), lses.logsumexp(0)
+
+
+def _at(x: Tensor, where: tuple[int | Tensor, Tensor]) -> Tensor:
+    """torch 2.8 cannot index fp8 on a CPU, but can index its bytes."""
+    return x.view(torch.uint8)[where].view(x.dtype) if x.itemsize == 1 else x[where]

@@ -94,7 +94,9 @@ def _rows(tensors: Tensors, places: Tensor, dtype: torch.dtype) -> tuple[Tensor,
     if pages == 0:
         k, v = k.new_empty(1, *k.shape[1:]), v.new_empty(1, *v.shape[1:])
     where = ids.clamp(0, len(k) - 1), places % page_size
-    return k[where].to(dtype), v[where].to(dtype), (ids < 0) | (ids >= pages)
+    # torch 2.8 cannot index fp8 on a CPU, but can index its bytes.
+    k, v = (x.view(torch.uint8)[where].view(x.dtype) if x.itemsize == 1 else x[where] for x in (k, v))
+    return k.to(dtype), v.to(dtype), (ids < 0) | (ids >= pages)
 
 
 def _finite(top: Tensor) -> Tensor:
