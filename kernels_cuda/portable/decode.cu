@@ -109,7 +109,7 @@ __device__ inline void add_across_team(float (&scores)[2][4], float4 (&buffer)[2
     float(&s)[4] = scores[half];
     buffer[half][threadIdx.x] = {s[0], s[1], s[2], s[3]}, s[0] = s[1] = s[2] = s[3] = 0;
   }
-  asm volatile("bar.sync %0, %1;" ::"r"(team + 1), "r"(32 << team_bits) : "memory");
+  __syncthreads();
   for (int warp = team << team_bits; warp < (team + 1) << team_bits; ++warp) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -159,9 +159,11 @@ __device__ void decode(const Params& p) {
   const float scale = p.k_scale ? p.scale * p.k_scale_type.real(p.k_scale, 0) : p.scale;
 
   Sums<T, kWidth> sums;
-  for (int turn = 0; first < block.to; first += stride, turn ^= 1) {
+  // Teams meet at the block's barrier, so all take as many steps as the first. Keys past the end count as hidden.
+  const int end = block.to + (kWidth == 128 && p.team_bits ? first - block.from : 0);
+  for (int turn = 0; first < end; first += stride, turn ^= 1) {
     const uint32_t present = spots.present, poisoned = spots.poisoned;
-    const bool has_next = first + stride < block.to;
+    const bool has_next = first + stride < end;
     if (has_next) spots = Spots(p, block, first + stride);
     float scores[2][4];
     queries.multiply(scores, keys);
