@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
+from support.routes import DEVICE
 from tileway.ops import shortcut
 from tileway.ops.operands import ALIGNMENT
 
@@ -58,7 +59,8 @@ class Guard:
         return counts
 
     def _allocate(self, like, size, dtype=None, device=None):
-        if device is not None:  # Triton's interpreter, which makes a handle for an argument
+        # Triton's interpreter makes a handle for an argument, and a GPU's index tables are built on the host.
+        if device is not None or like.device != DEVICE:
             return _new_empty(like, *size, dtype=dtype, device=device)
         if len(self.allocations) == self.fails_at:
             raise torch.OutOfMemoryError
