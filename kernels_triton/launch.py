@@ -46,6 +46,7 @@ def form(x: Tensor | None) -> int:
 
 def launch(kernel: Any, device: torch.device, programs: int, *args: object, **options: object) -> None:
     """Run on the current stream of `device`, which need not be the current device."""
+    options.setdefault("enable_fp_fusion", True)  # Triton 3.9 warns that it will stop being the default
     if device.type == "cuda":
         with torch.cuda.device(device):
             kernel[(programs,)](*args, **options)

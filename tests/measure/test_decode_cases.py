@@ -28,6 +28,7 @@ def test_the_gpu_records_reach_a_child(op, monkeypatch):
             assert set(target.peers) <= {peer.name for peer in benchmark.peers}
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="torch 2.8 has no flash attention for grouped heads on a CPU")
 def test_sdpa_gets_its_own_layout_and_the_same_work():
     workload = benchmarks._contiguous(SHAPE, CPU)
     assert peers.FLASH.arrange(**workload.inputs)["k"].is_contiguous()

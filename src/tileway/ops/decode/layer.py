@@ -28,10 +28,10 @@ def _prepare(tensors: Tensors, settings: Settings, overrides: str) -> Run:
 
 
 def _with_results(tensors: Tensors, *, return_lse: bool) -> Tensors:
-    q, _, v, out, *_ = tensors
+    q, k, v, out, _, *others = tensors  # torch 2.8 cannot trace a slice of a named tuple
     result = q.new_empty((*q.shape[:3], v.shape[3])) if out is None else out
     lse = q.new_empty(q.shape[:3], dtype=torch.float32) if return_lse else None
-    return Tensors(q, tensors.k, v, result, lse, *tensors[5:])
+    return Tensors(q, k, v, result, lse, *others)
 
 
 def _plan_call(overrides: str, *values: Any) -> shortcut.Plan:
@@ -71,7 +71,7 @@ def _plan_operator(overrides: str, *values: Any) -> shortcut.Plan:
 def _dispatch(*values: Any) -> Tensor | tuple[Tensor, Tensor]:
     tensors, settings = arguments.decode_attention(*values)
     tensors = _with_results(tensors, return_lse=values[-1])
-    decode_attention(*tensors, *settings[:-1], forced())
+    decode_attention(*tensors, *tuple(settings)[:-1], forced())
     return tensors.out if tensors.lse is None else (tensors.out, tensors.lse)
 
 

@@ -19,7 +19,9 @@ T = TypeVar("T", Attention, Markov)
 def _with_out(tensors: T) -> T:
     """Both operations' results are like their first tensor, and `out` is their last."""
     out: Tensor | None = tensors.out
-    return tensors._replace(out=tensors[0].new_empty(tensors[0].shape)) if out is None else tensors
+    *inputs, _ = tensors  # torch 2.8 can trace neither a named tuple's `_replace` nor a slice of one.
+    values: list[Any] = [*inputs, tensors[0].new_empty(tensors[0].shape) if out is None else out]
+    return type(tensors)(*values)
 
 
 def _plan(tensors: T, run: Callable[[T], None], check: Callable[[T], None]) -> shortcut.Plan:

@@ -62,7 +62,8 @@ def vsa(
         q, k, v, grid=grid, sparsity=sparsity, topk=topk, mask=mask, gate=gate, tile=tile, prefix=prefix, scale=scale,
         return_mask=return_mask,
     )  # fmt: skip
-    trains = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in call[:4])
+    inputs = call.q, call.k, call.v, call.gate
+    trains = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
     out, chosen, *_ = layer.vsa(*call, trains, forced())
     if not return_mask:
         return out  # type: ignore[no-any-return]
