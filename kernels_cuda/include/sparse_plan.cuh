@@ -40,14 +40,14 @@ class Plan {
   // The whole producer warpgroup reads the window that starts at piece `first`. Returns its number of steps.
   __device__ int scan(int first, uint32_t (&exchange)[kConsumers][32]) {
     first_ = first;
-    int word = warp_index() % 4, tile = tile_of(32 * word + lane_index());
 #pragma unroll 1
-    for (; word < 32; word += 4) {
-      const int next = tile_of(32 * (word + 4) + lane_index());
-      const uint32_t found = selectors(tile);
-      const uint32_t a = __ballot_sync(kAllLanes, found & 0xffff), b = __ballot_sync(kAllLanes, found >> 16);
-      if (lane_index() == 0) exchange[0][word] = a, exchange[1][word] = b;
-      tile = next;
+    for (int word = warp_index() % 4 * kBatch; word < 32; word += 4 * kBatch) {
+      const uint32_t found = audiences(32 * word + lane_index());
+#pragma unroll
+      for (int i = 0; i < kConsumers * kBatch; ++i) {
+        const uint32_t selected = __ballot_sync(kAllLanes, found >> i & 1);
+        if (lane_index() == 0) exchange[i / kBatch][word + i % kBatch] = selected;
+      }
     }
     sync_warpgroup(kConsumers);
     a_ = exchange[0][lane_index()], b_ = exchange[1][lane_index()];
@@ -91,6 +91,8 @@ class Plan {
   }
 
  private:
+  static constexpr int kBatch = 4;  // more would not fit the producer's 40 registers
+
   const Schedule& s_;
   const int mask_, row_;  // row: in lane i, the tile of consumer warp i % 8
   int first_;
@@ -107,15 +109,47 @@ class Plan {
     return (field(totals_, audience) + 3 * field(wholes_, audience) + 3) / 4;
   }
 
-  // With `sizes` the table lists each 64 rows both as a whole and as quarters. This gives -1 for those not in use.
-  __device__ int tile_of(int index) const {
-    const int piece = first_ + index;
-    if (index >= kWindow || piece >= s_.piece_count) return -1;
-    const int tile = __ldg(s_.piece_tiles + piece);
-    if (!s_.sizes) return tile;
-    const int size = min(uint32_t(__ldg(s_.sizes + tile)), s_.volume), rank = __ldg(&s_.pieces[piece].rank);
-    const bool is_full = size > (rank | 63);
-    return (piece < s_.wholes ? is_full : !is_full && size > rank) ? tile : -1;
+  // The tiles of the window's pieces `index + 32 i`, or -1 for those not in use: with `sizes`, the table lists each
+  // 64 rows both as a whole and as quarters.
+  __device__ void tiles_of(int (&tiles)[kBatch], int index) const {
+    const auto piece = [&](int i) { return min(first_ + index + 32 * i, s_.piece_count - 1); };
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) tiles[i] = __ldg(s_.piece_tiles + piece(i));
+    if (s_.sizes) {
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const int rank = __ldg(&s_.pieces[piece(i)].rank), size = min(uint32_t(__ldg(s_.sizes + tiles[i])), s_.volume);
+        const bool is_whole = piece(i) < s_.wholes, is_full = size > (rank | 63);
+        if ((is_whole != is_full) | (size <= rank)) tiles[i] = -1;
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i)
+      if (index + 32 * i >= min(kWindow, s_.piece_count - first_)) tiles[i] = -1;
+  }
+
+  // Bit `kBatch * consumer + i` is set if any warp of that consumer selects piece `index + 32 i`. All lanes call it.
+  // Each load is a round trip to L2, so they go in batches, and warps that share a tile share theirs.
+  __device__ uint32_t audiences(int index) const {
+    int tiles[kBatch];
+    tiles_of(tiles, index);
+    const bool is_repeat = (__shfl_up_sync(kAllLanes, row_, 1) == row_) & (lane_index() % 4 != 0);
+    uint32_t found = 0;
+#pragma unroll 1
+    for (uint32_t warps = __ballot_sync(kAllLanes, row_ >= 0 && !is_repeat) & 0xff; warps; warps &= warps - 1) {
+      const int warp = __ffs(warps) - 1;
+      const uint32_t* row = s_.bits + (int64_t(mask_) * s_.rows + __shfl_sync(kAllLanes, row_, warp)) * s_.words;
+      uint32_t selected = (1 << kBatch) - 1;
+      if (s_.bits) {
+        selected = 0;
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) selected |= (__ldg(row + max(tiles[i], 0) / 32u) >> tiles[i] % 32u & 1) << i;
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) selected &= ~((tiles[i] < 0) << i);
+      found |= selected << warp / 4 * kBatch;
+    }
+    return found;
   }
 
   // The piece of this rank among its audience: a binary search over the lanes, then one over a word's bits.
