@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
@@ -95,3 +96,12 @@ def test_a_compiled_function_follows_use_route(sample):
     wide()
     with tileway.use_route("triton"), pytest.raises(tileway.RouteError, match="float64"):
         wide()
+
+
+@attentions
+@only("reference")
+def test_a_traced_graph_refuses_shapes_that_the_kernels_would_trust(sample):
+    graph = make_fx(lambda inputs: sample(**inputs))(sample.inputs)
+    q = sample.inputs["q"]
+    with pytest.raises(ValueError, match="must"):
+        graph(sample.inputs | {"q": torch.cat([q, q])})

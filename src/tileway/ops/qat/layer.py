@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tileway.ops import library
-from tileway.ops.qat import routes
+from tileway.ops.qat import arguments, routes
 from tileway.ops.qat.backend import Backend, Settings, backend
 from tileway.routing import select
 
@@ -35,7 +35,7 @@ def _steps(q: Tensor, k: Tensor, settings: Settings, forced: str) -> Backend:
 def _attention(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, ...]:
     """The fields of `Attended`. An operator cannot return None, so an empty tensor stands for an absent O'."""
     *fields, trains, forced = options
-    settings = Settings(*fields)
+    _, settings = arguments.qat_attention(q, k, v, **Settings(*fields)._asdict())  # again, for a traced graph
     steps = _steps(q, k, settings, forced)
     if q.numel() == 0 or k.numel() == 0:
         out, unrounded, lse, row_max = _attention_shapes(q, k, v, *options)

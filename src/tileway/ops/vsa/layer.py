@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tileway.ops import library
-from tileway.ops.vsa import bits, routes
+from tileway.ops.vsa import arguments, bits, routes
 from tileway.ops.vsa.backend import Attended, Gated, Pattern, backend, wide
 from tileway.ops.vsa.layout import Tiling
 from tileway.routing import Decision, select
@@ -34,6 +34,9 @@ def _forward(
     q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None, mask: Tensor | None, gate_number: float, grid: Ints,
     tile: Ints, prefix: Ints, sparsity: float | None, topk: int | None, scale: float, trains: bool, forced: str,
 ) -> Forward:  # fmt: skip
+    # A traced graph can be called with other shapes than it was checked with, and the kernels trust them.
+    given = {"sparsity": sparsity, "topk": topk, "mask": mask, "gate": gate_number if gate is None else gate}
+    arguments.vsa(q, k, v, grid=grid, tile=tile, prefix=prefix, **given)
     tiling = Tiling(tuple(grid), tuple(tile), tuple(prefix))
     is_gated = gate is not None or gate_number != 0
     call = routes.vsa_facts(q, tiling, is_gated=is_gated, is_masked=mask is not None)

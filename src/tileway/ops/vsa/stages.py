@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tileway.ops import library
 from tileway.ops.operands import bounded
-from tileway.ops.vsa import bits, routes
+from tileway.ops.vsa import arguments, bits, routes
 from tileway.ops.vsa.backend import Attended, Backend, Pattern, backend
 from tileway.ops.vsa.layout import Tiling
 from tileway.routing import Operation, select
@@ -28,6 +28,7 @@ def _sizes(name: str, sizes: Tensor | None, block: int) -> Tensor | None:
 def _attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor, kv_sizes: Tensor | None, block: int, scale: float, forced: str
 ) -> tuple[Tensor, Tensor, Tensor]:
+    arguments.block_sparse_attention(q, k, v, mask, block=block, kv_sizes=kv_sizes)  # again, for a traced graph
     steps = _steps(routes.BLOCK_SPARSE_ATTENTION, q, max(q.shape[1], k.shape[1]), forced)
     sizes = _sizes("kv_sizes", kv_sizes, block)
     if q.numel() == 0 or k.numel() == 0:
@@ -84,6 +85,7 @@ library.differentiate(block_sparse_attention, _attention_save, _attention_gradie
 
 
 def _mean(x: Tensor, sizes: Tensor | None, block: int, forced: str) -> Tensor:
+    arguments.block_mean(x, block=block, sizes=sizes)
     steps, sizes = _steps(routes.BLOCK_MEAN, x, x.shape[1], forced), _sizes("sizes", sizes, block)
     if x.numel() == 0:
         return _mean_shape(x, sizes, block, forced)
