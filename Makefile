@@ -7,8 +7,9 @@ READY = $(if $(filter file,$(origin PY)),.venv/.ready)
 # Each worker loads torch, and on a GPU holds a context, so more than a few only cost memory.
 PYTEST_FLAGS ?= -n auto --maxprocesses 4 --dist worksteal
 CALLS ?= 2000
-# PyTorch's own kernels (namespace at::) go unchecked. Failed driver calls are the launcher's to report.
-SANITIZER ?= compute-sanitizer --error-exitcode 1 --report-api-errors no --kernel-name-exclude kns=_ZN2at
+# Failed driver calls are the launcher's to report. OURS skips PyTorch's kernels, but initcheck must see what they write.
+SANITIZER ?= compute-sanitizer --error-exitcode 1 --report-api-errors no
+OURS = --kernel-name-exclude kns=_ZN2at
 
 BUILD_REQUIRES = import tomlkit; print(*tomlkit.load(open("pyproject.toml"))["build-system"]["requires"], sep="\n")
 
@@ -60,5 +61,6 @@ stress: cubins
 sanitize: setup
 	$(PY) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make sanitize needs a GPU")'
 	$(PY) build/nvcc.py --lineinfo
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(SANITIZER) --tool memcheck $(PY) -m pytest -m sanitize
-	$(SANITIZER) --tool racecheck $(PY) -m pytest -m sanitize
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(SANITIZER) --tool memcheck $(OURS) $(PY) -m pytest -m sanitize
+	$(SANITIZER) --tool racecheck $(OURS) $(PY) -m pytest -m sanitize
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(SANITIZER) --tool initcheck $(PY) -m pytest -m sanitize

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -45,6 +46,8 @@ def _options(
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Run a command and exit: with 0 if all is well, 1 if something failed, 2 for bad usage."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a path or a variable may hold any bytes
     try:
         app(argv, prog_name="tileway")
     except Exception as error:  # noqa: BLE001 (a user gets a message, never a traceback)

@@ -92,6 +92,9 @@ def _overrides(problems: _Problems) -> list[dict[str, Any]]:
         if variables.VARIABLES.get(name, "").startswith("switch"):
             with problems.noting():
                 variables.switch(name)
+        elif name in variables.CHOICES:
+            with problems.noting():
+                variables.choice(name)
         elif name.startswith("TILEWAY_") and not name.startswith(variables.ROUTE_PREFIX):
             meant = difflib.get_close_matches(name, variables.VARIABLES, n=1, cutoff=0.85)
             if meant and meant != [name]:

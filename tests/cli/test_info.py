@@ -51,6 +51,16 @@ def test_what_a_gpu_lacks(cli, monkeypatch, cuda, compiler, problem):
     assert problem in done.out
 
 
+def test_a_misspelt_choice_is_a_problem(cli, monkeypatch):
+    monkeypatch.setenv("TILEWAY_QAT_DV", "rowmax")
+    assert cli("info", "--json").json["problems"] == ["TILEWAY_QAT_DV is 'rowmax', expected row_max or normalized"]
+
+
+def test_a_name_that_is_not_utf_8_is_shown(cli, monkeypatch):
+    monkeypatch.setenv("TILEWAY_STRICT\udcff", "1")
+    assert "Did you mean TILEWAY_STRICT?" in " ".join(cli("info").out.split())
+
+
 def test_overrides_are_listed_strongest_first(cli, routes_file, monkeypatch):
     routes_file.write_text('[routes]\nvsa = "triton"\n')
     monkeypatch.setenv("TILEWAY_ROUTE", "reference")

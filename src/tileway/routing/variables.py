@@ -34,6 +34,11 @@ VARIABLES = {
     "PATH": "searched for `gcc`, then `clang`, when `CC` is not set",
 }
 
+CHOICES = {
+    "FASTVIDEO_ATTN_QAT_FWD_MODE": ("fast", "balanced", "reference"),
+    "TILEWAY_QAT_DV": ("row_max", "normalized"),
+}
+
 _ON = ("1", "true", "on", "yes")
 _OFF = ("0", "false", "off", "no")
 
@@ -57,6 +62,14 @@ def switch(name: str, default: bool = False) -> bool:
     if value not in _ON + _OFF:
         raise RouteError(f"{name} is {get(name)!r}, expected 1/0, true/false, on/off or yes/no")
     return value in _ON
+
+
+def choice(name: str, default: str = "") -> str:
+    """A variable in `CHOICES`. Unset or empty gives the default; any other value raises `RouteError`."""
+    value = (get(name) or "").strip().lower()
+    if value and value not in CHOICES[name]:
+        raise RouteError(f"{name} is {get(name)!r}, expected {' or '.join(CHOICES[name])}")
+    return value or default
 
 
 def check() -> bool:

@@ -9,12 +9,10 @@ from typing import NamedTuple
 
 import torch
 
-from tileway.ops.qat.arguments import DV_MODES
-from tileway.routing import RouteError, variables
+from tileway.routing import variables
 
 SHORT = 2048  # tokens up to which every mode takes 32 keys at a time
 LOSSY = 4096  # keys from which `dv="normalized"` rounds most weights to zero
-MODES = ("fast", "balanced", "reference")
 SIDE = 32  # of the tiles and slabs that share a second scale
 # How weights are rounded: not at all, by `fq`, or by `fq` after scaling by the maximum of a tile's row or of a tile.
 UNROUNDED, PLAIN, BY_ROW, BY_TILE = range(4)
@@ -63,11 +61,11 @@ def has_modes(dim: int, causal: bool, is_qat: bool, rounds_p: bool, scales_rows:
 
 
 def mode(default: str) -> str:
-    return _choice("FASTVIDEO_ATTN_QAT_FWD_MODE", MODES, default)
+    return variables.choice("FASTVIDEO_ATTN_QAT_FWD_MODE", default)
 
 
 def dv() -> str:
-    return _choice("TILEWAY_QAT_DV", DV_MODES, "normalized")
+    return variables.choice("TILEWAY_QAT_DV", "normalized")
 
 
 def warn_of_lost_dv(flags: Flags, dv: str, keys: int) -> None:
@@ -84,10 +82,3 @@ def _warn_once() -> None:
         "so most of dV does too. tileway does the same by default. Set TILEWAY_QAT_DV=row_max to keep the gradient.",
         stacklevel=5,
     )
-
-
-def _choice(name: str, choices: Sequence[str], default: str) -> str:
-    value = (variables.get(name) or "").strip().lower() or default
-    if value not in choices:
-        raise RouteError(f"{name} is {variables.get(name)!r}, expected {' or '.join(choices)}")
-    return value
