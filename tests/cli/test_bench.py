@@ -13,7 +13,7 @@ from tileway.ops.vsa import clips
 from tileway.routing import operations
 
 pytestmark = pytest.mark.slow
-IN_BF16 = ("decode_attention", "merge_attention", "draft_attention")
+IN_BF16 = ("decode_attention", "merge_attention", "draft_attention", "window_attention")
 
 
 @pytest.fixture(autouse=True)

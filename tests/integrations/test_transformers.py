@@ -215,7 +215,7 @@ def test_autocast_leaves_the_cache_a_view(decode):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["llama", "gpt_oss"])
-def test_a_compiled_step_is_one_graph(kind, monkeypatch):
+def test_a_compiled_step_is_one_graph(kind):
     def backend(graph, _):
         counts.append(sum("decode_attention" in str(node.target) for node in graph.graph.nodes))
         return graph
@@ -223,7 +223,7 @@ def test_a_compiled_step_is_one_graph(kind, monkeypatch):
     def forward(input_ids, **inputs):
         return (compiled if input_ids.shape[1] == 1 else prefill)(input_ids, **inputs)
 
-    monkeypatch.setattr(tileway, "decode_attention", decode_attention)
+    tileway.decode_attention = decode_attention  # dynamo cannot trace the spy, whose fixture undoes this too
     (ours, eager), counts = pair(kind, experts_implementation="batched_mm"), []
     prefill, compiled = ours.forward, torch.compile(ours.forward, backend=backend, fullgraph=True)
     ours.forward = functools.wraps(prefill)(forward)
