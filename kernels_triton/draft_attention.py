@@ -1,4 +1,4 @@
-"""A drafter's attention over a ring of recent vectors and its own block, in the contract's order of rounding.
+"""A drafter's attention over a ring of recent vectors and its own block, in the reference's order of rounding.
 
 A program owns `ROWS` (token, head) pairs of one request. Shared memory holds one group of vectors, which serve as keys
 and as values. There are at most three groups, so the latency of fetching them bounds the speed.
