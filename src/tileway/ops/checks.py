@@ -73,6 +73,26 @@ def shape(name: str, x: Tensor, expected: tuple[int, ...], meaning: str) -> None
         raise ValueError(f"{name} must have shape {tuple(expected)} ({meaning}), got {tuple(x.shape)}")
 
 
+def shaped(
+    name: str, value: Any, dtypes: tuple[torch.dtype, ...], like: Tensor, expected: tuple[int, ...], meaning: str
+) -> Tensor:
+    """A tensor of this shape on the device of `like`."""
+    x = tensor(name, value, dtypes, like.device)
+    shape(name, x, expected, meaning)
+    return x
+
+
+def with_axes(name: str, x: Tensor, *axes: str) -> Tensor:
+    if x.dim() != len(axes):
+        raise ValueError(f"{name} must be [{', '.join(axes)}], got shape {tuple(x.shape)}")
+    return x
+
+
+def exact(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
+    """The dtypes of an argument that 16 bits would spoil, beside activations of `dtype`."""
+    return (torch.float32, dtype) if dtype == torch.float64 else (torch.float32,)
+
+
 def qkv(q: Any, k: Any, v: Any) -> tuple[Tensor, Tensor, Tensor]:
     """Attention's operands after autocast. The keys may differ from the queries in length alone."""
     q = activation("q", autocast(q))

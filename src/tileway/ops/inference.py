@@ -18,26 +18,11 @@ def no_gradients(operation: str, **tensors: Tensor | None) -> None:
             )
 
 
-def shaped(
-    name: str, value: Any, dtypes: tuple[torch.dtype, ...], like: Tensor, shape: tuple[int, ...], meaning: str
-) -> Tensor:
-    """A tensor of this shape on the device of `like`."""
-    x = checks.tensor(name, value, dtypes, like.device)
-    checks.shape(name, x, shape, meaning)
-    return x
-
-
-def with_axes(name: str, x: Tensor, *axes: str) -> Tensor:
-    if x.dim() != len(axes):
-        raise ValueError(f"{name} must be [{', '.join(axes)}], got shape {tuple(x.shape)}")
-    return x
-
-
 def out(value: Any, like: Tensor, shape: tuple[int, ...]) -> Tensor | None:
     """Where the caller wants a result of this shape and of the dtype of `like`, if anywhere."""
     if value is None:
         return None
-    x = shaped("out", value, (like.dtype,), like, shape, "the result's")
+    x = checks.shaped("out", value, (like.dtype,), like, shape, "the result's")
     for length, stride in zip(x.shape, x.stride(), strict=True):
         if stride == 0 and length > 1 and x.numel() > 0:
             raise ValueError(f"out must have memory for each element, got an expanded tensor with strides {x.stride()}")

@@ -27,12 +27,12 @@ def decode_attention(
     batch, tokens, heads, _ = q.shape
     if page_table is not None:
         page_table = checks.tensor("page_table", page_table, checks.INDICES, q.device)
-        inference.with_axes("page_table", page_table, "batch", "max pages")
+        checks.with_axes("page_table", page_table, "batch", "max pages")
         checks.shape("page_table", page_table, (batch, page_table.shape[1]), "q's batch")
     _cache(q, k, v, is_paged=page_table is not None)
     for name, x in (("lengths", lengths), ("starts", starts)):
         if x is not None:
-            inference.shaped(name, x, checks.INDICES, q, (batch,), "q's batch")
+            checks.shaped(name, x, checks.INDICES, q, (batch,), "q's batch")
     out, sinks = inference.out(out, q, (batch, tokens, heads, v.shape[3])), _sinks(sinks, q)
     (k_scales, k_scale), (v_scales, v_scale) = _factor("k_scale", k_scale, q), _factor("v_scale", v_scale, q)
     if window is not None:
@@ -50,17 +50,16 @@ def operator(tensors: Tensors) -> None:
     with torch.no_grad():
         decode_attention(q, k, v, out, lengths, starts, page_table, sinks, *scales)
     if lse is not None:
-        inference.shaped("lse", lse, (torch.float32,), q, q.shape[:3], "q's without dim")
+        checks.shaped("lse", lse, (torch.float32,), q, q.shape[:3], "q's without dim")
         if not lse.is_contiguous():
             raise ValueError(f"lse must be contiguous, got strides {lse.stride()}")
 
 
 def merge_attention(outs: Any, lses: Any, sinks: Any = None) -> None:
-    inference.with_axes("outs", checks.tensor("outs", outs, checks.FLOATS), "parts", "batch", "seq", "heads", "dim")
+    checks.with_axes("outs", checks.tensor("outs", outs, checks.FLOATS), "parts", "batch", "seq", "heads", "dim")
     if outs.shape[4] == 0:
         raise ValueError(f"outs must have dim > 0, got shape {tuple(outs.shape)}")
-    dtypes = (torch.float32, torch.float64) if outs.dtype == torch.float64 else (torch.float32,)
-    inference.shaped("lses", lses, dtypes, outs, outs.shape[:4], "that of outs without dim")
+    checks.shaped("lses", lses, checks.exact(outs.dtype), outs, outs.shape[:4], "that of outs without dim")
     inference.no_gradients("merge_attention", outs=outs, lses=lses, sinks=_sinks(sinks, outs))
 
 
@@ -80,8 +79,8 @@ def indices(tensors: Tensors, settings: Settings) -> None:
 
 def _cache(q: Tensor, k: Any, v: Any, *, is_paged: bool) -> None:
     axes = ("pages", "page size") if is_paged else ("batch", "seq")
-    inference.with_axes("k", checks.tensor("k", k, (q.dtype, FP8), q.device), *axes, "heads", "dim")
-    inference.with_axes("v", checks.tensor("v", v, (k.dtype,), q.device), *axes, "heads", "dim")
+    checks.with_axes("k", checks.tensor("k", k, (q.dtype, FP8), q.device), *axes, "heads", "dim")
+    checks.with_axes("v", checks.tensor("v", v, (k.dtype,), q.device), *axes, "heads", "dim")
     (batch, _, heads, dim), (pages, page_size, kv_heads, _) = q.shape, k.shape
     checks.shape(
         "k", k, (pages if is_paged else batch, page_size, kv_heads, dim), "q's dim" if is_paged else "q's batch and dim"
@@ -98,7 +97,7 @@ def _cache(q: Tensor, k: Any, v: Any, *, is_paged: bool) -> None:
 def _sinks(value: Any, like: Tensor) -> Tensor | None:
     if value is None:
         return None
-    return inference.shaped("sinks", value, checks.FLOATS, like, (like.shape[-2],), "one for each query head")
+    return checks.shaped("sinks", value, checks.FLOATS, like, (like.shape[-2],), "one for each query head")
 
 
 def _softcap(value: Any) -> float | None:

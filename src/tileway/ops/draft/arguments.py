@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
-
 from tileway.ops import checks, inference
 from tileway.ops.draft.backend import Attention, Markov
 from tileway.ops.operands import bounded
@@ -17,15 +15,15 @@ def draft_attention(
 ) -> tuple[Attention, float]:  # fmt: skip
     """q, ring and block come after autocast. `out` is None unless it was given."""
     batch, tokens, heads, dim = checks.activation("q", q).shape
-    inference.with_axes("ring", checks.tensor("ring", ring, (q.dtype,), q.device), "slots", "window", "dim")
+    checks.with_axes("ring", checks.tensor("ring", ring, (q.dtype,), q.device), "slots", "window", "dim")
     checks.shape("ring", ring, (*ring.shape[:2], dim), "q's dim")
     if batch > 0 and ring.numel() == 0:
         raise ValueError(f"ring must have at least one slot and one entry, got shape {tuple(ring.shape)}")
-    inference.shaped("positions", positions, checks.INDICES, q, ring.shape[:2], "ring's slots and window")
+    checks.shaped("positions", positions, checks.INDICES, q, ring.shape[:2], "ring's slots and window")
     for name, x in (("slots", slots), ("lo", lo), ("last", last)):
-        inference.shaped(name, x, checks.INDICES, q, (batch,), "q's batch")
-    inference.shaped("block", block, (q.dtype,), q, (batch, tokens, dim), "q's batch, tokens and dim")
-    inference.shaped("sinks", sinks, _exact(q.dtype), q, (heads,), "one for each head")
+        checks.shaped(name, x, checks.INDICES, q, (batch,), "q's batch")
+    checks.shaped("block", block, (q.dtype,), q, (batch, tokens, dim), "q's batch, tokens and dim")
+    checks.shaped("sinks", sinks, checks.exact(q.dtype), q, (heads,), "one for each head")
     out = inference.out(out, q, q.shape)
     inference.no_gradients("draft_attention", q=q, ring=ring, block=block, sinks=sinks, out=out)
     return Attention(q, ring, positions, slots, lo, last, block, sinks, out), checks.scale(scale, q)
@@ -33,13 +31,15 @@ def draft_attention(
 
 def markov_logits(base: Any, prev: Any, embed: Any, weight: Any, out: Any = None) -> Markov:
     """`out` is None unless it was given."""
-    inference.with_axes("embed", checks.tensor("embed", embed, checks.FLOATS), "tokens", "rank")
-    inference.with_axes("base", checks.tensor("base", base, _exact(embed.dtype), embed.device), "batch", "vocabulary")
+    checks.with_axes("embed", checks.tensor("embed", embed, checks.FLOATS), "tokens", "rank")
+    checks.with_axes(
+        "base", checks.tensor("base", base, checks.exact(embed.dtype), embed.device), "batch", "vocabulary"
+    )
     (batch, vocabulary), rank = base.shape, embed.shape[1]
     if batch > 0 and embed.numel() == 0:
         raise ValueError(f"embed must have at least one row and one column, got shape {tuple(embed.shape)}")
-    inference.shaped("prev", prev, checks.INDICES, base, (batch,), "base's batch")
-    inference.shaped("weight", weight, (embed.dtype,), base, (vocabulary, rank), "base's vocabulary and embed's rank")
+    checks.shaped("prev", prev, checks.INDICES, base, (batch,), "base's batch")
+    checks.shaped("weight", weight, (embed.dtype,), base, (vocabulary, rank), "base's vocabulary and embed's rank")
     out = inference.out(out, base, base.shape)
     inference.no_gradients("markov_logits", base=base, embed=embed, weight=weight, out=out)
     return Markov(base, prev, embed, weight, out)
@@ -54,7 +54,3 @@ def attention_indices(tensors: Attention) -> None:
 
 def markov_indices(tensors: Markov) -> None:
     bounded("prev", tensors.prev, 0, len(tensors.embed) - 1)
-
-
-def _exact(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
-    return (torch.float32, dtype) if dtype == torch.float64 else (torch.float32,)

@@ -68,8 +68,8 @@ def vsa(
     else:
         _check_mask(mask, q, tiling.num_tiles, tiling.num_tiles)
     if isinstance(gate, Tensor):
-        gate, number = checks.tensor("gate", checks.autocast(gate), (q.dtype,), q.device), 0.0
-        checks.shape("gate", gate, q.shape, "q's shape; or pass a number")
+        gate = checks.shaped("gate", checks.autocast(gate), (q.dtype,), q, q.shape, "q's shape; or pass a number")
+        number = 0.0
     else:
         gate, number = None, checks.number("gate", gate)
     scale = checks.scale(scale, q)
@@ -134,4 +134,4 @@ def _check_mask(mask: Any, q: Tensor, query_tiles: int, key_tiles: int) -> None:
 
 def _check_sizes(name: str, sizes: Any, x: Tensor, blocks: int) -> None:
     if sizes is not None:
-        checks.shape(name, checks.tensor(name, sizes, checks.INDICES, x.device), (blocks,), "one size for each block")
+        checks.shaped(name, sizes, checks.INDICES, x, (blocks,), "one size for each block")

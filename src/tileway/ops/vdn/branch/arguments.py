@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from tileway.ops import checks, library
-from tileway.ops.inference import shaped
 from tileway.ops.vdn.bounds import ANCHORS, BRIDGES, checked_window
 from tileway.ops.vdn.branch.backend import RULES
 
@@ -56,18 +54,17 @@ def linear_branch(
             f"q must hold {frames * height * width} tokens for grid {(frames, height, width)}, "
             f"got shape {tuple(q.shape)} as [batch, seq, heads, dim]"
         )
-    # A product of a hundred decays would compound the error of a 16-bit alpha.
-    exact = (torch.float32, torch.float64) if q.dtype == torch.float64 else (torch.float32,)
+    exact = checks.exact(q.dtype)  # A product of a hundred decays would compound the error of a 16-bit alpha.
     if text_state is not None:
-        shaped("text_state", text_state, checks.FLOATS, q, (batch, heads, dim, dim), "batch, heads, dim, dim")
+        checks.shaped("text_state", text_state, checks.FLOATS, q, (batch, heads, dim, dim), "batch, heads, dim, dim")
     inputs = Inputs(
         q,
         k,
         v,
-        shaped("alpha", alpha, exact, q, (batch, frames, heads, dim), "batch, frames, heads, dim"),
+        checks.shaped("alpha", alpha, exact, q, (batch, frames, heads, dim), "batch, frames, heads, dim"),
         _beta(beta, q),
-        shaped("gate", checks.autocast(gate), (q.dtype,), q, q.shape, "q's shape"),
-        shaped("norm_weight", norm_weight, checks.FLOATS, q, (dim,), "the head size"),
+        checks.shaped("gate", checks.autocast(gate), (q.dtype,), q, q.shape, "q's shape"),
+        checks.shaped("norm_weight", norm_weight, checks.FLOATS, q, (dim,), "the head size"),
         *_conv("k_conv", k_conv, q),
         *_conv("v_conv", v_conv, q),
         text_state,
@@ -81,7 +78,7 @@ def linear_branch(
 
 def text_state(k: Any, v: Any, beta: Any, *, rule: Any = "vdn_solve") -> tuple[Tensor, Tensor, Tensor, str]:
     k = checks.activation("k", checks.autocast(k))
-    v = shaped("v", checks.autocast(v), (k.dtype,), k, k.shape, "k's shape")
+    v = checks.shaped("v", checks.autocast(v), (k.dtype,), k, k.shape, "k's shape")
     return k, v, _beta(beta, k), checks.choice("rule", rule, RULES)
 
 
@@ -100,7 +97,7 @@ text_operator = library.without_autocast(text_state)  # likewise
 
 
 def _beta(beta: Any, like: Tensor) -> Tensor:
-    return shaped("beta", beta, checks.FLOATS, like, like.shape[:3], "batch, seq, heads")
+    return checks.shaped("beta", beta, checks.FLOATS, like, like.shape[:3], "batch, seq, heads")
 
 
 def _conv(name: str, conv: Any, q: Tensor) -> tuple[Tensor | None, Tensor | None]:
@@ -112,6 +109,6 @@ def _conv(name: str, conv: Any, q: Tensor) -> tuple[Tensor | None, Tensor | None
         raise ValueError(f"{name} must be a pair of tensors (spatial, temporal), got {len(conv)} entries")
     channels = q.shape[2] * q.shape[3]
     return (
-        shaped(f"{name}[0]", conv[0], checks.FLOATS, q, (channels, 5, 5), "heads · dim, and the spatial taps"),
-        shaped(f"{name}[1]", conv[1], checks.FLOATS, q, (channels, 5), "heads · dim, and the temporal taps"),
+        checks.shaped(f"{name}[0]", conv[0], checks.FLOATS, q, (channels, 5, 5), "heads · dim, and the spatial taps"),
+        checks.shaped(f"{name}[1]", conv[1], checks.FLOATS, q, (channels, 5), "heads · dim, and the temporal taps"),
     )

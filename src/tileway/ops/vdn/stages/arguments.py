@@ -29,10 +29,10 @@ class Gather(NamedTuple):
 def temporal_conv_act(
     x: Any, weight: Any, heads: Any, head_dim: Any, l2norm: Any, frame_major: Any = False
 ) -> tuple[Tensor, Tensor, int, int, bool, bool]:
-    inference.with_axes("x", checks.tensor("x", x, checks.FLOATS), "frames", "per_frame", "channels")
+    checks.with_axes("x", checks.tensor("x", x, checks.FLOATS), "frames", "per_frame", "channels")
     heads, head_dim = checks.integer("heads", heads, least=0), checks.integer("head_dim", head_dim, least=1)
     checks.shape("x", x, (*x.shape[:2], heads * head_dim), "heads * head_dim channels")
-    inference.shaped("weight", weight, checks.FLOATS, x, (x.shape[2], TAPS), "x's channels and the taps")
+    checks.shaped("weight", weight, checks.FLOATS, x, (x.shape[2], TAPS), "x's channels and the taps")
     inference.no_gradients("temporal_conv_act", x=x, weight=weight)
     return x, weight, heads, head_dim, checks.flag("l2norm", l2norm), checks.flag("frame_major", frame_major)
 
@@ -53,17 +53,17 @@ def frame_stats_prep(
     _rows("key", key, "tokens", "heads")
     frames, per_frame = checks.integer("frames", frames, least=0), checks.integer("per_frame", per_frame, least=0)
     checks.shape("key", key, (frames * per_frame, *key.shape[1:]), "frames * per_frame tokens")
-    inference.shaped("value", value, (key.dtype,), key, key.shape, "key's shape")
-    inference.shaped("beta", beta, checks.FLOATS, key, key.shape[:2], "key's tokens and heads")
+    checks.shaped("value", value, (key.dtype,), key, key.shape, "key's shape")
+    checks.shaped("beta", beta, checks.FLOATS, key, key.shape[:2], "key's tokens and heads")
     inference.no_gradients("frame_stats_prep", key=key, value=value, beta=beta)
     return key, value, beta, frames, per_frame
 
 
 def linear_epilogue(readout: Any, weight: Any, gate: Any, eps: Any) -> tuple[Tensor, Tensor, Tensor, float]:
     frames, heads, per_frame, dim = _rows("readout", readout, "frames", "heads", "per_frame").shape
-    inference.shaped("weight", weight, checks.FLOATS, readout, (dim,), "readout's dim")
+    checks.shaped("weight", weight, checks.FLOATS, readout, (dim,), "readout's dim")
     shape = frames * per_frame, heads, dim
-    inference.shaped("gate", gate, (readout.dtype,), readout, shape, "readout's tokens, heads and dim")
+    checks.shaped("gate", gate, (readout.dtype,), readout, shape, "readout's tokens, heads and dim")
     eps = checks.number("eps", eps, least=0)
     inference.no_gradients("linear_epilogue", readout=readout, weight=weight, gate=gate)
     return readout, weight, gate, eps
@@ -90,15 +90,15 @@ def gather_operator(gather: Gather) -> None:
 def _states(prefix: Any, suffix: Any, alpha: Any, text_state: Any) -> None:
     frames, heads, _, dim = _rows("prefix", prefix, "frames", "heads", "dim").shape
     checks.shape("prefix", prefix, (frames, heads, dim, dim), "square states")
-    inference.shaped("suffix", suffix, (prefix.dtype,), prefix, prefix.shape, "prefix's shape")
-    inference.shaped("alpha", alpha, checks.FLOATS, prefix, (frames, heads, dim), "prefix's frames, heads and dim")
+    checks.shaped("suffix", suffix, (prefix.dtype,), prefix, prefix.shape, "prefix's shape")
+    checks.shaped("alpha", alpha, checks.FLOATS, prefix, (frames, heads, dim), "prefix's frames, heads and dim")
     if text_state is not None:
-        inference.shaped("text_state", text_state, checks.FLOATS, prefix, (heads, dim, dim), "one frame of prefix")
+        checks.shaped("text_state", text_state, checks.FLOATS, prefix, (heads, dim, dim), "one frame of prefix")
 
 
 def _rows(name: str, value: Any, *axes: str) -> Tensor:
     """A floating-point tensor with these axes and then a head's channels."""
-    x = inference.with_axes(name, checks.tensor(name, value, checks.FLOATS), *axes, "dim")
+    x = checks.with_axes(name, checks.tensor(name, value, checks.FLOATS), *axes, "dim")
     if x.shape[-1] == 0:
         raise ValueError(f"{name} must have dim > 0, got shape {tuple(x.shape)}")
     return x
