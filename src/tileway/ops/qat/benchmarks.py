@@ -10,7 +10,8 @@ from torch import Tensor
 
 import tileway
 from tileway.measure.accuracy import Deviation, against_truth
-from tileway.measure.cases import Benchmark, Mode, Target, Workload
+from tileway.measure.cases import Benchmark, Mode, Workload, bar_and_goal
+from tileway.measure.site import has_targets
 from tileway.ops.qat import plain
 from tileway.ops.qat.peers import COPY, FASTVIDEO
 from tileway.ops.vsa.peers import dense_attention
@@ -39,10 +40,8 @@ SMALL = Shape("small", 600, 2, head_dim=64, dtype=torch.float64)
 
 MODES = (Mode.FORWARD, Mode.TRAINING_FORWARD, Mode.BACKWARD)
 TARGETS = (
-    Target("bar", "cubin", Mode.TRAINING_FORWARD, 4.5, (FASTVIDEO.name,)),
-    Target("goal", "cubin", Mode.TRAINING_FORWARD, 6.0, (FASTVIDEO.name,)),
-    Target("bar", "cubin", Mode.BACKWARD, 2.7, (FASTVIDEO.name,)),
-    Target("goal", "cubin", Mode.BACKWARD, 3.5, (FASTVIDEO.name,)),
+    *bar_and_goal("cubin", Mode.TRAINING_FORWARD, 4.5, 6.0, (FASTVIDEO.name,)),
+    *bar_and_goal("cubin", Mode.BACKWARD, 2.7, 3.5, (FASTVIDEO.name,)),
 )
 
 
@@ -50,7 +49,7 @@ def qat_attention(device: torch.device) -> list[Benchmark]:
     """The call that video models train with. Its time includes the rounding of q, k and v."""
     if device.type != "cuda":
         return [Benchmark(SMALL.name, "independent", partial(_attention, SMALL), [dense_attention(device)], MODES)]
-    targets = TARGETS if "H100" in torch.cuda.get_device_name(device) else ()
+    targets = TARGETS if has_targets(device) else ()
     peers = [FASTVIDEO, dense_attention(device)]
     return [Benchmark(VIDEO.name, "independent", partial(_attention, VIDEO), peers, MODES, targets)]
 

@@ -11,7 +11,8 @@ from torch import Tensor
 
 import tileway
 from tileway.measure.accuracy import Deviation, against_truth
-from tileway.measure.cases import Benchmark, Mode, Peer, Sweep, Target, Workload
+from tileway.measure.cases import Benchmark, Mode, Peer, Sweep, Target, Workload, bar_and_goal
+from tileway.measure.site import has_targets
 from tileway.ops.vsa import plain
 from tileway.ops.vsa.clips import H3, LONG, SMALL, WAN_1_3B, WAN_14B, WRONG, Clip, typical_clip
 from tileway.ops.vsa.peers import FASTVIDEO_CUDA, FASTVIDEO_TRITON, dense_attention, fastvideo_layers
@@ -24,15 +25,12 @@ SPARSITIES = (0.0, 0.5, 0.7, 0.8, 0.9, 0.95)
 def _targets(forward_bar: float) -> list[Target]:
     fastvideo = (FASTVIDEO_CUDA, FASTVIDEO_TRITON)
     return [
-        Target("bar", "cubin", Mode.FORWARD, forward_bar, fastvideo),
-        Target("goal", "cubin", Mode.FORWARD, 2.2, fastvideo),
+        *bar_and_goal("cubin", Mode.FORWARD, forward_bar, 2.2, fastvideo),
         Target("bar", "cubin", Mode.FORWARD, 1.6),
         Target("bar", "triton", Mode.FORWARD, 1.15, (FASTVIDEO_TRITON,)),
         Target("bar", "triton", Mode.FORWARD, 1.6),
-        Target("bar", "cubin", Mode.TRAINING, 1.6, fastvideo),
-        Target("goal", "cubin", Mode.TRAINING, 2.2, fastvideo),
-        Target("bar", "cubin", Mode.DETERMINISTIC, 1.35, fastvideo),
-        Target("goal", "cubin", Mode.DETERMINISTIC, 1.8, fastvideo),
+        *bar_and_goal("cubin", Mode.TRAINING, 1.6, 2.2, fastvideo),
+        *bar_and_goal("cubin", Mode.DETERMINISTIC, 1.35, 1.8, fastvideo),
     ]
 
 
@@ -44,7 +42,7 @@ LONG_TARGETS = [Target("bar", route, Mode.FORWARD, 1.6) for route in ("cubin", "
 def vsa(device: torch.device) -> list[Benchmark]:
     """Each clip on independent inputs, which are the harder ones and carry the targets, and on smooth ones."""
     on_gpu = device.type == "cuda"
-    targets = TARGETS if on_gpu and "H100" in torch.cuda.get_device_name(device) else {}
+    targets = TARGETS if has_targets(device) else {}
     benchmarks = []
     for clip in (WAN_1_3B, WAN_14B, H3) if on_gpu else (SMALL,):
         peers, own = _peers(clip, device), targets.get(clip, ())
