@@ -1,26 +1,23 @@
 """What decode and draft give to `bench`: peers that do the same work, and records that a child can receive."""
 
-import pickle
 from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 
+from support.benchmarks import on_an_h100
 from tileway.measure.bench import _warm_up
-from tileway.measure.cases import Mode, cases_of
+from tileway.measure.cases import Mode
 from tileway.ops.decode import benchmarks, peers
-from tileway.routing import operations
 
 CPU = torch.device("cpu")
 SHAPE = benchmarks.Shape(batch=3, heads=8, kv_heads=2, keys=64)
 
 
 @pytest.mark.parametrize("op", ["decode_attention", "merge_attention", "draft_attention", "markov_logits"])
-def test_the_gpu_records_reach_a_child(op, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "NVIDIA H100")
-    records = pickle.loads(pickle.dumps(cases_of(operations()[op]).benchmarks(torch.device("cuda"))))
-    for benchmark in records:
+def test_the_gpu_records_reach_a_child(op):
+    for benchmark in on_an_h100(op):
         assert Mode.GRAPH in benchmark.modes
         assert "," not in benchmark.shape  # `--shape` could not name it
         for target in benchmark.targets:

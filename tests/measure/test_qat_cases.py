@@ -1,6 +1,5 @@
 """What the QAT family gives to `bench`: its check of a result, its peer, and records that a child can receive."""
 
-import pickle
 import sys
 from types import SimpleNamespace
 
@@ -8,6 +7,7 @@ import pytest
 import torch
 
 import tileway
+from support.benchmarks import on_an_h100
 from tileway.measure.bench import _warm_up
 from tileway.measure.cases import Mode, Peer, Workload
 from tileway.ops.qat import peers
@@ -44,10 +44,8 @@ def test_fastvideo_gets_its_training_arguments_and_no_copy(workload, monkeypatch
 
 
 @pytest.mark.parametrize("op", CASES)
-def test_the_gpu_records_reach_a_child(op, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "NVIDIA H100")
-    monkeypatch.setattr("tileway.ops.vsa.peers._cudnn_runs", lambda device: True)
-    (benchmark,) = pickle.loads(pickle.dumps(CASES[op].benchmarks(torch.device("cuda"))))
+def test_the_gpu_records_reach_a_child(op):
+    (benchmark,) = on_an_h100(op)
     for target in benchmark.targets:
         assert target.mode in benchmark.modes
         assert set(target.peers) <= {peer.name for peer in benchmark.peers}

@@ -1,7 +1,6 @@
 """What the VSA family gives to `bench`: its check of a result, its peers, and records that a child can receive."""
 
 import os
-import pickle
 import sys
 from dataclasses import replace
 from types import SimpleNamespace
@@ -10,6 +9,7 @@ import pytest
 import torch
 
 import tileway
+from support.benchmarks import on_an_h100
 from tileway.ops.vsa import clips, peers, plain
 from tileway.ops.vsa.cases import CASES
 
@@ -37,13 +37,9 @@ def test_the_production_shapes():
 
 
 @pytest.mark.parametrize("op", CASES)
-def test_the_gpu_records_reach_a_child(op, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "NVIDIA H100")
-    monkeypatch.setattr(peers, "_cudnn_runs", lambda device: True)
-    cases, gpu = CASES[op], torch.device("cuda")
-    sent = [*cases.benchmarks(gpu), *(cases.sweep(gpu).points.values() if cases.sweep else ())]
-    received = pickle.loads(pickle.dumps(sent))
-    assert len({(benchmark.shape, benchmark.values) for benchmark in received}) == len(sent)
+def test_the_gpu_records_reach_a_child(op):
+    received = on_an_h100(op)
+    assert len({(benchmark.shape, benchmark.values) for benchmark in received}) == len(received)
     for benchmark in received:
         assert {name for target in benchmark.targets for name in target.peers} <= {p.name for p in benchmark.peers}
 

@@ -39,3 +39,9 @@ SAMPLES = {
     "qat_attention": lambda batch=2, heads=2: attention(50, batch=batch, heads=heads),
     "nvfp4_fake_quantize": lambda batch=2, heads=2: quantization(batch, 37, heads, 64),
 }
+
+# A sample for each `n`, whose lengths grow with it.
+OF_LENGTH = {
+    "qat_attention": lambda n: attention(8 * n, 15 * n + 1),
+    "nvfp4_fake_quantize": lambda n: quantization(1, n, 2, 64),
+}

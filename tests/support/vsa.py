@@ -84,3 +84,11 @@ SAMPLES = {
     "block_mean": lambda batch=2, heads=2: mean(_sizes(), batch=batch, heads=heads),
     "topk_mask": lambda batch=2, heads=2: topk(batch=batch, heads=heads),
 }
+
+# A sample for each `n`, whose lengths grow with it.
+OF_LENGTH = {
+    "vsa": lambda n: layer((3, 5, 2 * n + 3), prefix=n, sparsity=0.6),
+    "block_sparse_attention": lambda n: attention(coins(2, 2, n, n + 1), sizes=[40] * (n + 1)),
+    "block_mean": lambda n: mean([40] * n),
+    "topk_mask": lambda n: topk(40 + n, n),
+}

@@ -5,7 +5,7 @@ import torch
 
 import tileway
 from support.memory import peak_bytes
-from support.qat import attention, quantization
+from support.qat import OF_LENGTH, attention
 from support.routes import HAS_GPU, only
 from support.tensors import assert_same
 from tileway.measure.accuracy import against_truth, assert_accurate
@@ -14,10 +14,6 @@ from tileway.ops.qat.checks import LIMITS
 
 pytestmark = pytest.mark.usefixtures("route")
 
-OF_LENGTH = {
-    "qat_attention": lambda n: attention(8 * n, 15 * n + 1),
-    "nvfp4_fake_quantize": lambda n: quantization(1, n, 2, 64),
-}
 lengths = pytest.mark.parametrize("of_length", OF_LENGTH.values(), ids=OF_LENGTH)
 fast_routes = only("cubin", "triton_long", "triton")
 
@@ -34,17 +30,6 @@ def test_twenty_lengths_compile_no_triton_kernel_after_the_first(of_length, monk
     for n in range(1, 21):
         of_length(n).results()
     assert compiled == []
-
-
-@only("reference")
-@pytest.mark.usefixtures("compiler")
-@lengths
-def test_twenty_lengths_share_a_few_graphs(of_length):
-    graphs = []
-    function = torch.compile(of_length(2).function, fullgraph=True, backend=lambda graph, _: graphs.append(0) or graph)
-    for sample in map(of_length, range(2, 22)):
-        assert_same(sample.wrapped(lambda _: function)(), sample())
-    assert len(graphs) <= 3
 
 
 @pytest.mark.heavy

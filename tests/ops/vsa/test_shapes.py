@@ -6,19 +6,13 @@ import torch
 import tileway
 from support.memory import peak_bytes
 from support.routes import fast_routes, only
-from support.tensors import LAYOUTS, assert_same, coins
-from support.vsa import attention, layer, mean, topk
+from support.tensors import LAYOUTS, assert_same
+from support.vsa import OF_LENGTH, layer
 from tileway.measure.accuracy import relative_error
 from tileway.ops.vsa import reference
 
 pytestmark = pytest.mark.usefixtures("route")
 
-OF_LENGTH = {
-    "vsa": lambda n: layer((3, 5, 2 * n + 3), prefix=n, sparsity=0.6),
-    "block_sparse_attention": lambda n: attention(coins(2, 2, n, n + 1), sizes=[40] * (n + 1)),
-    "block_mean": lambda n: mean([40] * n),
-    "topk_mask": lambda n: topk(40 + n, n),
-}
 lengths = pytest.mark.parametrize("of_length", OF_LENGTH.values(), ids=OF_LENGTH)
 
 
@@ -34,17 +28,6 @@ def test_twenty_lengths_compile_no_triton_kernel_after_the_first(of_length, monk
     for n in range(1, 21):
         of_length(n).results()
     assert compiled == []
-
-
-@only("reference")
-@pytest.mark.usefixtures("compiler")
-@lengths
-def test_twenty_lengths_share_a_few_graphs(of_length):
-    graphs = []
-    function = torch.compile(of_length(2).function, fullgraph=True, backend=lambda graph, _: graphs.append(0) or graph)
-    for sample in map(of_length, range(2, 22)):
-        assert_same(sample.wrapped(lambda _: function)(), sample())
-    assert len(graphs) <= 3
 
 
 @pytest.mark.heavy

@@ -1,16 +1,15 @@
 """A bad argument raises before any route is chosen, and the message names it. A good one gets the right route."""
 
 import math
-import pickle
 
 import pytest
 import torch
 
 from support.arguments import assert_refused, cases
+from support.benchmarks import on_an_h100
 from support.routes import CHIPS, ROUTES
 from support.tensors import laid_out, noise
 from support.vdn_branch import DIM, branch, prompt
-from tileway.ops.vdn.branch.cases import CASES
 
 Q, C = (2, 75, 2, DIM), 2 * DIM
 
@@ -81,9 +80,8 @@ def test_triton_gives_all_its_reasons(dim):
     ]
 
 
-def test_the_gpu_benchmarks_reach_a_child_and_time_what_their_targets_name(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "NVIDIA H100")
-    benchmarks = pickle.loads(pickle.dumps(CASES["linear_branch"].benchmarks(torch.device("cuda"))))
+def test_the_gpu_benchmarks_reach_a_child_and_time_what_their_targets_name():
+    benchmarks = on_an_h100("linear_branch")
     peers = {mode: {peer.name for peer in each.peers} for each in benchmarks for mode in each.modes}
     assert len(benchmarks[0].targets) == 4
     for target in benchmarks[0].targets:

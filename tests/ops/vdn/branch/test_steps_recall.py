@@ -15,11 +15,6 @@ pytestmark = pytest.mark.usefixtures("deterministic")
 LIMIT = 0.006  # about three roundings to bf16
 
 
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
-
-
 def inputs(batch=1, frames=4, per_frame=5, heads=1, dim=16, dtype=torch.float16):
     q, gate, d_out, k, v = (noise(batch, frames * per_frame, heads, dim, dtype=dtype) for _ in range(5))
     beta = noise(*q.shape[:3]).sigmoid()

@@ -1,16 +1,14 @@
 """Which route takes which call, and what the benchmarks compare. Planning needs no GPU."""
 
-import pickle
-
 import pytest
 import torch
 
 import tileway
+from support.benchmarks import on_an_h100
 from support.routes import CHIPS, ROUTES
 from support.tensors import COPIED, LAYOUTS, laid_out, spaced
 from support.vdn_stages import ON_TOKENS, SAMPLES, conv, epilogue, gather, prep
 from tileway import vdn
-from tileway.ops.vdn.stages import benchmarks
 
 pytestmark = pytest.mark.skipif("triton" not in ROUTES, reason="needs Triton")
 
@@ -73,9 +71,8 @@ def test_the_cubins_copy_a_strided_weight(make):
 
 
 @pytest.mark.parametrize(("stage", "tensors"), list(zip(ON_TOKENS, (2, 2, 8, 3), strict=True)))
-def test_the_benchmarks_copy_moves_as_many_bytes_as_the_stage(stage, tensors, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "NVIDIA H100")
-    for benchmark in pickle.loads(pickle.dumps(benchmarks.of(stage, torch.device("cuda")))):
+def test_the_benchmarks_copy_moves_as_many_bytes_as_the_stage(stage, tensors):
+    for benchmark in on_an_h100(stage):
         (peer,) = benchmark.peers
         moved = sum(x.nbytes for x in peer.arrange(x=torch.empty(0, device="meta")).values())
         assert moved == pytest.approx(tensors * 102 * 1008 * 14 * 128 * 2, rel=2e-3)
