@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import tileway
-from support.operations import attentions, with_out
+from support.operations import attentions, trained_attentions, with_out
 from support.routes import only
 from support.tensors import assert_same
 
@@ -105,3 +105,12 @@ def test_a_traced_graph_refuses_shapes_that_the_kernels_would_trust(sample):
     q = sample.inputs["q"]
     with pytest.raises(ValueError, match="must"):
         graph(sample.inputs | {"q": torch.cat([q, q])})
+
+
+@trained_attentions
+@only("reference")
+def test_a_traced_graph_checks_its_tensors_as_they_are_under_autocast(sample):
+    """The kernels get them uncast, so a check of cast copies would let the wrong type through."""
+    graph, k = make_fx(lambda inputs: sample(**inputs))(sample.inputs), sample.inputs["k"]
+    with torch.autocast(k.device.type, k.dtype), pytest.raises(TypeError, match="k must be"):
+        graph(sample.inputs | {"k": k.float()})

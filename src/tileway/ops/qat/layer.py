@@ -16,6 +16,8 @@ from tileway.routing import select
 
 _SETTINGS = "bool causal, float scale, SymInt kv_tile, str dv"
 
+_recheck = library.without_autocast(arguments.qat_attention)
+
 
 def _quantize(x: Tensor, forced: str) -> Tensor:
     steps = backend(select(routes.NVFP4_FAKE_QUANTIZE, routes.quantize_facts(x), x.device, forced).route)
@@ -35,7 +37,7 @@ def _steps(q: Tensor, k: Tensor, settings: Settings, forced: str) -> Backend:
 def _attention(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, ...]:
     """The fields of `Attended`. An operator cannot return None, so an empty tensor stands for an absent O'."""
     *fields, trains, forced = options
-    _, settings = arguments.qat_attention(q, k, v, **Settings(*fields)._asdict())  # again, for a traced graph
+    _, settings = _recheck(q, k, v, **Settings(*fields)._asdict())  # for a traced graph
     steps = _steps(q, k, settings, forced)
     if q.numel() == 0 or k.numel() == 0:
         out, unrounded, lse, row_max = _attention_shapes(q, k, v, *options)

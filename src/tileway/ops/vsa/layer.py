@@ -17,6 +17,8 @@ from tileway.routing import Decision, select
 
 Ints = Sequence[int]
 
+_recheck = library.without_autocast(arguments.vsa)
+
 
 class Forward(NamedTuple):
     """The output, and what the backward needs on any route. A tensor that it will not need is empty."""
@@ -36,7 +38,7 @@ def _forward(
 ) -> Forward:  # fmt: skip
     # A traced graph can be called with other shapes than it was checked with, and the kernels trust them.
     given = {"sparsity": sparsity, "topk": topk, "mask": mask, "gate": gate_number if gate is None else gate}
-    arguments.vsa(q, k, v, grid=grid, tile=tile, prefix=prefix, **given)
+    _recheck(q, k, v, grid=grid, tile=tile, prefix=prefix, **given)
     tiling = Tiling(tuple(grid), tuple(tile), tuple(prefix))
     is_gated = gate is not None or gate_number != 0
     call = routes.vsa_facts(q, tiling, is_gated=is_gated, is_masked=mask is not None)

@@ -16,6 +16,8 @@ from tileway.ops.vsa.backend import Attended, Backend, Pattern, backend
 from tileway.ops.vsa.layout import Tiling
 from tileway.routing import Operation, select
 
+_recheck = library.without_autocast(arguments.block_sparse_attention)
+
 
 def _steps(operation: Operation[routes.Call], x: Tensor, tokens: int, forced: str) -> Backend:
     return backend(select(operation, routes.facts(x, tokens), x.device, forced).route)
@@ -28,7 +30,7 @@ def _sizes(name: str, sizes: Tensor | None, block: int) -> Tensor | None:
 def _attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor, kv_sizes: Tensor | None, block: int, scale: float, forced: str
 ) -> tuple[Tensor, Tensor, Tensor]:
-    arguments.block_sparse_attention(q, k, v, mask, block=block, kv_sizes=kv_sizes)  # again, for a traced graph
+    _recheck(q, k, v, mask, block=block, kv_sizes=kv_sizes)  # for a traced graph
     steps = _steps(routes.BLOCK_SPARSE_ATTENTION, q, max(q.shape[1], k.shape[1]), forced)
     sizes = _sizes("kv_sizes", kv_sizes, block)
     if q.numel() == 0 or k.numel() == 0:
