@@ -6,10 +6,10 @@ import sys
 import torch
 
 import tileway
+from tileway.measure.dense import dense_attention
 from tileway.measure.site import default_device, device_name
 from tileway.measure.timing import time_call
 from tileway.ops.vsa.clips import typical_clip
-from tileway.ops.vsa.peers import dense_attention
 
 
 def main() -> int:

@@ -14,7 +14,7 @@ def on_an_h100(op):
     cases, gpu = cases_of(operations()[op]), torch.device("cuda")
     with (
         patch("torch.cuda.get_device_name", return_value="NVIDIA H100"),
-        patch("tileway.ops.vsa.peers._cudnn_runs", return_value=True),
+        patch("tileway.measure.dense._cudnn_runs", return_value=True),
     ):
         sent = [*cases.benchmarks(gpu), *(cases.sweep(gpu).points.values() if cases.sweep else ())]
     return pickle.loads(pickle.dumps(sent))

@@ -39,6 +39,11 @@ def readable(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format) if copy_reason(x) else x
 
 
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of sums over values of `dtype`."""
+    return torch.promote_types(dtype, torch.float32)
+
+
 def dtype_refusals(dtype: torch.dtype, accepted: tuple[torch.dtype, ...] = HALVES) -> list[str]:
     names = " or ".join(str(each).removeprefix("torch.") for each in accepted)
     return [] if dtype in accepted else [f"dtype is {str(dtype).removeprefix('torch.')}, needs {names}"]

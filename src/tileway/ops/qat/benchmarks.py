@@ -11,10 +11,10 @@ from torch import Tensor
 import tileway
 from tileway.measure.accuracy import Deviation, against_truth
 from tileway.measure.cases import Benchmark, Mode, Workload, bar_and_goal
+from tileway.measure.dense import dense_attention
 from tileway.measure.site import has_targets
 from tileway.ops.qat import plain
 from tileway.ops.qat.peers import COPY, FASTVIDEO
-from tileway.ops.vsa.peers import dense_attention
 
 SAMPLED_ROWS = 64
 WRONG = 2e-2  # bf16 errs by about 3e-3, and weights that are not rounded by about 1e-1.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 from torch.nn.functional import silu
 
-from tileway.ops.vsa.backend import wide
+from tileway.ops.operands import wide
 
 DIMS = (16, 32, 64, 128, 256)
 FLOOR = 1e-12  # of a squared norm, and of α on a bridge

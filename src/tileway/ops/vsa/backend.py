@@ -77,8 +77,3 @@ class Backend(Protocol):
 def backend(route: str) -> Backend:
     """A route's module, imported on first use so that Triton is needed only by its own route."""
     return cast("Backend", import_module(f"tileway.ops.vsa.{route}"))
-
-
-def wide(dtype: torch.dtype) -> torch.dtype:
-    """The dtype of sums over values of `dtype`."""
-    return torch.promote_types(dtype, torch.float32)

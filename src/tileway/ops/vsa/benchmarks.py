@@ -12,10 +12,11 @@ from torch import Tensor
 import tileway
 from tileway.measure.accuracy import Deviation, against_truth
 from tileway.measure.cases import Benchmark, Mode, Peer, Sweep, Target, Workload, bar_and_goal
+from tileway.measure.dense import dense_attention
 from tileway.measure.site import has_targets
 from tileway.ops.vsa import plain
 from tileway.ops.vsa.clips import H3, LONG, SMALL, WAN_1_3B, WAN_14B, WRONG, Clip, typical_clip
-from tileway.ops.vsa.peers import FASTVIDEO_CUDA, FASTVIDEO_TRITON, dense_attention, fastvideo_layers
+from tileway.ops.vsa.peers import FASTVIDEO_CUDA, FASTVIDEO_TRITON, fastvideo_layers
 
 BOTH_PASSES = (Mode.FORWARD, Mode.TRAINING)
 MODES = (*BOTH_PASSES, Mode.DETERMINISTIC)

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from tileway.ops import library
+from tileway.ops.operands import wide
 from tileway.ops.vsa import arguments, bits, routes
-from tileway.ops.vsa.backend import Attended, Gated, Pattern, backend, wide
+from tileway.ops.vsa.backend import Attended, Gated, Pattern, backend
 from tileway.ops.vsa.layout import Tiling
 from tileway.routing import Decision, select
 

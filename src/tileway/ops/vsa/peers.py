@@ -3,49 +3,20 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import cache, partial
 from importlib import import_module
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tileway.measure.cases import Peer
+from tileway.measure.dense import dense_attention as dense_attention  # users' copies of the demo import it from here
 from tileway.ops.vsa.plain import tile_of_token
 
 FASTVIDEO_CUDA = "FastVideo CUDA"
 FASTVIDEO_TRITON = "FastVideo Triton"
-
-
-def dense_attention(device: torch.device) -> Peer:
-    """`scaled_dot_product_attention` over all tokens, on cuDNN where that runs: it is the fastest on Hopper."""
-    if device.type == "cuda" and _cudnn_runs(device):
-        return Peer("dense cuDNN", _dense, _on_cudnn, yardstick=True)
-    return Peer("dense SDPA", _dense, yardstick=True)
-
-
-def _on_cudnn() -> AbstractContextManager[object]:
-    return sdpa_kernel(SDPBackend.CUDNN_ATTENTION)
-
-
-def _dense(q: Tensor, k: Tensor, v: Tensor, **_: Tensor) -> Tensor:
-    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    return torch.nn.functional.scaled_dot_product_attention(q, k, v).transpose(1, 2)
-
-
-@cache
-def _cudnn_runs(device: torch.device) -> bool:
-    x = torch.zeros(1, 128, 1, 128, dtype=torch.bfloat16, device=device)
-    with _on_cudnn(), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        try:
-            _dense(x, x, x)
-        except RuntimeError:
-            return False
-    return True
 
 
 def fastvideo_layers(grid: tuple[int, int, int], topk: int) -> list[Peer]:

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from tileway.ops.library import without_autocast
+from tileway.ops.operands import wide
 from tileway.ops.vsa import bits
-from tileway.ops.vsa.backend import Attended, Gated, Pattern, wide
+from tileway.ops.vsa.backend import Attended, Gated, Pattern
 from tileway.ops.vsa.layout import Tiling
 
 CHUNK = 1 << 24  # scores held at once, so that memory stays linear in tokens

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from tileway.ops import library
+from tileway.ops.operands import wide
 from tileway.ops.vdn.branch import arguments, routes
 from tileway.ops.vdn.branch.arguments import Inputs, Settings
 from tileway.ops.vdn.branch.backend import Backend, Transitions
 from tileway.ops.vdn.branch.video import Video
-from tileway.ops.vsa.backend import wide
 
 INPUTS, SETTINGS = len(Inputs._fields), len(Settings._fields)
 

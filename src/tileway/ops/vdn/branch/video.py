@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from tileway.ops.operands import wide
 from tileway.ops.vdn.bounds import Window
 from tileway.ops.vdn.branch.arguments import Inputs, Settings
 from tileway.ops.vdn.branch.backend import Conv, Memory, Readers, Transitions
-from tileway.ops.vsa.backend import wide
 
 
 class Video(NamedTuple):

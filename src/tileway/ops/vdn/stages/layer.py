@@ -11,9 +11,9 @@ from typing import Any
 from torch import Tensor
 
 from tileway.ops import library, shortcut
+from tileway.ops.operands import wide
 from tileway.ops.vdn.stages import arguments, routes
 from tileway.ops.vdn.stages.backend import Backend, backend
-from tileway.ops.vsa.backend import wide
 from tileway.routing import Operation, forced, select
 
 

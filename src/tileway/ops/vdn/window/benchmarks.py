@@ -10,9 +10,9 @@ from torch import Tensor
 
 from tileway.measure.accuracy import Deviation, against_truth
 from tileway.measure.cases import Benchmark, Mode, Workload, bar_and_goal
+from tileway.measure.dense import dense_attention
 from tileway.measure.site import has_targets
 from tileway.ops.vdn.window import api, peers, plain
-from tileway.ops.vsa.peers import dense_attention
 from tileway.ops.vsa.plain import attention
 
 GRID, HEADS, HEAD_DIM = (102, 24, 42), 14, 128
