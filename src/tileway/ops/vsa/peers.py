@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tileway.measure.cases import Peer
-from tileway.measure.dense import dense_attention as dense_attention  # users' copies of the demo import it from here
+from tileway.measure.dense import dense_attention  # noqa: F401 (copies of the demo import it from here)
 from tileway.ops.vsa.plain import tile_of_token
 
 FASTVIDEO_CUDA = "FastVideo CUDA"
