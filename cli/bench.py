@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -49,8 +48,6 @@ def bench(
         bench_plot.check(plot)
     named, suites = subjects(op)
     active_overrides()  # An invalid override would fail every row.
-    # Some releases of torch refuse cuBLAS in deterministic mode without this. It is their default size on Hopper.
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
     from tileway.measure.cases import cases_of
     from tileway.measure.rows import Row

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -103,8 +104,21 @@ def _warm_up(contender: Peer, workload: Workload, mode: Mode) -> tuple[Callable[
 
 @contextmanager
 def _in_mode(mode: Mode) -> Iterator[None]:
-    deterministic = mode is Mode.DETERMINISTIC
-    if deterministic != torch.are_deterministic_algorithms_enabled():  # Setting it imports Inductor, which is slow.
-        torch.use_deterministic_algorithms(deterministic)
-    with torch.set_grad_enabled(mode.trains):
+    with torch.set_grad_enabled(mode.trains), _deterministic() if mode is Mode.DETERMINISTIC else nullcontext():
         yield
+
+
+@contextmanager
+def _deterministic() -> Iterator[None]:
+    """`warn_only` spares us `CUBLAS_WORKSPACE_CONFIG`, without which some releases of torch refuse cuBLAS.
+
+    They also parse that variable anew in every matmul, which would slow the peers that make many.
+    """
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*because it uses CuBLAS")
+            warnings.filterwarnings("error", ".*does not have a deterministic implementation")
+            yield
+    finally:
+        torch.use_deterministic_algorithms(False)

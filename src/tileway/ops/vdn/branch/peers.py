@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -35,13 +36,8 @@ def staged_chain(
     inverse = inverse_factor.mT @ inverse_factor
     transitions, writes = alpha[..., None] * inverse, (weighted_v.mT @ k).float() @ inverse
 
-    prefix, suffix = torch.empty_like(writes), torch.empty_like(writes)
-    steps = list(zip(writes, transitions, strict=True))
-    for states, direction in ((prefix, 1), (suffix, -1)):
-        state = start
-        for (write, transition), out_state in zip(steps[::direction], states.unbind()[::direction], strict=True):
-            state = torch.baddbmm(write, state, transition, out=out_state)
-    bounds = [(lo - 1, hi - 1) for lo, hi in window_bounds(grid[0], chunk, radius)[1:-1]]
+    prefix, suffix = _scans(start, writes, transitions)
+    bounds = _inner_bounds(grid[0], chunk, radius)
     gathered = stages.gather_linear_state(prefix, suffix, alpha, bounds, text_state=start, out_dtype=q.dtype)
     readout = stages.silu_l2norm(q, True, per_frame) @ gathered.mT
 
@@ -55,6 +51,21 @@ def _features(x: Tensor, conv: Sequence[Tensor], grid: Sequence[int], *, l2norm:
     channels_last = x.reshape(-1, *grid[1:], heads * dim).permute(0, 3, 1, 2)
     images = conv2d(channels_last, spatial[:, None], padding=2, groups=heads * dim)
     return stages.temporal_conv_act(images.permute(0, 2, 3, 1).flatten(1, 2), temporal, heads, dim, l2norm)
+
+
+def _scans(start: Tensor, writes: Tensor, transitions: Tensor) -> tuple[Tensor, Tensor]:
+    """In place, on `writes` and on a copy of it: with `out=`, each step would first launch a copy of its own."""
+    prefix, suffix, steps = writes.clone(), writes, transitions.unbind()
+    for states, direction in ((prefix, 1), (suffix, -1)):
+        state = start
+        for write, transition in zip(states.unbind()[::direction], steps[::direction], strict=True):
+            state = write.baddbmm_(state, transition)
+    return prefix, suffix
+
+
+@cache  # A model would make these once.
+def _inner_bounds(frames: int, chunk: int, radius: int) -> list[tuple[int, int]]:
+    return [(lo - 1, hi - 1) for lo, hi in window_bounds(frames, chunk, radius)[1:-1]]
 
 
 @contextmanager

@@ -1,0 +1,47 @@
+"""What surrounds a contender while it is timed."""
+
+import os
+from functools import partial
+
+import pytest
+import torch
+
+from tileway.measure import bench
+from tileway.measure.accuracy import against_truth
+from tileway.measure.cases import Benchmark, Mode, Peer, Workload
+from tileway.measure.rows import Entry
+
+
+def stopwatch_on(call):
+    """Measures `call` in the deterministic mode, as a route or as a peer."""
+
+    def prepare(device):
+        x = torch.ones(4, device=device)
+        return Workload({"x": x}, call, partial(against_truth, "out", truth=x, limit=0))
+
+    benchmark = Benchmark("small", "ones", prepare, [])
+    return lambda contender: bench._Stopwatch(0)(Entry("vsa", benchmark, Mode.DETERMINISTIC, contender))
+
+
+def test_determinism_holds_for_our_route_and_for_nothing_after_it(monkeypatch):
+    monkeypatch.delenv("CUBLAS_WORKSPACE_CONFIG")
+    seen = []
+
+    def call(x):
+        seen.append((torch.are_deterministic_algorithms_enabled(), "CUBLAS_WORKSPACE_CONFIG" in os.environ))
+        return x @ torch.eye(4, device=x.device)
+
+    for contender, is_deterministic in (("reference", True), (Peer("peer", call), False)):
+        seen.clear()
+        assert stopwatch_on(call)(contender).ok
+        assert set(seen) == {(is_deterministic, False)}
+        assert not torch.are_deterministic_algorithms_enabled()
+
+
+def test_a_step_that_cannot_be_deterministic_fails_the_deterministic_mode():
+    def call(x):
+        return x.clone().put_(torch.zeros(1, dtype=torch.int64, device=x.device), x[:1])
+
+    with pytest.raises(UserWarning, match="does not have a deterministic implementation"):
+        stopwatch_on(call)("reference")
+    assert not torch.are_deterministic_algorithms_enabled()
