@@ -106,6 +106,28 @@ def a_rank_without_heads_may_skip_the_work(group):
     compare(group, EVEN_ISH[group.size()], fn, [draw(1, 3)])
 
 
+def only_the_weights_of_fn_require_grad(group):
+    """A later layer's weight lets a rank finish a backward pass that has skipped the exchange."""
+    x, run = draw(1, 3).detach(), my_run(group, EVEN_ISH[group.size()])
+    weight, later = (torch.rand(3, dtype=x.dtype, requires_grad=True) for _ in range(2))
+
+    def fn(y):
+        return (y.cumsum(1) * weight, y.flip(1)) if y.numel() else (y, y)
+
+    out, constant = ulysses(fn, x[:, run], group=group)
+    (out * later).sum().backward()
+    dist.all_reduce(total := torch.zeros_like(weight) if weight.grad is None else weight.grad, group=group)
+    torch.testing.assert_close(total, *torch.autograd.grad((fn(x)[0] * later).sum(), weight))
+    assert (out.requires_grad, constant.requires_grad) == (True, False)
+
+
+def no_rank_runs_the_backward_of_a_constant(group):
+    (x,) = my_leaves([draw(1, 3)], my_run(group, EVEN_ISH[group.size()]))
+    assert not ulysses(torch.neg, x.detach(), group=group).requires_grad
+    (ulysses(torch.Tensor.detach, x, group=group) * x).sum().backward()
+    assert torch.equal(x.grad, x)
+
+
 def grouped_heads_that_divide(group):
     def fn(_, q, k):
         return (q * k.repeat_interleave(2, dim=2)).cumsum(1), k.flip(1)
@@ -151,7 +173,8 @@ CASES = {
 } | {
     case.__name__: case
     for case in (
-        a_rank_without_heads_may_skip_the_work, grouped_heads_that_divide, modes, the_first_ranks_take_the_spare_heads,
+        a_rank_without_heads_may_skip_the_work, only_the_weights_of_fn_require_grad,
+        no_rank_runs_the_backward_of_a_constant, grouped_heads_that_divide, modes, the_first_ranks_take_the_spare_heads,
         ranks_that_disagree_all_raise,
     )
 }  # fmt: skip
