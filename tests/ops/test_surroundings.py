@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from support.operations import LARGE, on_their_routes
 from support.tensors import assert_same
 from tileway.ops.vsa import slots
 from tileway.runtime import constants
@@ -14,6 +15,15 @@ pytestmark = [pytest.mark.usefixtures("route"), pytest.mark.heavy]
 
 def test_a_forward_is_repeatable_in_any_mode(sample):
     assert_same(sample(), sample())
+
+
+@pytest.mark.gpu
+@on_their_routes(LARGE)
+def test_the_same_bits_every_time(name, request):
+    large = LARGE[name]()
+    assert_same([large() for _ in range(4)], [large()] * 4)
+    request.getfixturevalue("deterministic")
+    assert_same([large.results() for _ in range(4)], [large.results()] * 4)
 
 
 @pytest.mark.usefixtures("deterministic")

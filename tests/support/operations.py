@@ -10,11 +10,19 @@ import torch
 
 import tileway
 from support import decode, draft, qat, vdn_branch, vdn_stages, vdn_window, vsa
-from support.routes import heavy
+from support.routes import heavy, on
 from tileway.routing import operations
 
 FAMILIES = (vsa, qat, decode, draft, vdn_window, vdn_branch, vdn_stages)
 SAMPLES = {name: draw for family in FAMILIES for name, draw in family.SAMPLES.items()}
+OF_LENGTH = vsa.OF_LENGTH | qat.OF_LENGTH
+LARGE = vsa.LARGE | qat.LARGE
+
+
+def on_their_routes(names, is_wanted=lambda _: True):
+    """Runs a test for each operation's `name` on each `route` in its record, those that it alone has included."""
+    pairs = [on(route.name, name) for name in names for route in operations()[name].routes if is_wanted(route)]
+    return pytest.mark.parametrize(("name", "route"), pairs, indirect=["route"])
 
 
 def function_of(name):

@@ -20,6 +20,11 @@ def attention(queries=70, keys=None, *, batch=1, heads=2, dim=128, dtype=torch.b
     return Sample(tileway.qat_attention, plain.qat_attention, inputs, options | {"return_lse": True})
 
 
+def large():
+    """Enough to fill the GPU several times over."""
+    return attention(4200, batch=2, heads=6)
+
+
 def quantization(*shape, dtype=torch.bfloat16):
     return Sample(tileway.nvfp4_fake_quantize, plain.nvfp4_fake_quantize, {"x": noise(*shape, dtype=dtype)}, {})
 
@@ -45,3 +50,5 @@ OF_LENGTH = {
     "qat_attention": lambda n: attention(8 * n, 15 * n + 1),
     "nvfp4_fake_quantize": lambda n: quantization(1, n, 2, 64),
 }
+
+LARGE = {"qat_attention": large}

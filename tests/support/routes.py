@@ -18,11 +18,15 @@ ROUTES = tuple(name for name, is_present in _PRESENT.items() if is_present)
 _PRESENT["triton_long"] = _PRESENT["triton"]  # only `qat_attention` has it, so a test asks for it by name
 
 
-def only(*names):
-    """Narrows a test's `route` fixture to these routes. Those that the machine lacks are skipped."""
+def on(route, *values):
+    """A set of parameters that ends in the `route` fixture's. It is skipped where the machine lacks that route."""
     absent = pytest.mark.skip(reason="this machine cannot run the route")
-    routes = [pytest.param(name, marks=() if _PRESENT[name] else absent) for name in names]
-    return pytest.mark.parametrize("route", routes, indirect=True)
+    return pytest.param(*values, route, marks=() if _PRESENT[route] else absent)
+
+
+def only(*names):
+    """Narrows a test's `route` fixture to these routes."""
+    return pytest.mark.parametrize("route", [on(name) for name in names], indirect=True)
 
 
 fast_routes = only("cubin", "triton")

@@ -59,6 +59,11 @@ def topk(columns=37, k=5, *, batch=2, heads=2, dtype=torch.float32):
     )
 
 
+def large():
+    """Enough to fill the GPU several times over."""
+    return layer((13, 30, 26), batch=1, heads=4, dim=128, prefix=77, sparsity=0.8)
+
+
 def rows_holding(counts, tiles):
     """A `[1, 1, len(counts), tiles]` mask whose rows select so many random tiles."""
     ranks = noise(1, 1, len(counts), tiles, dtype=torch.float32).argsort()
@@ -92,3 +97,5 @@ OF_LENGTH = {
     "block_mean": lambda n: mean([40] * n),
     "topk_mask": lambda n: topk(40 + n, n),
 }
+
+LARGE = {"vsa": large}

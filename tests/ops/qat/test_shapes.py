@@ -1,11 +1,11 @@
-"""New lengths cost no compilation, and long ones memory in proportion."""
+"""Long sequences are right, and cost memory in proportion."""
 
 import pytest
 import torch
 
 import tileway
 from support.memory import peak_bytes
-from support.qat import OF_LENGTH, attention
+from support.qat import attention, large
 from support.routes import HAS_GPU, only
 from support.tensors import assert_same
 from tileway.measure.accuracy import against_truth, assert_accurate
@@ -14,22 +14,7 @@ from tileway.ops.qat.checks import LIMITS
 
 pytestmark = pytest.mark.usefixtures("route")
 
-lengths = pytest.mark.parametrize("of_length", OF_LENGTH.values(), ids=OF_LENGTH)
 fast_routes = only("cubin", "triton_long", "triton")
-
-
-@pytest.mark.gpu
-@only("triton_long", "triton")
-@lengths
-def test_twenty_lengths_compile_no_triton_kernel_after_the_first(of_length, monkeypatch):
-    from triton import knobs
-
-    of_length(3).results()
-    compiled = []
-    monkeypatch.setattr(knobs.runtime, "jit_cache_hook", lambda **kernel: compiled.append(kernel["repr"]))
-    for n in range(1, 21):
-        of_length(n).results()
-    assert compiled == []
 
 
 @pytest.mark.heavy
@@ -50,23 +35,11 @@ def test_the_second_output_is_made_only_for_gradients():
     assert peak_bytes(sample) >= without + sample.inputs["q"].nbytes
 
 
-@pytest.fixture
-def clip():
-    """Large enough to fill the GPU several times over."""
-    return attention(4200, batch=2, heads=6)
-
-
 @pytest.mark.gpu
 @fast_routes
-def test_the_same_bits_every_time(clip, request):
-    assert_same([clip() for _ in range(4)], [clip()] * 4)
-    request.getfixturevalue("deterministic")
-    assert_same([clip.results() for _ in range(4)], [clip.results()] * 4)
+def test_a_clip_agrees_with_the_reference_in_fp32():
+    clip = large()
 
-
-@pytest.mark.gpu
-@fast_routes
-def test_a_clip_agrees_with_the_reference_in_fp32(clip):
     def upstream(out):
         return clip.inputs["v"].to(out.dtype)
 

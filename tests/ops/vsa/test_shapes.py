@@ -1,4 +1,4 @@
-"""New shapes cost no compilation, and large ones no more memory than they must."""
+"""New shapes work in any mode, and large ones are right and take no more memory than they must."""
 
 import pytest
 import torch
@@ -7,27 +7,11 @@ import tileway
 from support.memory import peak_bytes
 from support.routes import fast_routes, only
 from support.tensors import LAYOUTS, assert_same
-from support.vsa import OF_LENGTH, layer
+from support.vsa import large, layer
 from tileway.measure.accuracy import relative_error
 from tileway.ops.vsa import reference
 
 pytestmark = pytest.mark.usefixtures("route")
-
-lengths = pytest.mark.parametrize("of_length", OF_LENGTH.values(), ids=OF_LENGTH)
-
-
-@pytest.mark.gpu
-@only("triton")
-@lengths
-def test_twenty_lengths_compile_no_triton_kernel_after_the_first(of_length, monkeypatch):
-    from triton import knobs
-
-    of_length(3).results()
-    compiled = []
-    monkeypatch.setattr(knobs.runtime, "jit_cache_hook", lambda **kernel: compiled.append(kernel["repr"]))
-    for n in range(1, 21):
-        of_length(n).results()
-    assert compiled == []
 
 
 @pytest.mark.heavy
@@ -56,12 +40,6 @@ def test_the_reference_gives_the_same_in_chunks(monkeypatch):
     layer((1, 3, 280), batch=1, dtype=torch.float32, dim=8, prefix=3, topk=9).assert_accurate()
 
 
-@pytest.fixture
-def clip():
-    """Large enough to fill the GPU several times over."""
-    return layer((13, 30, 26), batch=1, heads=4, dim=128, prefix=77, sparsity=0.8)
-
-
 @pytest.mark.gpu
 @fast_routes
 def test_a_forward_on_strided_inputs_holds_little_more_than_its_output():
@@ -71,15 +49,9 @@ def test_a_forward_on_strided_inputs_holds_little_more_than_its_output():
 
 
 @pytest.mark.gpu
-def test_the_same_bits_every_time(clip, request):
-    assert_same([clip() for _ in range(4)], [clip()] * 4)
-    request.getfixturevalue("deterministic")
-    assert_same([clip.results() for _ in range(4)], [clip.results()] * 4)
-
-
-@pytest.mark.gpu
 @fast_routes
-def test_a_clip_agrees_with_the_reference_in_fp32(clip):
+def test_a_clip_agrees_with_the_reference_in_fp32():
+    clip = large()
     results, (_, mask) = clip.results(torch.ones_like), clip(return_mask=True)
     with tileway.use_route("reference"):
         truths = clip.given(sparsity=None, mask=mask).mapped(torch.Tensor.float).results(torch.ones_like)
