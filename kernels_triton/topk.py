@@ -1,14 +1,15 @@
 """The k best of each row, as flags or as a bit row.
 
 A program of one warp owns a row. It finds the k-th best score bit by bit, counting the scores above each guess, and
-then takes all better ones and the first few equal ones. The row's start stays in registers; the rest is read again
-for each count. Integer comparisons bound the speed.
+then takes all better ones and the first few equal ones. Registers hold the best four of every 512th score: all of a
+short row, and of a long one nearly always the best few hundred. The row is read again only for a count that these
+cannot settle. Integer comparisons bound the speed.
 """
 
 import triton
 import triton.language as tl
 
-HELD = tl.constexpr(2048)  # scores kept in registers
+PILES = tl.constexpr(512)
 CHUNK = tl.constexpr(256)
 LOWEST = tl.constexpr(-(1 << 31))
 
@@ -23,10 +24,29 @@ def _ranks(scores, at, columns):
 
 
 @triton.jit
-def _count_from(least, held, scores, columns):
-    count = tl.sum((held >= least).to(tl.int32))
-    for first in range(HELD, columns, HELD):
-        count += tl.sum((_ranks(scores, first + tl.arange(0, HELD), columns) >= least).to(tl.int32))
+def _hold(scores, columns):
+    """Deal the row into piles. Returns the best four of each, and the best score that is not among them."""
+    lost = tl.full((PILES,), LOWEST, tl.int32)
+    first, second, third, fourth = lost, lost, lost, lost
+    for start in range(0, columns, 4 * PILES):
+        for deal in tl.static_range(4):
+            x = _ranks(scores, start + deal * PILES + tl.arange(0, PILES), columns)
+            first, x = tl.maximum(first, x), tl.minimum(first, x)
+            second, x = tl.maximum(second, x), tl.minimum(second, x)
+            third, x = tl.maximum(third, x), tl.minimum(third, x)
+            fourth, x = tl.maximum(fourth, x), tl.minimum(fourth, x)
+            lost = tl.maximum(lost, x)
+    return tl.join(tl.join(first, second), tl.join(third, fourth)), tl.max(lost)
+
+
+@triton.jit
+def _count_from(least, k, held, lost, scores, columns):
+    """How many scores reach `least`. A count above `k` may fall short of the true one."""
+    count = tl.sum((held >= least).to(tl.int32)) + (lost >= least).to(tl.int32)
+    if (lost >= least) & (count <= k):
+        count = 0
+        for start in range(0, columns, 4 * PILES):
+            count += tl.sum((_ranks(scores, start + tl.arange(0, 4 * PILES), columns) >= least).to(tl.int32))
     return count
 
 
@@ -39,18 +59,18 @@ def topk(scores, chosen, columns, k, always, rows, matrix_stride, row_stride, PA
     index = tl.program_id(0).to(tl.int64)
     scores += index * columns
     chosen += index // rows * matrix_stride + index % rows * row_stride
-    held = _ranks(scores, tl.arange(0, HELD), columns)
+    held, lost = _hold(scores, columns)
 
     cut = tl.full((), LOWEST, tl.int32)
     reached = columns
     bit = 31
     while (bit >= 0) & (reached != k):
         guess = cut ^ (1 << bit)
-        count = _count_from(guess, held, scores, columns)
+        count = _count_from(guess, k, held, lost, scores, columns)
         cut = tl.where(count >= k, guess, cut)
         reached = tl.where(count >= k, count, reached)
         bit -= 1
-    ties = k - _count_from(cut + 1, held, scores, columns)
+    ties = k - _count_from(cut + 1, k, held, lost, scores, columns)
 
     for first in range(0, always + columns, CHUNK):
         at = first + tl.arange(0, CHUNK) - always

@@ -1,7 +1,7 @@
 """Loading a cubin and launching its kernels.
 
 A kernel takes structs by value, which Python mirrors as `ctypes.Structure`s. Its grid is one-dimensional, and its
-block size is its launch bound.
+block size is its launch bound unless the launcher lowers it.
 """
 
 from __future__ import annotations

@@ -42,12 +42,21 @@ def test_neighbouring_floats_are_told_apart():
     assert taken([0, -1e-45, 1e-45], 1, torch.float32) == [2]
 
 
-@pytest.mark.parametrize("columns", [1, 33, heavy(256), heavy(1440), heavy(4097), heavy(70_001)])
+@pytest.mark.parametrize("columns", [1, 33, heavy(256), heavy(1440), heavy(3073), heavy(36_865), heavy(70_001)])
 @pytest.mark.parametrize("dtype", [torch.float32, heavy(torch.bfloat16)], ids=str)
 def test_rows_of_any_length(columns, dtype):
     scores = noise(5, columns, dtype=dtype)
     scores[1], scores[2, ::2], scores[3, 3:], scores[4] = scores[1].round(), nan, -inf, 7
-    for k in {1, columns // 5 + 1, max(columns - 1, 1)}:
+    for k in {1, 144, columns // 5 + 1, max(columns - 1, 1)}:
+        assert_same(tileway.topk_mask(scores, k).cpu(), plain.topk_mask(scores.cpu(), k))
+
+
+def test_best_scores_a_power_of_two_apart():
+    """They fall to one lane, and on Triton to one pile, which holds only four."""
+    scores = noise(2, 4600, dtype=torch.float32)
+    scores[0, 7::512] += 100
+    scores[1, 7::512] = 100
+    for k in (4, 5, 8, 12):
         assert_same(tileway.topk_mask(scores, k).cpu(), plain.topk_mask(scores.cpu(), k))
 
 

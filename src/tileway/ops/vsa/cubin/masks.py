@@ -13,7 +13,8 @@ from tileway.runtime.kernel import TYPE_NAMES, Rows, kernel
 
 _LANES = 32
 _SIDE, _STEP = 128, 16  # a block's queries and keys, and the keys of one store; see tile_scores.cu
-_HELD = (8, 24, 48, 96)  # words of a row that each topk kernel keeps in registers; the last takes longer rows too
+# The words of a row that a warp of each topk kernel keeps in registers. The warps of a block share a longer row.
+_HELD, _LONG_HELD = (8, 24, 48, 96), 48
 
 
 class _Topk(Structure):
@@ -77,9 +78,13 @@ def choose(q_mean: Tensor, k_mean: Tensor, scale: float, topk: int, always: int,
 
 def _launch_topk(form: str, scores: Tensor, params: _Topk) -> None:
     needed = words(params.always % WORD + params.length)
-    held = next((held for held in _HELD if held >= needed), _HELD[-1])
-    name = f"topk_{form}_{TYPE_NAMES[scores.dtype]}_{held}"
-    kernel("topk", name, scores.device).launch_threads(params.rows * _LANES, params)
+    size = next((held for held in _HELD if held >= needed), "long")
+    function = kernel("topk", f"topk_{form}_{TYPE_NAMES[scores.dtype]}_{size}", scores.device)
+    if size == "long":
+        threads = min(-(-needed // _LONG_HELD) * _LANES, function.threads)
+        function._replace(threads=threads).launch(params.rows, params)
+    else:
+        function.launch_threads(params.rows * _LANES, params)
 
 
 def pack(mask: Tensor) -> Tensor:
