@@ -11,13 +11,15 @@ import triton.language as tl
 from tileway.kernels_triton.launch import Schedule
 from tileway.kernels_triton.rows import LOG2_E, load_row, load_rows, store_rows
 from tileway.kernels_triton.tiles import PART, averaged, part_tokens, unravel, volume_of
-from tileway.kernels_triton.token_list import COUNTS, draw, last_step, list_tokens, mask_start, own_list
+from tileway.kernels_triton.token_list import COUNTS, draw, mask_start, walk
 
 SCHEDULE = Schedule(step=32, warps=4, stages=7)  # a step of 64 spills, and is 10% slower on an H100
 
 
 @triton.jit
-def _step(d_keys, d_values, keys, values, q, d_out, notes, batch, head, tokens, rate, PADDED: tl.constexpr):
+def _step(sums, operands, tokens, PADDED: tl.constexpr):
+    d_keys, d_values = sums
+    keys, values, q, d_out, notes, batch, head, rate = operands
     queries = load_rows(q, batch, head, tokens, keys.shape[1], PADDED)
     d_rows = load_rows(d_out, batch, head, tokens, keys.shape[1], PADDED)
     at = notes + tokens[:, None] * 2 + tl.arange(0, 2)[None, :]
@@ -38,7 +40,6 @@ def sparse_dkdv(
     items, heads, q_tokens, q_tiles, k_tiles, split, mask_batches, mask_heads,
     DIM: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
-    listed = own_list(scratch, q_tiles << split)
     rate = scale * LOG2_E
     item = draw(queue)
     while item < items:
@@ -51,21 +52,12 @@ def sparse_dkdv(
         noted = notes + (batch * heads + head).to(tl.int64) * q_tokens * 2
         start = mask_start(batch, head, mask_batches, mask_heads, q_tiles, k_tiles)
 
-        d_keys = tl.zeros((PART, DIM), tl.float32)
-        d_values = tl.zeros((PART, DIM), tl.float32)
-        cursor = tl.where(present > 0, 0, q_tiles << split)
-        while cursor < q_tiles << split:
-            count, cursor, _faults = list_tokens(
-                listed, cursor, bits, start, tile, q_members, q_sizes, q_tiles, k_tiles, split, True
-            )
-            for step in range(count // STEP):
-                tokens = tl.load(listed + step * STEP + tl.arange(0, STEP))
-                d_keys, d_values = _step(
-                    d_keys, d_values, keys, values, q, d_out, noted, batch, head, tokens, rate, False
-                )
-            if count % STEP != 0:
-                rest = last_step(listed, count, STEP)
-                d_keys, d_values = _step(d_keys, d_values, keys, values, q, d_out, noted, batch, head, rest, rate, True)
+        zeros = tl.zeros((PART, DIM), tl.float32)
+        sums, _is_faulty = walk(
+            _step, (zeros, zeros), (keys, values, q, d_out, noted, batch, head, rate), present > 0,
+            scratch, bits, start, tile, q_members, q_sizes, q_tiles, k_tiles, split, STEP, OF_QUERIES=True,
+        )  # fmt: skip
+        d_keys, d_values = sums
 
         _finish(dk, d_keys * scale, dk_mean, batch, head, tile, own, present, k_sizes, split)
         _finish(dv, d_values, dv_mean, batch, head, tile, own, present, k_sizes, split)

@@ -11,13 +11,14 @@ import triton.language as tl
 from tileway.kernels_triton.launch import Schedule
 from tileway.kernels_triton.rows import LOG2_E, load_row, load_rows, store_rows
 from tileway.kernels_triton.tiles import PART, averaged, part_tokens, unravel, volume_of
-from tileway.kernels_triton.token_list import COUNTS, draw, last_step, list_tokens, mask_start, own_list
+from tileway.kernels_triton.token_list import COUNTS, draw, mask_start, walk
 
 SCHEDULE = Schedule(step=64, warps=4, stages=3)
 
 
 @triton.jit
-def _step(total, queries, d_rows, level, delta, k, v, batch, head, tokens, rate, PADDED: tl.constexpr):
+def _step(total, operands, tokens, PADDED: tl.constexpr):
+    queries, d_rows, level, delta, k, v, batch, head, rate = operands
     keys = load_rows(k, batch, head, tokens, queries.shape[1], PADDED)
     values = load_rows(v, batch, head, tokens, queries.shape[1], PADDED)
     scores = tl.dot(queries, tl.trans(keys))
@@ -35,7 +36,6 @@ def sparse_dq(
     items, heads, q_tokens, q_tiles, k_tiles, split, mask_batches, mask_heads,
     DIM: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
-    listed = own_list(scratch, k_tiles << split)
     rate = scale * LOG2_E
     item = draw(queue)
     while item < items:
@@ -51,18 +51,11 @@ def sparse_dq(
         tl.store(noted + 1, delta, mask=own >= 0)
         start = mask_start(batch, head, mask_batches, mask_heads, q_tiles, k_tiles)
 
-        total = tl.zeros((PART, DIM), tl.float32)
-        cursor = tl.where(present > 0, 0, k_tiles << split)
-        while cursor < k_tiles << split:
-            count, cursor, _faults = list_tokens(
-                listed, cursor, bits, start, tile, k_members, k_sizes, k_tiles, k_tiles, split, False
-            )
-            for step in range(count // STEP):
-                tokens = tl.load(listed + step * STEP + tl.arange(0, STEP))
-                total = _step(total, queries, d_rows, level, delta, k, v, batch, head, tokens, rate, False)
-            if count % STEP != 0:
-                rest = last_step(listed, count, STEP)
-                total = _step(total, queries, d_rows, level, delta, k, v, batch, head, rest, rate, True)
+        zeros = tl.zeros((PART, DIM), tl.float32)
+        total, _is_faulty = walk(
+            _step, zeros, (queries, d_rows, level, delta, k, v, batch, head, rate), present > 0,
+            scratch, bits, start, tile, k_members, k_sizes, k_tiles, k_tiles, split, STEP, OF_QUERIES=False,
+        )  # fmt: skip
 
         total *= scale
         if d_mean is not None:

@@ -11,13 +11,15 @@ import triton.language as tl
 from tileway.kernels_triton.launch import Schedule
 from tileway.kernels_triton.rows import LOG2_E, load_row, load_rows, store_rows
 from tileway.kernels_triton.tiles import PART, part_tokens, unravel
-from tileway.kernels_triton.token_list import COUNTS, draw, last_step, list_tokens, mask_start, own_list
+from tileway.kernels_triton.token_list import COUNTS, draw, mask_start, walk
 
 SCHEDULE = Schedule(step=64, warps=4, stages=3)
 
 
 @triton.jit
-def _step(total, top, mass, queries, k, v, batch, head, tokens, rate, PADDED: tl.constexpr):
+def _step(sums, operands, tokens, PADDED: tl.constexpr):
+    total, top, mass = sums
+    queries, k, v, batch, head, rate = operands
     keys = load_rows(k, batch, head, tokens, queries.shape[1], PADDED)
     scores = tl.dot(queries, tl.trans(keys))
     if PADDED:
@@ -37,7 +39,6 @@ def sparse_forward(
     items, heads, q_tokens, q_tiles, k_tiles, split, mask_batches, mask_heads,
     DIM: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
-    listed = own_list(scratch, k_tiles << split)
     # Scaling after the maximum saves a multiplication a score, but needs a positive factor: the queries take the sign.
     rate = tl.maximum(tl.abs(scale) * LOG2_E, 1e-30)
     item = draw(queue)
@@ -53,20 +54,14 @@ def sparse_forward(
         total = tl.zeros((PART, DIM), tl.float32)
         top = tl.full((PART,), float("-inf"), tl.float32)
         mass = tl.zeros((PART,), tl.float32)
-        cursor = tl.where(present > 0, 0, k_tiles << split)
-        while cursor < k_tiles << split:
-            count, cursor, faults = list_tokens(
-                listed, cursor, bits, start, tile, k_members, k_sizes, k_tiles, k_tiles, split, False
-            )
-            for step in range(count // STEP):
-                tokens = tl.load(listed + step * STEP + tl.arange(0, STEP))
-                total, top, mass = _step(total, top, mass, queries, k, v, batch, head, tokens, rate, False)
-            if count % STEP != 0:
-                rest = last_step(listed, count, STEP)
-                total, top, mass = _step(total, top, mass, queries, k, v, batch, head, rest, rate, True)
-            mass = tl.where(faults != 0, float("nan"), mass)
+        sums, is_faulty = walk(
+            _step, (total, top, mass), (queries, k, v, batch, head, rate), present > 0,
+            scratch, bits, start, tile, k_members, k_sizes, k_tiles, k_tiles, split, STEP, OF_QUERIES=False,
+        )  # fmt: skip
+        total, top, mass = sums
 
         mass = tl.where(mass == 0, 1.0, mass)  # no keys: zeros, and `top` is -inf
+        mass = tl.where(is_faulty, float("nan"), mass)
         at = (batch.to(tl.int64) * q_tokens + own) * heads + head
         tl.store(lse + at, (top + tl.log2(mass)) * (1 / LOG2_E), mask=own >= 0)
         total *= (1 / mass)[:, None]

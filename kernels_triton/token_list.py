@@ -28,23 +28,40 @@ def draw(queue):
 
 
 @triton.jit
-def own_list(scratch, parts):
-    return scratch + tl.program_id(0) * (tl.minimum(parts, ROUND) * WORDS_PER_PART)
-
-
-@triton.jit
 def mask_start(batch, head, mask_batches, mask_heads, q_tiles, k_tiles):
     """The first word of a head's bit rows."""
     return ((batch % mask_batches) * mask_heads + head % mask_heads).to(tl.int64) * q_tiles * tl.cdiv(k_tiles, 32)
 
 
 @triton.jit
-def list_tokens(listed, cursor, bits, start, own, members, sizes, tiles, k_tiles, split, OF_QUERIES: tl.constexpr):
-    """List the tokens that tile `own` meets, from part `cursor` on: keys by its mask row, or queries by its column.
+def walk(
+    add: tl.constexpr, sums, operands, is_present, scratch, bits, start, own, members, sizes, tiles, k_tiles, split,
+    STEP: tl.constexpr, OF_QUERIES: tl.constexpr,
+):  # fmt: skip
+    """Run `sums = add(sums, operands, tokens, PADDED)` on each step of the tokens that tile `own` meets.
 
-    Returns their number, the cursor for the next round, and whether a chosen tile's size is out of range.
+    These are keys by its mask row, or queries by its column. Also returns whether a chosen tile's size is out of range.
     """
     parts = tiles << split
+    listed = scratch + tl.program_id(0) * (tl.minimum(parts, ROUND) * WORDS_PER_PART)
+    cursor = tl.where(is_present, 0, parts)
+    faults = 0
+    while cursor < parts:
+        count, cursor, found = _list(
+            listed, cursor, bits, start, own, members, sizes, parts, k_tiles, split, OF_QUERIES
+        )
+        faults |= found
+        for step in range(count // STEP):
+            sums = add(sums, operands, tl.load(listed + step * STEP + tl.arange(0, STEP)), False)
+        if count % STEP != 0:
+            at = count // STEP * STEP + tl.arange(0, STEP)
+            sums = add(sums, operands, tl.load(listed + at, mask=at < count, other=-1), True)
+    return sums, faults != 0
+
+
+@triton.jit
+def _list(listed, cursor, bits, start, own, members, sizes, parts, k_tiles, split, OF_QUERIES: tl.constexpr):
+    """List one round, from part `cursor` on. Returns its number of tokens, the next cursor, and its faults."""
     room = tl.minimum(parts, ROUND)
     numbers = listed + room * PART
     spans = numbers + room
@@ -82,10 +99,3 @@ def list_tokens(listed, cursor, bits, start, own, members, sizes, tiles, k_tiles
         tl.store(listed + span // (2 * PART) + slots, tokens, mask=slots < span % (2 * PART))
     tl.debug_barrier()
     return filled % RANK, cursor, faults
-
-
-@triton.jit
-def last_step(listed, count, STEP: tl.constexpr):
-    """The tokens after a list's whole steps, padded with -1."""
-    at = count // STEP * STEP + tl.arange(0, STEP)
-    return tl.load(listed + at, mask=at < count, other=-1)
