@@ -14,6 +14,7 @@ import triton.language as tl
 from tileway.kernels_triton.dense import LENGTHS, existing, head_of, key_limit, load_tile, own_block
 from tileway.kernels_triton.nvfp4 import GROUP, rounded_weights, weight_scale
 from tileway.kernels_triton.rows import LOG2_E, store_rows
+from tileway.kernels_triton.softmax_parts import empty_softmax
 
 WIDTH = tl.constexpr(128)  # two sums of 256 columns fit neither registers nor tensor memory
 
@@ -95,10 +96,8 @@ def qat_forward(
     keys = head_of(k, batch, head, heads, k_tokens, DIM)
     values = head_of(v + column, batch, head, heads, k_tokens, DIM)
 
-    total = tl.zeros((QUERIES, DIM // STRIPS), tl.float32)
-    smooth = tl.zeros((QUERIES, DIM // STRIPS), tl.float32)
-    top = tl.full((QUERIES,), float("-inf"), tl.float32)
-    mass = tl.zeros((QUERIES,), tl.float32)
+    total, top, mass = empty_softmax(QUERIES, DIM // STRIPS)
+    smooth = tl.zeros_like(total)
     end = key_limit(first + QUERIES - 1, k_tokens, causal)
     if LONG:
         end = k_tokens // KEYS * KEYS

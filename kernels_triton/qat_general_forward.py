@@ -11,6 +11,7 @@ import triton.language as tl
 from tileway.kernels_triton.dense import LENGTHS, existing, head_of, key_limit, load_tile, own_block
 from tileway.kernels_triton.qat_general_rounding import rounded
 from tileway.kernels_triton.rows import LOG2_E, store_rows
+from tileway.kernels_triton.softmax_parts import empty_softmax
 
 
 @triton.jit(do_not_specialize=[*LENGTHS, "rounding"])
@@ -25,10 +26,8 @@ def qat_general_forward(
     keys, all_values = head_of(k, batch, head, heads, k_tokens, DIM), head_of(v, batch, head, heads, k_tokens, DIM)
     slots = tl.arange(0, KEYS)
 
-    total = tl.zeros((QUERIES, DIM), tl.float32)
-    smooth = tl.zeros((QUERIES, DIM), tl.float32)
-    top = tl.full((QUERIES,), float("-inf"), tl.float32)
-    mass = tl.zeros((QUERIES,), tl.float32)
+    total, top, mass = empty_softmax(QUERIES, DIM)
+    smooth = tl.zeros_like(total)
     for start in range(0, key_limit(first + QUERIES - 1, k_tokens, causal), KEYS):
         scores = tl.dot(queries, tl.trans(load_tile(keys, start, slots, DIM, DIM))) * (scale * LOG2_E)
         scores = tl.where(slots[None, :] < (limit - start)[:, None], scores, float("-inf"))

@@ -18,6 +18,7 @@ from tileway.kernels_triton.rows import addresses
 
 ROWS = tl.constexpr(4)  # with two more on either side, a column fills a tile
 TAPS = tl.constexpr(30)  # 25 spatial ones by rows, then 5 temporal ones
+SIZES = ["heads", "frames", "height", "width", "run"]  # run-time values that Triton must not compile in
 
 
 @triton.jit

@@ -15,6 +15,7 @@ import triton.language as tl
 
 from tileway.kernels_triton.vdn_conv import (
     ROWS,
+    SIZES,
     TAPS,
     apart,
     load_column,
@@ -28,22 +29,11 @@ from tileway.kernels_triton.vdn_conv import (
 )
 
 
-@triton.jit(do_not_specialize=["heads", "frames", "height", "width", "run"])
+@triton.jit(do_not_specialize=SIZES)
 def vdn_conv_backward(
-    dy,
-    x,
-    taps,
-    dx,
-    d_taps,
-    heads,
-    frames,
-    height,
-    width,
-    run,
-    DIM: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    STAGES: tl.constexpr,
-):
+    dy, x, taps, dx, d_taps, heads, frames, height, width, run,
+    DIM: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
     """`d_taps` is `[programs, TAPS, DIM]`. Each program writes the terms in which its own part of x is a factor."""
     PIXELS: tl.constexpr = ROWS * COLUMNS
     place, first, end = own_patch(heads, frames, height, width, run, COLUMNS)

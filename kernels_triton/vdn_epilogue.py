@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from tileway.kernels_triton.rows import load_rows, store_rows
+from tileway.kernels_triton.vdn_numbers import inverse_rms
 from tileway.kernels_triton.vdn_silu import own_rows
 
 CELLS = 2048  # ROWS · DIM: four 16-byte loads for each thread
@@ -19,5 +20,4 @@ def vdn_epilogue(readout, gate, out, weight, weight_step, eps, per_frame, heads,
     r = load_rows(readout, frame, head, tokens, DIM).to(tl.float32)
     gates = load_rows(gate, frame, head, tokens, DIM).to(tl.float32)
     weights = tl.load(weight + tl.arange(0, DIM).to(tl.int64) * weight_step).to(tl.float32)
-    normed = r * tl.rsqrt(tl.sum(r * r, 1, keep_dims=True) * (1 / DIM) + eps)
-    store_rows(out, frame, head, tokens, normed * weights[None, :] * gates)
+    store_rows(out, frame, head, tokens, r * inverse_rms(r, eps) * weights[None, :] * gates)

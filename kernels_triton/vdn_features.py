@@ -13,6 +13,7 @@ import triton.language as tl
 
 from tileway.kernels_triton.vdn_conv import (
     ROWS,
+    SIZES,
     load_column,
     load_taps,
     own_patch,
@@ -25,22 +26,11 @@ from tileway.kernels_triton.vdn_conv import (
 from tileway.kernels_triton.vdn_features_parts import activated, activated_backward
 
 
-@triton.jit(do_not_specialize=["heads", "frames", "height", "width", "run"])
+@triton.jit(do_not_specialize=SIZES)
 def vdn_features(
-    x,
-    taps,
-    out,
-    heads,
-    frames,
-    height,
-    width,
-    run,
-    DIM: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    STAGES: tl.constexpr,
-    L2NORM: tl.constexpr,
-    BACKWARD: tl.constexpr,
-):
+    x, taps, out, heads, frames, height, width, run,
+    DIM: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr, L2NORM: tl.constexpr, BACKWARD: tl.constexpr,
+):  # fmt: skip
     """With `BACKWARD`, `out` comes with the features' gradient, and is left with the one before the activation.
 
     That one is bf16 whatever the type of `out`: on a row near zero, `unit` takes it beyond the range of fp16.

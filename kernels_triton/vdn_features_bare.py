@@ -8,14 +8,13 @@ import triton.language as tl
 
 from tileway.kernels_triton.rows import load_rows, store_rows
 from tileway.kernels_triton.vdn_features_parts import activated, activated_backward
+from tileway.kernels_triton.vdn_silu import own_rows
 
 
 @triton.jit(do_not_specialize=["heads", "length"])
 def vdn_features_bare(x, d_features, out, heads, length, DIM: tl.constexpr, TOKENS: tl.constexpr, L2NORM: tl.constexpr):
     """`out` takes the features if `d_features` is None, and otherwise the gradient of x."""
-    head, strip, strips = tl.program_id(0) % heads, tl.program_id(0) // heads, tl.cdiv(length, TOKENS)
-    batch, tokens = strip // strips, strip % strips * TOKENS + tl.arange(0, TOKENS)
-    tokens = tl.where(tokens < length, tokens, -1)
+    batch, head, tokens = own_rows(length, heads, TOKENS)
     y = load_rows(x, batch, head, tokens, DIM).to(tl.float32)
     if d_features is None:
         rows = activated(y, L2NORM)

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from tileway.kernels_triton.rows import load_rows, store_rows
-from tileway.kernels_triton.vdn_silu import floored
+from tileway.kernels_triton.vdn_numbers import floored
 
 CELLS = 2048  # ROWS · DIM, at most
 AT_ONCE = tl.constexpr(4)  # frames of α in flight

@@ -11,7 +11,8 @@ import triton.language as tl
 from tileway.kernels_triton.rows import load_rows, store_rows
 from tileway.kernels_triton.scalars import ADDRESS, numbers
 from tileway.kernels_triton.tiles import unravel
-from tileway.kernels_triton.vdn_readout_parts import frame_tokens, inverse_rms, narrowed, read
+from tileway.kernels_triton.vdn_numbers import inverse_rms
+from tileway.kernels_triton.vdn_readout_parts import frame_tokens, narrowed, read
 from tileway.kernels_triton.vdn_states import WINDOW, cell_of, sources
 
 

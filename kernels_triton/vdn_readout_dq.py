@@ -10,7 +10,8 @@ import triton.language as tl
 
 from tileway.kernels_triton.rows import addresses, load_rows
 from tileway.kernels_triton.tiles import unravel
-from tileway.kernels_triton.vdn_readout_parts import frame_tokens, load_strip, sigmoid
+from tileway.kernels_triton.vdn_numbers import sigmoid
+from tileway.kernels_triton.vdn_readout_parts import frame_tokens, load_strip
 from tileway.kernels_triton.vdn_states import WINDOW, cell_of, gathered, sources
 
 

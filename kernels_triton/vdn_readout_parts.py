@@ -3,8 +3,9 @@
 import triton
 import triton.language as tl
 
-from tileway.kernels_triton.rows import LOG2_E, addresses
-from tileway.kernels_triton.vdn_states import FLOOR, gathered
+from tileway.kernels_triton.rows import addresses
+from tileway.kernels_triton.vdn_numbers import FLOOR, floored, silu
+from tileway.kernels_triton.vdn_states import gathered
 from tileway.kernels_triton.vdn_terms import fp16_scales
 
 
@@ -19,19 +20,6 @@ def frame_tokens(frame, first, per_frame, STEP: tl.constexpr):
 def load_strip(x, batch, head, tokens, first, WIDTH: tl.constexpr):
     at = addresses(x, batch, head, tokens[:, None], first + tl.arange(0, WIDTH)[None, :])
     return tl.load(at, mask=tokens[:, None] >= 0, other=0.0)
-
-
-@triton.jit
-def sigmoid(y):
-    """Unlike a division, `rsqrt` is a single instruction."""
-    root = tl.rsqrt(1 + tl.exp2(y * -LOG2_E))
-    return root * root
-
-
-@triton.jit
-def silu(rows):
-    y = rows.to(tl.float32)
-    return y * sigmoid(y)
 
 
 @triton.jit
@@ -62,7 +50,7 @@ def read(rows, whole, origin, q, batch, head, tokens, WIDTH: tl.constexpr):
     """
     DIM: tl.constexpr = rows.shape[1]
     squares = tl.sum(silu(rows) * silu(rows), 1, keep_dims=True)
-    inverse = tl.rsqrt(tl.where(squares < FLOOR, FLOOR, squares))
+    inverse = tl.rsqrt(floored(squares))
     if WIDTH == DIM:
         readouts = tl.dot(_queries(rows, inverse), tl.trans(whole[0])) * whole[1]
     else:
@@ -72,8 +60,3 @@ def read(rows, whole, origin, q, batch, head, tokens, WIDTH: tl.constexpr):
             queries = _queries(load_strip(q, batch, head, tokens, first, WIDTH), inverse)
             readouts += tl.dot(queries, tl.trans(strip)) * down
     return readouts, inverse, squares < FLOOR
-
-
-@triton.jit
-def inverse_rms(readouts, eps):
-    return tl.rsqrt(tl.sum(readouts * readouts, 1, keep_dims=True) * (1 / readouts.shape[1]) + eps)

@@ -14,7 +14,7 @@ import triton.language as tl
 
 from tileway.kernels_triton.tiles import unravel
 from tileway.kernels_triton.vdn_states import cell_of, lead, mirrored, slot_of
-from tileway.kernels_triton.vdn_terms import product, split
+from tileway.kernels_triton.vdn_terms import add_bf16_product
 
 
 @triton.jit
@@ -24,13 +24,13 @@ def _carried(state, carry, WIDTH: tl.constexpr):
     at = carry + tl.arange(0, DIM)[:, None] * DIM + tl.arange(0, WIDTH)[None, :]
     total = tl.zeros_like(state)
     if WIDTH == DIM:
-        total = product(split(tl.load(at), tl.bfloat16), split(state, tl.bfloat16), total)
+        total = add_bf16_product(total, tl.load(at), state)
     else:
         strips = tl.reshape(state, (DIM // WIDTH, WIDTH, state.shape[1]))
         for strip in range(DIM // WIDTH):
             is_chosen = tl.arange(0, DIM // WIDTH)[:, None, None] == strip
             chosen = tl.sum(tl.where(is_chosen, strips, 0.0), 0)
-            total = product(split(tl.load(at + strip * WIDTH), tl.bfloat16), split(chosen, tl.bfloat16), total)
+            total = add_bf16_product(total, tl.load(at + strip * WIDTH), chosen)
     return total
 
 

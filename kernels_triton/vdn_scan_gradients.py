@@ -8,8 +8,9 @@ import triton
 import triton.language as tl
 
 from tileway.kernels_triton.tiles import unravel
-from tileway.kernels_triton.vdn_states import FLOOR, WINDOW, cell_of, mirrored, slot_of, source
-from tileway.kernels_triton.vdn_terms import product, split
+from tileway.kernels_triton.vdn_numbers import FLOOR
+from tileway.kernels_triton.vdn_states import WINDOW, cell_of, mirrored, slot_of, source
+from tileway.kernels_triton.vdn_terms import add_bf16_product
 
 SPAN = tl.constexpr(16)  # frames of a window that are read at a time
 
@@ -47,8 +48,8 @@ def vdn_scan_gradients(
         d_right = tl.load(d_states + (right + SIZE) + (rows + columns))
         tl.store(d_write + cell * SIZE + (rows + columns), d_left + d_right, mask=first_key == 0)
         across = (first + tl.arange(0, STEP)[None, :]) * DIM + keys[:, None]
-        total = product(split(tl.load(states + left + across), tl.bfloat16), split(d_left, tl.bfloat16), total)
-        total = product(split(tl.load(states + right + across), tl.bfloat16), split(d_right, tl.bfloat16), total)
+        total = add_bf16_product(total, tl.load(states + left + across), d_left)
+        total = add_bf16_product(total, tl.load(states + right + across), d_right)
 
     own = keys[:, None] * DIM + columns
     alphas = tl.load(alpha + cell * DIM + keys)

@@ -8,9 +8,9 @@ import triton.language as tl
 
 from tileway.kernels_triton.rows import load_rows, store_rows
 from tileway.kernels_triton.tiles import unravel
+from tileway.kernels_triton.vdn_numbers import floored
 
 CELLS = 4096  # ROWS · DIM: four 16-byte loads for each thread
-FLOOR = tl.constexpr(1e-12)
 
 
 @triton.jit
@@ -19,12 +19,6 @@ def own_rows(per_frame, heads, ROWS: tl.constexpr):
     frame, strip, head = unravel(tl.program_id(0), tl.cdiv(per_frame, ROWS), heads)
     tokens = strip * ROWS + tl.arange(0, ROWS)
     return frame, head, tl.where(tokens < per_frame, tokens, -1)
-
-
-@triton.jit
-def floored(x):
-    """Unlike `tl.maximum`, it keeps a NaN."""
-    return tl.where(x < FLOOR, FLOOR, x)
 
 
 @triton.jit

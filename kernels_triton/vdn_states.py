@@ -10,7 +10,6 @@ import triton
 import triton.language as tl
 
 WINDOW = ["frames", "heads", "chunk", "radius", "dropped", "slots"]
-FLOOR = tl.constexpr(1e-12)  # of a squared norm, and of α on a bridge
 
 
 @triton.jit

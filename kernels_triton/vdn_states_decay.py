@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 
 from tileway.kernels_triton.tiles import unravel
-from tileway.kernels_triton.vdn_states import FLOOR, WINDOW, cell_of, mirrored, source
+from tileway.kernels_triton.vdn_numbers import floored
+from tileway.kernels_triton.vdn_states import WINDOW, cell_of, mirrored, source
 
 
 @triton.jit(do_not_specialize=[*WINDOW, "is_bridged"])
@@ -18,5 +19,5 @@ def vdn_states_decay(alpha, decays, is_bridged, frames, heads, chunk, radius, dr
     decay = tl.full((DIM,), 1.0, tl.float32)
     for position in range(entry, (mirrored(frame, side, frames) + 1) * is_bridged):
         factor = tl.load(alpha + cell_of(batch, mirrored(position, side, frames), head, frames, heads) * DIM + keys)
-        decay *= tl.where(factor < FLOOR, FLOOR, factor)
+        decay *= floored(factor)
     tl.store(decays + tl.program_id(0).to(tl.int64) * DIM + keys, decay)

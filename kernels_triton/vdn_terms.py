@@ -43,6 +43,12 @@ def product(left, right, total):
 
 
 @triton.jit
+def add_bf16_product(total, left, right):
+    """Both factors are fp32."""
+    return product(split(left, tl.bfloat16), split(right, tl.bfloat16), total)
+
+
+@triton.jit
 def store_times_carry(out, rows, carry, STEP: tl.constexpr):
     """`out[:len(rows)] = rows · carry`, `STEP` columns at a time. `carry` is an inverse, and symmetric."""
     ROWS: tl.constexpr = rows.shape[0]
