@@ -19,18 +19,26 @@ __device__ inline const C* or_zeros(bool is_wanted, const C* row) {
   return is_wanted ? row : reinterpret_cast<const C*>(kZeros);
 }
 
-// The index-th pair of C values, as T. An E4M3 number is a T with a smaller exponent bias; its NaN becomes 480.
+// The low or the high two bytes of `word`, as T. Its NaN apart, an E4M3 number is a T with a smaller exponent bias.
+template <class T>
+__device__ inline uint32_t widen(uint32_t word, bool is_high) {
+  constexpr int kShift = kIsBf16<T> ? 4 : 7;
+  constexpr uint32_t kMagnitudes = 0x007f007f << kShift;
+  uint32_t pair, nans;
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(word), "r"(is_high ? 0xb3a2 : 0x9180));  // extends each byte's sign
+  pair = pair << kShift & (0x80008000 | kMagnitudes);
+  // A match sets all 16 bits, which is a NaN of either type. Only the bits are compared, so fp16 serves for both.
+  asm("{.reg .b32 a; abs.f16x2 a, %1; set.eq.u32.f16x2 %0, a, %2;}" : "=r"(nans) : "r"(pair), "r"(kMagnitudes));
+  if constexpr (kIsBf16<T>) asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(0x7b807b80), "r"(nans));  // 2^120
+  else asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(0x5c005c00), "r"(nans));                        // 2^8
+  return pair;
+}
+
+// The index-th pair of C values, as T.
 template <class T, class C, int N>
 __device__ inline uint32_t pair_of(const Words<N>& words, int index) {
-  if constexpr (sizeof(C) == 2) {
-    return words.at[index];
-  } else {
-    const uint32_t high = __byte_perm(words.at[index / 2], 0, index % 2 ? 0x3424 : 0x1404);
-    uint32_t pair = high & 0x80008000 | (high & 0x7f007f00) >> (kIsBf16<T> ? 4 : 1);
-    if constexpr (kIsBf16<T>) asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(0x7b807b80), "r"(0x80008000));
-    else asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x5c005c00));
-    return pair;
-  }
+  if constexpr (sizeof(C) == 2) return words.at[index];
+  else return widen<T>(words.at[index / 2], index % 2);
 }
 
 // Where the keys of one step lie. Lane i knows of key i % 16.

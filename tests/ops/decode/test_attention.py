@@ -146,12 +146,17 @@ def test_every_fp8_number_is_read_exactly(dtype):
 
 
 @uncompiled_routes
-@pytest.mark.parametrize(("bits", "number"), [(0x7F, 480), (0xFF, -480)])
-def test_a_visible_fp8_nan_is_480_on_the_cubin_alone(bits, number, route):
-    sample = attention(70, [1, 1], cache=FP8)
-    sample.inputs["v"].view(torch.uint8)[:, 0] = bits
-    out, _ = sample()
-    assert_same(out, torch.full_like(out, number if route == "cubin" else math.nan))
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, HALF], ids=str)
+def test_a_visible_fp8_nan_of_either_sign_reaches_what_it_feeds(dtype, transposed):
+    sample = attention(72, [70, 9], dtype=dtype, cache=FP8, transposed=transposed)
+    out, lse = sample()
+    k, v = (sample.inputs[name].view(torch.uint8) for name in "kv")
+    for i, bits in enumerate([0x7F, 0xFF, 0xFF, 0x7F]):  # each byte of a word, along keys and along channels
+        v[0, i, 0, i] = bits
+    k[1, 2, 1, 7] = 0xFF
+    out[0, :, :2, :4] = out[1, :, 2:] = lse[1, :, 2:] = math.nan
+    assert_same(sample(), (out, lse))
 
 
 @pytest.mark.heavy
