@@ -1,6 +1,7 @@
 """Samples of the draft family. Ring entries that a request may not see hold NaN."""
 
 import math
+from functools import partial
 
 import torch
 
@@ -14,8 +15,9 @@ WINDOW, DIM, RANK = 128, 512, 256
 
 
 def attention(
-    lasts=(62, 300), *, los=None, tokens=5, heads=16, holes=0, index=torch.int32, times=1, stale=math.nan, **options
-):
+    lasts=(62, 300), *, los=None, tokens=5, heads=16, holes=0, dtype=torch.bfloat16, index=torch.int32, times=1,
+    stale=math.nan, **options,
+):  # fmt: skip
     """A call of `draft_attention` on shuffled slots. A share `holes` of the entries is empty, too old or too new."""
     los = los or [max(last + 1 - WINDOW, 0) for last in lasts]
     slots = torch.randperm(len(lasts) + 2)[: len(lasts)].tolist()
@@ -28,19 +30,19 @@ def attention(
         positions[slot, held % WINDOW] = torch.where(torch.rand(len(held)) < holes, wrong, held)
         hidden[slot] = (positions[slot] < max(lo, 0)) | (positions[slot] > last)
     inputs = {
-        "q": noise(len(lasts), tokens, heads, DIM, times=times),
-        "ring": noise(*positions.shape, DIM).masked_fill(hidden[..., None].to(DEVICE), stale),
-        "block": noise(len(lasts), tokens, DIM),
+        "q": noise(len(lasts), tokens, heads, DIM, dtype=dtype, times=times),
+        "ring": noise(*positions.shape, DIM, dtype=dtype).masked_fill(hidden[..., None].to(DEVICE), stale),
+        "block": noise(len(lasts), tokens, DIM, dtype=dtype),
     }
     ranges = {"positions": positions.tolist(), "slots": slots, "lo": los, "last": lasts}
     options |= {name: indices(x, index) for name, x in ranges.items()}
     options.setdefault("sinks", noise(heads, dtype=torch.float32, times=2))
-    return Sample(tileway.draft_attention, _recurrence, inputs, options, False)
+    return Sample(tileway.draft_attention, partial(_recurrence, dtype), inputs, options, False)
 
 
-def _recurrence(q, **others):
+def _recurrence(dtype, q, **others):
     """It always runs in float64, and takes q's dtype for that of its two roundings."""
-    return plain.draft_attention(q.bfloat16(), **others)
+    return plain.draft_attention(q.to(dtype), **others)
 
 
 def markov(batch=3, vocabulary=333, *, entries=50, index=torch.int32):

@@ -9,34 +9,71 @@ from support.routes import DEVICE
 from support.stress import rules
 from support.stress.trial import Trial
 from support.tensors import coins
+from tileway.ops.decode.routes import MLA
+
+
+class SharedCache(Trial):
+    """MLA's usual form: `v` is the first channels of `k`, wherever that lies."""
+
+    def placed(self, place):
+        return _sharing(super().placed(place))
+
+
+def _sharing(sample):
+    return sample.given(v=sample.inputs["k"][..., : MLA[1]])
 
 
 def attention(dice):
-    batch, kv_heads, dim = dice.size(6, small=2), dice.size(4, small=2), dice.among(64, 64, 128, 128, 256, 512)
+    if dice.chance(0.2):
+        return _latent(dice)
+    dim, page = dice.among(64, 64, 128, 128, 256, 512), dice.among(None, None, 1, 16, dice.size(300))
+    return Trial(_call(dice, dim, page, dtype=dice.half(), **dice.some(0.3, cache=decode.FP8, transposed=True)), _rule)
+
+
+def _latent(dice):
+    """MLA, which has no cubin. A GPU compiles four kernels: paged and shared or neither, in low units or tall ones."""
+    (dim, width), is_shared = MLA, dice.chance(0.6)
+    is_paged = dice.variant(is_shared, not is_shared)
+    sample = _call(
+        dice, dim, dice.among(1, 16, 64, dice.size(300)) if is_paged else None, cache=dice.variant(None, decode.FP8),
+        dtype=dice.variant(torch.bfloat16, torch.float16), transposed=dice.variant(False, True),
+    )  # fmt: skip
+    if is_shared:
+        return SharedCache(_sharing(sample), _rule, is_regular=not dice.has_variants)
+    return Trial(sample.given(v=sample.inputs["v"][..., :width]), _rule, is_regular=not dice.has_variants)
+
+
+def _call(dice, dim, page, *, dtype, **cache):
+    batch, kv_heads = dice.size(6, small=2), dice.size(4, small=2)
     group, tokens = dice.size(dice.among(8, 8, 128 // kv_heads), small=7), dice.among(1, dice.size(16, small=4))
     keys = dice.size(dice.among(200_000, 200_000, 1_000_000) // (batch * kv_heads * dim), small=300)
     lengths = dice.among(None, *[[dice.among(keys, dice.size(keys, 0), dice.size(keys)) for _ in range(batch)]] * 4)
-    page = dice.among(None, None, 1, 16, dice.size(300))
     if page and lengths is None:  # every page then counts in full
         keys += -keys % page
-    dtype, factors = dice.half(), (0.6, torch.tensor([1.3], device=DEVICE), torch.tensor(0.5, device=DEVICE).half())
+    factors = 0.6, torch.tensor([1.3], device=DEVICE), torch.tensor(0.5, device=DEVICE).half()
     options = dice.some(
         0.3, starts=[dice.size(keys, 0) for _ in range(batch)], window=dice.size(keys + 9), softcap=dice.among(1.5, 30),
-        sinks=decode.logits(group * kv_heads, dice.among(torch.float32, dtype)), cache=decode.FP8, transposed=True,
-        k_scale=dice.choice(factors), v_scale=dice.choice(factors),
+        sinks=_sinks(dice, group * kv_heads, dtype), k_scale=dice.choice(factors), v_scale=dice.choice(factors),
     )  # fmt: skip
     sample = decode.attention(
         keys, lengths, batch=batch, tokens=tokens, heads=(group * kv_heads, kv_heads), dim=dim, page=page, dtype=dtype,
-        index=dice.index(), scale=dice.scale(dim), **options,
+        index=dice.index(), scale=dice.scale(dim), **cache, **options,
     )  # fmt: skip
-    return Trial(sample, _rule)
+    return sample.given(return_lse=dice.chance(0.8))
+
+
+def _sinks(dice, heads, dtype):
+    """Some heads may have none."""
+    logits = decode.logits(heads, dice.among(torch.float32, dtype))
+    return logits.masked_fill(coins(heads, chance=dice.among(0, 0.4)), -math.inf)
 
 
 def merging(dice):
-    heads, dim = dice.size(9), dice.among(64, 128, 512, 8 * dice.size(40))
+    heads, dim = dice.size(9), dice.among(64, 128, 512, dice.variant(8 * dice.size(40), dice.size(300)))
+    dtype = dice.variant(dice.half(), dice.half(), torch.float32)
     sample = decode.merging(
-        dice.size(40, small=5), batch=dice.size(3), tokens=dice.size(5), heads=heads, dim=dim, dtype=dice.half(),
-        **dice.some(sinks=decode.logits(heads)),
+        dice.size(40, small=5), batch=dice.size(3), tokens=dice.size(5), heads=heads, dim=dim, dtype=dtype,
+        **dice.some(sinks=_sinks(dice, heads, dtype)),
     )  # fmt: skip
     outs, lses = sample.inputs["outs"], sample.options["lses"]
     is_empty = coins(*lses.shape, chance=dice.among(0, 0.3, 0.9))
@@ -45,7 +82,8 @@ def merging(dice):
 
 
 def _rule(results, expected):
-    return rules.rounded_once(results, {"out": expected["out"]}) | {"lse": rules.lse(results["out1"], expected["out1"])}
+    lse = {"lse": rules.lse(results["out1"], expected["out1"])} if "out1" in expected else {}
+    return rules.rounded_once(results, {"out": expected["out"]}) | lse
 
 
 CALLS = {"decode_attention": (attention, 17), "merge_attention": (merging, 3)}

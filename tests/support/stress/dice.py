@@ -41,6 +41,9 @@ class Dice(random.Random):
     def half(self):
         return self.among(torch.bfloat16, torch.bfloat16, torch.float16)
 
+    def floating(self):
+        return self.among(torch.float32, torch.bfloat16, torch.float16)
+
     def index(self):
         return self.among(torch.int32, torch.int64)
 

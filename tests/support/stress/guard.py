@@ -11,6 +11,7 @@ from tileway.ops import shortcut
 from tileway.ops.operands import ALIGNMENT
 
 BAND = 1 << 14  # bytes
+REGULAR = 16  # elements: Triton compiles anew for a stride that is not a multiple of this
 POISON = 0xFF  # NaN in every floating-point type, and -1 in an index
 
 _new_empty, _empty_like = torch.Tensor.new_empty, torch.empty_like
@@ -37,9 +38,9 @@ class Guard:
             patch.setattr(shortcut, "allocator", _allocator)
             yield self
 
-    def placed(self, x, dice):
-        """The values of `x` in a random layout, amid poison."""
-        strides, offset = _layout(x, dice)
+    def placed(self, x, dice, is_regular=False):
+        """The values of `x` in a random layout, amid poison. Triton cannot tell regular layouts apart."""
+        strides, offset = _layout(x, dice, is_regular)
         span = sum((length - 1) * stride for length, stride in zip(x.shape, strides, strict=True)) + 1
         memory = _poison(x, (offset + max(span, 0)) * x.element_size())
         placed = _inside(memory, x.dtype, x.shape, strides, offset=offset).copy_(x)
@@ -91,7 +92,7 @@ def _allocator(like):
     return lambda: nothing.new_empty(shape)
 
 
-def _layout(x, dice):
+def _layout(x, dice, is_regular):
     """Strides and an offset: the outer axes in any order and with gaps, and now and then nothing aligned."""
     axes = list(range(x.dim()))
     inner = min(reversed(axes), key=lambda axis: x.stride(axis) if x.shape[axis] > 1 else math.inf, default=0)
@@ -101,6 +102,8 @@ def _layout(x, dice):
     order = sorted(axes, key=lambda axis: axis == inner) if dice.chance(0.96) else axes
     unit = ALIGNMENT // x.element_size() if dice.chance(0.94) else 1
     has_gaps, strides, step = dice.chance(), [0] * x.dim(), 1 if dice.chance(0.97) else 2
+    if is_regular and x.dim() == 4:
+        order, unit, step = sorted(axes, key=lambda axis: axis == 3), REGULAR, 1
     for axis in reversed(order):
         strides[axis] = step
         step *= max(x.shape[axis], 1) + (dice.among(0, 0, 1, 2) if has_gaps else 0)

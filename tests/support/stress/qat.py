@@ -10,21 +10,33 @@ from support import qat
 from support.stress import rules
 from support.stress.trial import Trial
 from support.tensors import noise
+from tileway.ops.qat.arguments import DV_MODES, KV_TILES
 from tileway.ops.qat.reference import quantize
+from tileway.ops.qat.routes import TRITON_DIMS
 
 NEAR_EDGE = 1e-3  # a weight that is relatively so close to a rounding edge may fall on either side
+CUBIN = {"dim": 128, "dtype": torch.bfloat16, "kv_tile": 128, "causal": False}
+TRITON = {"dim": 64, "dtype": torch.float16, "kv_tile": 32}  # a GPU compiles these kernels for other tests too
+
+
+class MaybeLong(Trial):
+    """`triton_long` would pass over such short calls, so it takes a share of those that are forced on `triton`."""
+
+    def faults(self, dice, route):
+        is_long = route == "triton" and not self.sample.options["causal"] and dice.chance(0.3)
+        return super().faults(dice, "triton_long" if is_long else route)
 
 
 def attention(dice):
-    batch, heads, dim = dice.size(3, small=1), dice.size(4, small=2), dice.variant(128, 128, 64, 32)
+    batch, heads = dice.size(3, small=1), dice.size(4, small=2)
     queries, keys = (dice.size(min(2400 // (batch * heads), 900), small=140) for _ in range(2))
-    causal = dice.variant(False, False, True)
+    free = {"dim": dice.choice(TRITON_DIMS), "dtype": dice.half(), "kv_tile": dice.choice(KV_TILES)}
+    kind = {"causal": dice.chance(0.4)} | dice.variant(dice.among(CUBIN, CUBIN, TRITON), free, free)
     sample = qat.attention(
-        queries, queries if causal or dice.chance(0.3) else keys, batch=batch, heads=heads, dim=dim, causal=causal,
-        dtype=dice.variant(torch.bfloat16, torch.float16), kv_tile=dice.variant(128, 64, 32), scale=dice.scale(dim),
-        dv=dice.among("row_max", "normalized"),
-    )  # fmt: skip
-    return Trial(sample, lambda results, expected: rules.attention(results, expected, _flips(sample)))
+        queries, queries if kind["causal"] or dice.chance(0.3) else keys, batch=batch, heads=heads,
+        scale=dice.scale(kind["dim"]), dv=dice.choice(DV_MODES), **kind,
+    ).given(return_lse=dice.chance(0.8))  # fmt: skip
+    return MaybeLong(sample, lambda results, expected: rules.attention(results, expected, _flips(sample)))
 
 
 def _flips(sample):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from inspect import signature
 
 import torch
@@ -14,10 +15,18 @@ from support.tensors import noise
 
 @dataclass(frozen=True)
 class Trial:
-    """A call, and the rule that judges it, as `rules.py` describes them."""
+    """A call, and the rule that judges it, as `rules.py` describes them.
+
+    With `is_regular`, its activations get only such layouts as share one Triton kernel.
+    """
 
     sample: Sample
     rule: Callable
+    is_regular: bool = False
+
+    def placed(self, place):
+        """The call with each tensor where `place` puts it."""
+        return self.sample.given(**{name: place(x) for name, x in self.sample.tensors.items()})
 
     def counterpart(self, _results):
         """The call whose results are expected."""
@@ -50,17 +59,18 @@ class Trial:
 
     def _guarded(self, guard, dice, route, upstream):
         """The results of the call in random layouts. Its upstream gradient is added to `upstream`."""
+        place = partial(guard.placed, dice=dice, is_regular=self.is_regular)
 
         def draw_upstream(out):
             upstream.append(noise(*out.shape, dtype=out.dtype))
-            return guard.placed(upstream[0], dice)
+            return place(upstream[0])
 
-        sample = self.sample.given(**{name: guard.placed(x, dice) for name, x in self.sample.tensors.items()})
+        sample = self.placed(place)
         with tileway.use_route(route), guard.allocating():
             results = sample.results(draw_upstream)
             if "out" in signature(sample.function).parameters and dice.chance():
                 stale = torch.full_like(results["out"], torch.nan)
-                out = guard.placed(stale, dice)
+                out = place(stale)
                 results = sample.given(out=out).results() | {"out": out.clone(memory_format=torch.contiguous_format)}
                 out.copy_(stale)  # so that only a write beside it counts
         return results

@@ -1,5 +1,7 @@
 """Random calls of the VDN family."""
 
+import torch
+
 from support import vdn_branch, vdn_stages, vdn_window
 from support.stress import rules
 from support.stress.trial import Trial
@@ -35,16 +37,17 @@ def branch(dice):
     grid = frames, height, dice.size(1000 // (batch * heads * frames * height), -(-LEAST_TOKENS // height), small=3)
     bare = CONVS if dice.is_small else dice.among((), (), CONVS, CONVS[:2], CONVS[2:])
     sample = vdn_branch.flat(
-        grid, batch=batch, heads=heads, dim=_dim(dice), without=(*bare, *dice.among((), ("text_state",))),
+        grid, batch=batch, heads=heads, **_kind(dice), without=(*bare, *dice.among((), ("text_state",))),
         anchors=dice.choice(ANCHORS), rule=dice.choice(RULES), bridge=dice.among("alpha", "none"), **_reach(dice),
+        **dice.some(0.3, eps=1e-3),
     )  # fmt: skip
-    return Trial(sample, _recalled)
+    return Trial(_retyped(dice, sample, "beta", "text_state", "norm_weight", *CONVS), _recalled)
 
 
 def prompt(dice):
     tokens, batch, heads = dice.size(300, LEAST_TOKENS, small=40), dice.size(2, small=1), dice.size(3, small=2)
-    sample = vdn_branch.prompt(tokens, batch=batch, heads=heads, dim=_dim(dice), rule=dice.choice(RULES))
-    return Trial(sample, _recalled)
+    sample = vdn_branch.prompt(tokens, batch=batch, heads=heads, rule=dice.choice(RULES), **_kind(dice))
+    return Trial(_retyped(dice, sample, "beta"), _recalled)
 
 
 def _recalled(results, expected):
@@ -53,8 +56,15 @@ def _recalled(results, expected):
     return {name: rules.rows(results[name], x, limits[name], floor=1) for name, x in expected.items()}
 
 
-def _dim(dice):
-    return 16 if dice.is_small else 128
+def _kind(dice):
+    dim = dice.variant(16, 16, 32) if dice.is_small else dice.variant(128, 64, 32)
+    return {"dim": dim, "dtype": dice.variant(torch.bfloat16, torch.float16)}
+
+
+def _retyped(dice, sample, *names):
+    """These tensors may have any floating-point type. In Triton that can make another kernel."""
+    tensors = {name: x for name, x in sample.tensors.items() if name in names}
+    return sample.given(**{name: x.to(dice.variant(x.dtype, dice.floating())) for name, x in tensors.items()})
 
 
 def _reach(dice):
@@ -67,8 +77,14 @@ def _tokens(dice):
     return frames, dice.size(300_000 // (frames * heads * dim), small=9), heads, dim, dice.half()
 
 
+def _stage(dice, make, name):
+    """The cubins take this one tensor in any floating-point type."""
+    sample = make(*_tokens(dice))
+    return sample.given(**dice.some(**{name: sample.tensors[name].to(dice.floating())}))
+
+
 def conv(dice):
-    sample = vdn_stages.conv(*_tokens(dice))
+    sample = _stage(dice, vdn_stages.conv, "weight")
     return Trial(sample.given(l2norm=dice.chance(), frame_major=dice.chance()), rules.rounded_once)
 
 
@@ -78,7 +94,7 @@ def silu(dice):
 
 
 def prep(dice):
-    sample = vdn_stages.prep(*_tokens(dice))
+    sample = _stage(dice, vdn_stages.prep, "beta")
 
     def rule(results, expected):
         return rules.same_bits(results, {name: x.float().to(results[name].dtype) for name, x in expected.items()})
@@ -87,13 +103,19 @@ def prep(dice):
 
 
 def epilogue(dice):
-    return Trial(vdn_stages.epilogue(*_tokens(dice)).given(eps=dice.among(1e-6, 0.5)), rules.rounded_once)
+    return Trial(_stage(dice, vdn_stages.epilogue, "weight").given(eps=dice.among(1e-6, 0.5)), rules.rounded_once)
 
 
 def gather(dice):
     frames, heads, dim = dice.size(30, small=5), dice.size(3), dice.variant(32, 16, 64)
     sample = vdn_stages.gather(frames, heads, dim, has_text=dice.chance(), **_reach(dice))
-    return Trial(sample.given(bridge=dice.among("alpha", "none")), rules.rounded_once)
+    dtype = dice.variant(torch.float32, dice.floating())
+    sample = _retyped(dice, sample, "alpha", "text_state").given(
+        **{name: sample.inputs[name].to(dtype) for name in ("prefix", "suffix")}, bridge=dice.among("alpha", "none"),
+        **dice.some(0.3, bounds=[(t - dice.size(frames, 0), t + dice.size(frames, 0)) for t in range(frames)]),
+        out_dtype=dice.among(None, dice.variant(dtype, dice.floating())),
+    )  # fmt: skip
+    return Trial(sample, rules.rounded_once)
 
 
 CALLS = {

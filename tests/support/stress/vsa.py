@@ -34,13 +34,17 @@ def layer(dice):
     choice = dice.among({"topk": dice.size(count + 1)}, {"sparsity": dice.among(0, 1, dice.random(), 0.8)}, None)
     sample = vsa.layer(
         grid, tile=tile, prefix=prefix, gate=dice.among("tensor", "tensor", 0.0, 0.7), scale=dice.scale(shape["dim"]),
-        return_mask=True, **shape, **choice or {"mask": _mask(dice, shape, count, count)},
+        **shape, **choice or {"mask": _mask(dice, shape, count, count)},
     )  # fmt: skip
+    if len(prefix) == 1 and dice.chance():
+        sample = sample.given(prefix=prefix[0])
+    if not choice and dice.chance():
+        return Trial(sample, rules.attention)
 
     def rule(results, expected):
         return rules.attention(results, expected) | _judge_choice(sample, results["out1"], tiles, first)
 
-    return WithOurChoice(sample, rule)
+    return WithOurChoice(sample.given(return_mask=True), rule)
 
 
 def _judge_choice(sample, mask, tiles, first):
@@ -67,7 +71,7 @@ def attention(dice):
     sample = vsa.attention(mask, sizes=sizes, block=block, scale=dice.scale(shape["dim"]), **shape)
     is_unused = ~mask.any(2).repeat_interleave(block, 2).mT[..., None]
     stale = {name: sample.inputs[name].masked_fill(is_unused, math.nan) for name in "kv"}
-    return Trial(_indexed(dice, sample.given(**stale), "kv_sizes"), rules.attention)
+    return Trial(_indexed(dice, sample.given(**stale, return_lse=dice.chance(0.8)), "kv_sizes"), rules.attention)
 
 
 def mean(dice):
