@@ -23,6 +23,7 @@ SOURCES = (
     "sm90/sparse_dkdv.cu",
     "sm90/sparse_dq.cu",
     "sm90/sparse_forward.cu",
+    "sm90/sparse_select.cu",
 )
 
 # A source's folder decides its chips. sm90a code runs on Hopper alone, sm100f code on every 10.x chip.

@@ -1,14 +1,17 @@
-// Turns the mask rows of an item into steps, a window of pieces at a time.
+// Turns the pieces that an item selects into steps, a window of them at a time.
 //
 // A piece's audience is the first consumer, the second, or both, and then it is fetched once.
 // Shared steps come first. The others are dealt evenly, so that neither consumer idles behind a run of the other's.
 // Any lane can work out any step by itself, so a warp plans eight steps for the latency of one.
 #pragma once
+#include "indices.cuh"
 #include "sparse_ring.cuh"
 
 class Plan {
  public:
-  static constexpr int kWindow = 31 * 32;  // a word of bits in all lanes but the last, so that a count has 10 bits
+  // A lane reads its share of a window in runs of four words. A window's end stalls the ring and unbalances the
+  // consumers, so it is wide: a video of 750,000 tokens has one.
+  static constexpr int kRun = 4 * 32, kMaxRuns = 4, kWindow = kLanes * kMaxRuns * kRun;
   static_assert(kWindow % 2 == 0, "see Reader::next_of_pair");
 
   struct Choice {
@@ -20,51 +23,40 @@ class Plan {
   };
 
   __device__ Plan(const Schedule& s, const Item& item)
-      : s_(s), mask_(item.mask), row_(__ldg(s.tiles + 4 * item.group(s, lane_index() / 4 % 2) + lane_index() % 4)) {}
+      : s_(s), mask_(item.mask), group_(item.group(s, lane_index() / 4 % 2)),
+        row_(__ldg(s.tiles + 4 * group_ + quad_lane())) {}
 
   __device__ bool is_last() const { return first_ + kWindow >= s_.piece_count; }
 
-  // Bit 4 * w is set if consumer warp w selects the tile. All lanes call it.
-  __device__ uint32_t selectors(int tile) const {
+  // Goes to the window that starts at piece `first`, and returns its number of steps. All lanes call it.
+  __device__ int open(int first) {
+    first_ = first;
+    wholes_ = total(count_below(s_.wholes));
+    const Counts own = count_below(s_.piece_count);
+    totals_ = total(own), before_ = own;
+#pragma unroll
+    for (int distance = 1; distance < kLanes; distance *= 2) {
+      const Counts lower = __shfl_up_sync(kAllLanes, before_, distance);
+      if (lane_index() >= distance) before_ += lower;
+    }
+    before_ -= own;
+    return steps(0) + steps(1) + steps(kBoth);
+  }
+
+  // Bit 4 * w is set if consumer warp w selects the chosen piece, of this tile. All lanes call it.
+  __device__ uint32_t selectors(const Choice& choice, int tile) const {
+    // Where each group is of one tile, the audience says it all.
+    const int first_row = __shfl_sync(kAllLanes, row_, lane_index() / 4 * 4);
+    const bool is_mixed = __any_sync(kAllLanes, row_ >= 0 && row_ != first_row) && s_.bits;
     uint32_t found = 0;
 #pragma unroll 4
     for (int warp = 0; warp < 4 * kConsumers; ++warp) {
       const int row = __shfl_sync(kAllLanes, row_, warp);
-      uint32_t word = (row | tile) < 0 ? 0 : ~0u;
-      if (word && s_.bits) word = __ldg(s_.bits + (int64_t(mask_) * s_.rows + row) * s_.words + tile / 32u);
+      uint32_t word = row < 0 || choice.is_filler || choice.audience == 1 - warp / 4 ? 0 : ~0u;
+      if (word && is_mixed) word = __ldg(s_.bits + (int64_t(mask_) * s_.rows + row) * s_.words + tile / 32u);
       found |= (word >> tile % 32u & 1) << 4 * warp;
     }
     return found;
-  }
-
-  // The whole producer warpgroup reads the window that starts at piece `first`. Returns its number of steps.
-  __device__ int scan(int first, uint32_t (&exchange)[kConsumers][32]) {
-    first_ = first;
-#pragma unroll 1
-    for (int word = warp_index() % 4 * kBatch; word < 32; word += 4 * kBatch) {
-      const uint32_t found = audiences(32 * word + lane_index());
-#pragma unroll
-      for (int i = 0; i < kConsumers * kBatch; ++i) {
-        const uint32_t selected = __ballot_sync(kAllLanes, found >> i & 1);
-        if (lane_index() == 0) exchange[i / kBatch][word + i % kBatch] = selected;
-      }
-    }
-    sync_warpgroup(kConsumers);
-    a_ = exchange[0][lane_index()], b_ = exchange[1][lane_index()];
-    sync_warpgroup(kConsumers);
-
-    const uint32_t own = counts(~0u);
-    before_ = own;
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const uint32_t lower = __shfl_up_sync(kAllLanes, before_, distance);
-      if (lane_index() >= distance) before_ += lower;
-    }
-    before_ -= own;
-    totals_ = __reduce_add_sync(kAllLanes, own);
-    const uint32_t whole_bits = __funnelshift_lc(~0u, 0, max(s_.wholes - first - 32 * lane_index(), 0));
-    wholes_ = __reduce_add_sync(kAllLanes, counts(whole_bits));
-    return steps(0) + steps(1) + steps(kBoth);
   }
 
   // One quarter of one step. A step that is short of quarters repeats its first, so that no stale row is multiplied.
@@ -91,78 +83,75 @@ class Plan {
   }
 
  private:
-  static constexpr int kBatch = 4;  // more would not fit the producer's 40 registers
+  using Counts = uint64_t;  // 16 bits for each audience
+  static_assert(kWindow < 1 << 16);
 
   const Schedule& s_;
-  const int mask_, row_;  // row: in lane i, the tile of consumer warp i % 8
+  const int mask_, group_, row_;  // in lane i, the group and the tile of consumer warp i % 8
   int first_;
-  uint32_t a_, b_;                     // which of this lane's 32 pieces each consumer selects
-  uint32_t before_, totals_, wholes_;  // counts by audience: in lower lanes, in the window, and of its wholes
+  Counts before_, totals_, wholes_;  // in lower lanes, in the window, and of its wholes
 
-  static __device__ uint32_t field(uint32_t counts, int audience) { return counts >> 10 * audience & 1023; }
+  static __device__ uint32_t field(Counts counts, int audience) { return counts >> 16 * audience & 0xffff; }
 
-  __device__ uint32_t counts(uint32_t among) const {
-    return __popc(a_ & ~b_ & among) | __popc(~a_ & b_ & among) << 10 | __popc(a_ & b_ & among) << 20;
+  static __device__ Counts total(Counts own) {
+    const Counts high = __reduce_add_sync(kAllLanes, uint32_t(own >> 32));
+    return high << 32 | __reduce_add_sync(kAllLanes, uint32_t(own));
   }
 
   __device__ uint32_t steps(int audience) const {
     return (field(totals_, audience) + 3 * field(wholes_, audience) + 3) / 4;
   }
 
-  // The tiles of the window's pieces `index + 32 i`, or -1 for those not in use: with `sizes`, the table lists each
-  // 64 rows both as a whole and as quarters.
-  __device__ void tiles_of(int (&tiles)[kBatch], int index) const {
-    const auto piece = [&](int i) { return min(first_ + index + 32 * i, s_.piece_count - 1); };
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) tiles[i] = __ldg(s_.piece_tiles + piece(i));
-    if (s_.sizes) {
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const int rank = __ldg(&s_.pieces[piece(i)].rank), size = min(uint32_t(__ldg(s_.sizes + tiles[i])), s_.volume);
-        const bool is_whole = piece(i) < s_.wholes, is_full = size > (rank | 63);
-        if ((is_whole != is_full) | (size <= rank)) tiles[i] = -1;
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i)
-      if (index + 32 * i >= min(kWindow, s_.piece_count - first_)) tiles[i] = -1;
-  }
-
-  // Bit `kBatch * consumer + i` is set if any warp of that consumer selects piece `index + 32 i`. All lanes call it.
-  // Each load is a round trip to L2, so they go in batches, and warps that share a tile share theirs.
-  __device__ uint32_t audiences(int index) const {
-    int tiles[kBatch];
-    tiles_of(tiles, index);
-    const bool is_repeat = (__shfl_up_sync(kAllLanes, row_, 1) == row_) & (lane_index() % 4 != 0);
-    uint32_t found = 0;
+  // Calls `use(piece, a, b)` for each word of a lane's share: which of the 32 pieces from `piece` on each consumer
+  // selects. Bits past the last piece mean nothing. All lanes call it.
+  template <class Use>
+  __device__ void each_word(int lane, Use use) const {
+    const int share = min(ceil_div(s_.piece_count, kLanes * kRun), kMaxRuns) * kRun, start = first_ + lane * share;
 #pragma unroll 1
-    for (uint32_t warps = __ballot_sync(kAllLanes, row_ >= 0 && !is_repeat) & 0xff; warps; warps &= warps - 1) {
-      const int warp = __ffs(warps) - 1;
-      const uint32_t* row = s_.bits + (int64_t(mask_) * s_.rows + __shfl_sync(kAllLanes, row_, warp)) * s_.words;
-      uint32_t selected = (1 << kBatch) - 1;
-      if (s_.bits) {
-        selected = 0;
-#pragma unroll
-        for (int i = 0; i < kBatch; ++i) selected |= (__ldg(row + max(tiles[i], 0) / 32u) >> tiles[i] % 32u & 1) << i;
-      }
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) selected &= ~((tiles[i] < 0) << i);
-      found |= selected << warp / 4 * kBatch;
+    for (int offset = 0; offset < share; offset += kRun) {
+      const int piece = start + offset;
+      const uint4 a = run(0, piece), b = run(1, piece);
+      use(piece, a.x, b.x), use(piece + 32, a.y, b.y), use(piece + 64, a.z, b.z), use(piece + 96, a.w, b.w);
     }
-    return found;
   }
 
-  // The piece of this rank among its audience: a binary search over the lanes, then one over a word's bits.
+  __device__ uint4 run(int consumer, int piece) const {
+    if (!s_.selected) {
+      const uint32_t all = __shfl_sync(kAllLanes, row_, 4 * consumer) < 0 ? 0 : ~0u;
+      return {all, all, all, all};
+    }
+    const int64_t row = int64_t(mask_) * s_.groups + __shfl_sync(kAllLanes, group_, 4 * consumer);
+    return __ldg(reinterpret_cast<const uint4*>(s_.selected + row * s_.selected_words) +
+                 uint32_t(min(piece, s_.piece_count - 1)) / kRun);
+  }
+
+  // Of this lane's pieces before `end`.
+  __device__ Counts count_below(int end) const {
+    uint32_t alone = 0, both = 0;
+    each_word(lane_index(), [&](int piece, uint32_t a, uint32_t b) {
+      const uint32_t among = __funnelshift_lc(~0u, 0, max(end - piece, 0));
+      alone += __popc(a & ~b & among) | __popc(~a & b & among) << 16, both += __popc(a & b & among);
+    });
+    return Counts{both} << 32 | alone;
+  }
+
+  // The piece of this rank among its audience: a binary search over the lanes, a walk over that lane's words, and a
+  // binary search over one word's bits.
   __device__ int find(int audience, uint32_t rank) const {
-    int word = 0, bit = 0;
+    const auto before = [&](int lane) { return field(__shfl_sync(kAllLanes, before_, lane), audience); };
+    int lane = 0, bit = 0;
 #pragma unroll
-    for (int half = 16; half; half /= 2)
-      word += field(__shfl_sync(kAllLanes, before_, word + half), audience) <= rank ? half : 0;
-    rank -= field(__shfl_sync(kAllLanes, before_, word), audience);
-    const uint32_t a = __shfl_sync(kAllLanes, a_, word), b = __shfl_sync(kAllLanes, b_, word);
-    const uint32_t bits = (audience == 1 ? ~a : a) & (audience == 0 ? ~b : b);
+    for (int half = 16; half; half /= 2) lane += before(lane + half) <= rank ? half : 0;
+
+    int left = rank - before(lane), first = 0;
+    uint32_t word = 0;
+    each_word(lane, [&](int piece, uint32_t a, uint32_t b) {
+      const uint32_t bits = (audience == 1 ? ~a : a) & (audience == 0 ? ~b : b);
+      if (left >= 0) first = piece, word = bits, rank = left;
+      left -= __popc(bits);
+    });
 #pragma unroll
-    for (int half = 16; half; half /= 2) bit += __popc(bits << (32 - bit - half)) <= rank ? half : 0;
-    return first_ + 32 * word + bit;
+    for (int half = 16; half; half /= 2) bit += __popc(word << (32 - bit - half)) <= rank ? half : 0;
+    return first + bit;
   }
 };

@@ -18,7 +18,8 @@ class Producer {
       Plan plan(s_, item);
       prefetch(item, still...);
       for (int first = 0; first < s_.piece_count; first += Plan::kWindow) {
-        const int steps = plan.scan(first, ring_.window);
+        const int steps = plan.open(first);
+        sync_warpgroup(kConsumers);  // all have read `ring_.item`, and have published the window before
         if (warp() == 0) publish(-1, {links(plan, -1, steps), 0, {uint32_t(index)}}, kBoth, 0, lane_index() == 0);
         for (int step = warp(); step < steps; step += 32) fetch_eight(item, plan, step, steps);
         position_ = (position_ + 1 + steps) % (2 * Ring::kStages);
@@ -77,7 +78,7 @@ class Producer {
     Step step = {links(plan, min(mine, steps - 1), steps)};
     const Plan::Choice choice = plan.choose(min(mine, steps - 1), quarter);
     Piece piece = s_.pieces[choice.piece];
-    step.chosen = plan.selectors(choice.is_filler ? -1 : piece.tile) << quarter;
+    step.chosen = plan.selectors(choice, piece.tile) << quarter;
     if (s_.sizes) {
       const int size = __ldg(s_.sizes + piece.tile);
       if (uint32_t(size) > s_.volume) step.links |= Link::kPoisoned * 0x10001, piece.rows = 0;

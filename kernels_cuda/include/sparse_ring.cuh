@@ -35,8 +35,7 @@ struct Ring {
   float2 stats[kStats ? kStages : 1][32][kStats ? kStats : 1];  // see sparse_gradients.cuh
   Step steps[kStages];
   Barrier full[kStages][3], empty[kStages];
-  uint32_t window[kConsumers][32];  // the producer's own, like `item`
-  int item;
+  int item;  // the producer's own
 
   __device__ void init() {
     if (threadIdx.x < kStages) {

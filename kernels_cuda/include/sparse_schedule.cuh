@@ -29,12 +29,13 @@ struct Schedule {
   const int* tiles;        // [groups, 4]
   const int* order;        // [masks, groups], or null for 0, 1, 2, …
   const uint32_t* bits;    // [masks, rows, words], or null to select everything
+  uint32_t* selected;      // [masks, groups, selected_words]: from sparse_select.cu, and null if `bits` is
   const Piece* pieces;     // wholes, then quarters
-  const int* piece_tiles;  // their `tile` again, dense for the scan
+  const int* piece_tiles;  // their `tile` again, dense for sparse_select.cu
   const int* sizes;        // of the streamed tiles, if they are known only on the GPU
   const float* stats;      // [batch * heads, slots, width] to stream along, or null
   int items, heads, groups;
-  int mask_batch, mask_head, rows, words;
+  int masks, mask_batch, mask_head, rows, words, selected_words;
   int piece_count, wholes, volume, slots;
 };
 

@@ -27,6 +27,7 @@ CALLS = {
     "heads_first": lambda: layer(dim=128).mapped(LAYOUTS["heads_first"]),
     "blocks": lambda: attention(rows_holding([1, 7, 0, 9], 9), batch=1, dim=128),
     "blocks_with_sizes": lambda: attention(coins(2, 1, 3, 5), sizes=[64, 0, 1, 63, 17]),
+    "two_windows": lambda: attention(rows_holding([9, 40], 3400), sizes=[64, 20] * 1700, batch=1, heads=1),
     "blocks_of_256": lambda: attention(sizes=[256, 65, 0], block=256, batch=1, heads=1, dtype=HALF, dim=128),
     "mean": lambda: mean([64, 0, 1, 63], dim=128),
     "mean_of_odd_blocks": lambda: mean(block=100, dtype=HALF, dim=264),
@@ -46,7 +47,9 @@ def test_forward_and_backward(name):
 
 
 @pytest.mark.parametrize(
-    ("columns", "dtype"), [(37, torch.bfloat16), (700, torch.float32), (1440, HALF), (9001, torch.float32)], ids=str
+    ("columns", "dtype"),
+    [(37, torch.bfloat16), (700, torch.float32), (1440, HALF), (9001, torch.float32), (40_001, HALF)],
+    ids=str,
 )
 def test_topk(columns, dtype):
     sample = topk(columns, columns // 3, batch=1, dtype=dtype)

@@ -19,7 +19,7 @@ class Pattern(NamedTuple):
     queries: Tiling
     keys: Tiling
     bits: Tensor | None = None  # contiguous [B or 1, H or 1, query tiles, words]; None selects every tile
-    sizes: Tensor | None = None  # int32 [key tiles]: only so many keys of each tile exist
+    sizes: Tensor | None = None  # int32 [key tiles]: only so many keys of each tile exist. Needs `bits`.
     counts: Tensor | None = None  # int32, of the bits in each row; given when some rows are far longer than others
 
 

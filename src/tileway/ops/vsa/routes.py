@@ -96,7 +96,7 @@ def _describe_topk(*args: Any, **kwargs: Any) -> tuple[Call, torch.device]:
     return topk_facts(scores)._replace(copies=copies), scores.device
 
 
-ATTENTION_CUBINS = ("mask_bits", "sparse_forward", "sparse_dq", "sparse_dkdv", "mask_transpose")
+ATTENTION_CUBINS = ("mask_bits", "sparse_select", "sparse_forward", "sparse_dq", "sparse_dkdv", "mask_transpose")
 
 BLOCK_MEAN = register(
     Operation("block_mean", routes(_mean_refusals, "tile_mean", "tile_mean_backward"), _describe_mean, CASES)

@@ -9,21 +9,24 @@ from typing import NamedTuple
 from torch import Tensor
 
 from tileway.ops.vsa import tables
+from tileway.ops.vsa.bits import WORD
 from tileway.ops.vsa.cubin import pieces
 from tileway.ops.vsa.layout import Tiling
 from tileway.runtime import counters
 from tileway.runtime.kernel import TYPE_NAMES, address, kernel, multiprocessors
 
 SHARED_BYTES = 227 * 1024
+_GROUPS, _WORDS = 8, 8  # that a warp of sparse_select.cu writes
 
 
 class Schedule(ctypes.Structure):
     """Mirrors `Schedule` in sparse_schedule.cuh."""
 
     _fields_ = (
-        *((name, c_void_p) for name in ("counter", "tokens", "tiles", "order", "bits")),
+        *((name, c_void_p) for name in ("counter", "tokens", "tiles", "order", "bits", "selected")),
         *((name, c_void_p) for name in ("pieces", "piece_tiles", "sizes", "stats")),
-        *((name, c_int) for name in ("items", "heads", "groups", "mask_batch", "mask_head", "rows", "words")),
+        *((name, c_int) for name in ("items", "heads", "groups")),
+        *((name, c_int) for name in ("masks", "mask_batch", "mask_head", "rows", "words", "selected_words")),
         *((name, c_int) for name in ("piece_count", "wholes", "volume", "slots")),
     )
 
@@ -51,21 +54,28 @@ def launch(cubin: str, still: Still, streamed: Streamed, params: ctypes.Structur
     table = pieces.table(streamed.tiling, device, has_sizes=has_sizes)
     groups = tiles.shape[0]
     mask_batches, mask_heads, rows, words = (1, 1, 0, 0) if still.bits is None else still.bits.shape
+    masks, strips = mask_batches * mask_heads, -(-table.tiles.shape[0] // (_WORDS * WORD))
+    selected = None if still.bits is None else still.bits.new_empty(masks, groups, strips * _WORDS)
     schedule = Schedule(
         counters.address(device.index, 1),
-        *map(address, (tokens, tiles, still.order, still.bits)),
+        *map(address, (tokens, tiles, still.order, still.bits, selected)),
         *map(address, (table.records, table.tiles, streamed.sizes, streamed.stats)),
         items=batch * heads * groups // 2,
         heads=heads,
         groups=groups,
+        masks=masks,
         mask_batch=mask_heads if mask_batches > 1 else 0,
         mask_head=mask_heads > 1,
         rows=rows,
         words=words,
+        selected_words=strips * _WORDS,
         piece_count=table.tiles.shape[0],
         wholes=table.wholes,
         volume=streamed.tiling.volume,
         slots=0 if streamed.stats is None else streamed.stats.shape[2],
     )
+    if selected is not None:
+        warps = masks * -(-groups // _GROUPS) * strips
+        kernel("sparse_select", "sparse_select", device).launch_threads(warps * WORD, schedule)
     streams = pieces.streams(x, streamed.second, streamed.tiling, has_sizes=has_sizes)
     function.launch(min(schedule.items, multiprocessors(device)), streams, schedule, params)

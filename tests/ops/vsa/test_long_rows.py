@@ -1,0 +1,24 @@
+"""Rows and columns of the mask that are longer than the kernels take in at once."""
+
+import pytest
+import torch
+
+from support.routes import fast_routes
+from support.tensors import coins
+from support.vsa import attention, rows_holding
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("route", "much_memory"), fast_routes]
+
+
+# On Hopper a lane reads 128 pieces at a time, and a window holds 16,384.
+@pytest.mark.parametrize("tiles", [4096, 4097, 16_384, 16_385])
+@pytest.mark.parametrize("is_column", [False, True], ids=["row", "column"])
+def test_few_and_all_of_many_tiles(tiles, is_column):
+    mask = rows_holding([144, tiles], tiles)
+    mask[..., -1] = True
+    attention(mask.mT if is_column else mask, batch=1, heads=1).assert_accurate()
+
+
+def test_ragged_blocks_all_along_a_long_row():
+    sizes = torch.randint(0, 80, (7000,)).clamp(max=64).tolist()  # each is listed as five pieces
+    attention(coins(1, 1, 3, len(sizes), chance=0.05), sizes=sizes, batch=1, heads=1).assert_accurate()
