@@ -26,11 +26,13 @@ def _ranks(scores, at, columns):
 @triton.jit
 def _hold(scores, columns):
     """Deal the row into piles. Returns the best four of each, and the best score that is not among them."""
+    at = tl.arange(0, PILES)
+    first, second = _ranks(scores, at, columns), _ranks(scores, at + PILES, columns)
+    third, fourth = _ranks(scores, at + 2 * PILES, columns), _ranks(scores, at + 3 * PILES, columns)
     lost = tl.full((PILES,), LOWEST, tl.int32)
-    first, second, third, fourth = lost, lost, lost, lost
-    for start in range(0, columns, 4 * PILES):
-        for deal in tl.static_range(4):
-            x = _ranks(scores, start + deal * PILES + tl.arange(0, PILES), columns)
+    for start in range(4 * PILES, columns, 2 * PILES):
+        for deal in tl.static_range(2):
+            x = _ranks(scores, at + start + deal * PILES, columns)
             first, x = tl.maximum(first, x), tl.minimum(first, x)
             second, x = tl.maximum(second, x), tl.minimum(second, x)
             third, x = tl.maximum(third, x), tl.minimum(third, x)
