@@ -4,11 +4,8 @@
 // order makes loads wide. With g = lane / 4 and p = lane % 4, a lane's scores are those of keys 4p to 4p + 3.
 #pragma once
 #include "decode_params.cuh"
+#include "fp8.cuh"
 #include "loads.cuh"
-
-struct fp8 {
-  uint8_t bits;
-};
 
 // What is read in place of a hidden key. A load under a predicate would not do: ptxas sends it through spare
 // registers, and waits for it before it asks for the next.
@@ -19,26 +16,11 @@ __device__ inline const C* or_zeros(bool is_wanted, const C* row) {
   return is_wanted ? row : reinterpret_cast<const C*>(kZeros);
 }
 
-// The low or the high two bytes of `word`, as T. Its NaN apart, an E4M3 number is a T with a smaller exponent bias.
-template <class T>
-__device__ inline uint32_t widen(uint32_t word, bool is_high) {
-  constexpr int kShift = kIsBf16<T> ? 4 : 7;
-  constexpr uint32_t kMagnitudes = 0x007f007f << kShift;
-  uint32_t pair, nans;
-  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(word), "r"(is_high ? 0xb3a2 : 0x9180));  // extends each byte's sign
-  pair = pair << kShift & (0x80008000 | kMagnitudes);
-  // A match sets all 16 bits, which is a NaN of either type. Only the bits are compared, so fp16 serves for both.
-  asm("{.reg .b32 a; abs.f16x2 a, %1; set.eq.u32.f16x2 %0, a, %2;}" : "=r"(nans) : "r"(pair), "r"(kMagnitudes));
-  if constexpr (kIsBf16<T>) asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(0x7b807b80), "r"(nans));  // 2^120
-  else asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(0x5c005c00), "r"(nans));                        // 2^8
-  return pair;
-}
-
-// The index-th pair of C values, as T.
-template <class T, class C, int N>
+// The index-th pair of C values, as 16-bit ones.
+template <class C, int N>
 __device__ inline uint32_t pair_of(const Words<N>& words, int index) {
   if constexpr (sizeof(C) == 2) return words.at[index];
-  else return widen<T>(words.at[index / 2], index % 2);
+  else return widen(words.at[index / 2], index % 2);
 }
 
 // Where the keys of one step lie. Lane i knows of key i % 16.
@@ -61,7 +43,7 @@ struct Spots {
 };
 
 // kWidth channels of the keys, as right operands. A lane holds channels 32i + 8p to 32i + 8p + 7.
-template <class T, class C, int kWidth>
+template <class C, int kWidth>
 struct Keys {
   Words<2 * sizeof(C)> chunks[2][kWidth / 32];
 
@@ -79,13 +61,13 @@ struct Keys {
 
   __device__ void operand(uint32_t (&b)[2], int half, int step) const {
 #pragma unroll
-    for (int i = 0; i < 2; ++i) b[i] = pair_of<T, C>(chunks[half][step / 2], step % 2 * 2 + i);
+    for (int i = 0; i < 2; ++i) b[i] = pair_of<C>(chunks[half][step / 2], step % 2 * 2 + i);
   }
 };
 
 // kWidth channels of the values, as left operands whose rows are channels. In tile t, a lane holds the pair of
 // channels from 64 (t / 4) + 8g + 2 (t % 4).
-template <class T, class C, int kWidth, bool kTransposed>
+template <class C, int kWidth, bool kTransposed>
 struct Values {
   Words<2 * sizeof(C)> chunks[4][kWidth / 64];
 
@@ -103,16 +85,21 @@ struct Values {
   __device__ void operand(uint32_t (&a)[4], int tile) const {
 #pragma unroll
     for (int i = 0; i < 4; i += 2) {
-      const uint32_t even = pair_of<T, C>(chunks[i][tile / 4], tile % 4);
-      const uint32_t odd = pair_of<T, C>(chunks[i + 1][tile / 4], tile % 4);
-      a[i] = __byte_perm(even, odd, 0x5410), a[i + 1] = __byte_perm(even, odd, 0x7632);
+      const uint32_t even = chunks[i][tile / 4].at[tile % 4 * sizeof(C) / 2];
+      const uint32_t odd = chunks[i + 1][tile / 4].at[tile % 4 * sizeof(C) / 2];
+      if constexpr (sizeof(C) == 2) {
+        a[i] = __byte_perm(even, odd, 0x5410), a[i + 1] = __byte_perm(even, odd, 0x7632);
+      } else {
+        a[i] = widen(__byte_perm(even, odd, tile % 2 ? 0x62 : 0x40), false);
+        a[i + 1] = widen(__byte_perm(even, odd, tile % 2 ? 0x73 : 0x51), false);
+      }
     }
   }
 };
 
 // Transposed, a lane's four keys are one aligned load. They share a page, and the hidden ones are cleared afterwards.
-template <class T, class C, int kWidth>
-struct Values<T, C, kWidth, true> {
+template <class C, int kWidth>
+struct Values<C, kWidth, true> {
   Words<sizeof(C)> chunks[kWidth / 8];
   uint32_t present;
 
@@ -131,7 +118,7 @@ struct Values<T, C, kWidth, true> {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const uint32_t kept = (present >> i / 2 * 2 & 1) * 0xffff | (present >> i / 2 * 2 & 2) / 2 * 0xffff0000;
-      a[i] = pair_of<T, C>(chunks[2 * tile + i % 2], i / 2) & kept;
+      a[i] = pair_of<C>(chunks[2 * tile + i % 2], i / 2) & kept;
     }
   }
 };

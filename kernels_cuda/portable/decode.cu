@@ -6,13 +6,16 @@
 // Shared memory holds only those scores and the warps' results. Memory bounds long calls, and latency short ones.
 #include "decode_cache.cuh"
 #include "decode_merge.cuh"
-#include "mma.cuh"
+#include "decode_queries.cuh"
 #include "ordering.cuh"
 
 // A warp's softmax over rows g and g + 8, and its sums. These are transposed, as [channels, rows], so that 8 rows
 // or fewer need half of the matmuls.
 template <class T, int kWidth>
 struct Sums {
+  // Weights are at most 1. In fp16 they go in larger, or those far below the row's maximum would be lost.
+  static constexpr float kBoost = kIsBf16<T> ? 1 : 1 << 15;
+
   float top[2] = {kNoKey, kNoKey}, total[2] = {};
   float sums[2][kWidth / 16][4] = {};
 
@@ -32,8 +35,9 @@ struct Sums {
     uint32_t high[2], low[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const float2 weights = {exp2_approx(scores[2 * i] - top[half]), exp2_approx(scores[2 * i + 1] - top[half])};
+      float2 weights = {exp2_approx(scores[2 * i] - top[half]), exp2_approx(scores[2 * i + 1] - top[half])};
       total[half] += weights.x + weights.y;
+      if constexpr (kBoost != 1) weights = {weights.x * kBoost, weights.y * kBoost};
       high[i] = pack<T>(weights.x, weights.y);
       low[i] = pack<T>(weights.x - unpack<T>(high[i]).x, weights.y - unpack<T>(high[i]).y);
     }
@@ -58,46 +62,10 @@ struct Sums {
       for (int tile = 0; tile < kWidth / 16; tile += 2) {
         const float(&a)[4] = sums[half][tile], (&b)[4] = sums[half][tile + 1];
         float* to = rows + row * kStride + tile / 4 * 64 + 8 * g + tile % 4 * 2;
-        if (row < count) *reinterpret_cast<float4*>(to) = {a[i], a[i + 2], b[i], b[i + 2]};
+        const float4 four = {a[i] / kBoost, a[i + 2] / kBoost, b[i] / kBoost, b[i + 2] / kBoost};
+        if (row < count) *reinterpret_cast<float4*>(to) = four;
       }
     }
-  }
-};
-
-// A warp's channels of rows g and g + 8, and which of the new tokens each belongs to.
-template <class T, int kWidth>
-struct Queries {
-  Chunk chunks[2][kWidth / 32];
-  int tokens[2];
-
-  __device__ Queries(const Params& p, const Block& block, int first_channel) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = min(8 * half + int(threadIdx.x % 32 / 4), block.rows - 1);  // spare rows repeat the last
-      const Block::Query query = block.query(p, row);
-      const T* from = static_cast<const T*>(p.q) + p.q_strides.of(block.batch, query.token, query.head) + first_channel;
-#pragma unroll
-      for (int i = 0; i < kWidth / 32; ++i) chunks[half][i].load(from + 32 * i + 8 * quad_lane());
-      tokens[half] = query.token;
-    }
-  }
-
-  template <class Keys>
-  __device__ void multiply(float (&scores)[2][4], const Keys& keys) const {
-    float products[2][4] = {};
-#pragma unroll
-    for (int step = 0; step < kWidth / 16; ++step) {
-      const uint32_t *upper = chunks[0][step / 2].at + step % 2 * 2, *lower = chunks[1][step / 2].at + step % 2 * 2;
-      const uint32_t a[4] = {upper[0], lower[0], upper[1], lower[1]};
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        uint32_t b[2];
-        keys.operand(b, half, step);
-        mma<T>(products[half], a, b);
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < 8; ++i) scores[i / 4][i % 4] = products[i % 4 / 2][i / 4 * 2 + i % 2];
   }
 };
 
@@ -152,22 +120,25 @@ __device__ void decode(const Params& p) {
   const C *k = static_cast<const C*>(p.k) + first_channel, *v = static_cast<const C*>(p.v);
   int first = block.from + kStep * (warp >> p.team_bits);
   Spots spots(p, block, first);
-  Keys<T, C, kWidth> keys;
-  Values<T, C, kWidth, kTransposed> values;
+  Keys<C, kWidth> keys;
+  Values<C, kWidth, kTransposed> values;
   keys.load(k, spots), values.load(v, first_channel, p.v_channel, spots);
-  const Queries<T, kWidth> queries(p, block, first_channel);  // last, since ptxas waits for them at once
+  Queries<T, C, kWidth> queries(p, block, first_channel);  // last, since ptxas waits for them at once
   const float scale = p.k_scale ? p.scale * p.k_scale_type.real(p.k_scale, 0) : p.scale;
+  queries.convert(block.rows);
 
-  Sums<T, kWidth> sums;
+  Sums<Operand<C>, kWidth> sums;
   // Teams meet at the block's barrier, so all take as many steps as the first. Keys past the end count as hidden.
   const int end = block.to + (kWidth == 128 && p.team_bits ? first - block.from : 0);
   for (int turn = 0; first < end; first += stride, turn ^= 1) {
     const uint32_t present = spots.present, poisoned = spots.poisoned;
-    const bool has_next = first + stride < end;
-    if (has_next) spots = Spots(p, block, first + stride);
+    // After the last step this loads zeros. Under a branch, ptxas would wait for the loads as soon as it made them.
+    spots = Spots(p, block, first + stride);
     float scores[2][4];
     queries.multiply(scores, keys);
-    if (has_next) keys.load(k, spots);
+    keys.load(k, spots);
+    // With fp8 too few bytes are in flight, so the values set out early: 187 µs against 207 at batch 64 on an H100.
+    if (sizeof(C) == 1 && !kTransposed && spots.present >> lane_index() & 1) prefetch_line(v + first_channel + spots.v);
     if (kWidth == 128 && p.team_bits) add_across_team(scores, exchange[turn], p.team_bits);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -175,7 +146,7 @@ __device__ void decode(const Params& p) {
       finish_scores(scores[half], p, scale, block.length - p.tokens + queries.tokens[half] - first, present, poisoned);
       sums.add(half, scores[half], values);
     }
-    if (has_next) values.load(v, first_channel, p.v_channel, spots);
+    values.load(v, first_channel, p.v_channel, spots);
   }
   sums.store(0, results + warp * warp_floats, block.rows);
   if (block.rows > 8) sums.store(1, results + warp * warp_floats, block.rows);

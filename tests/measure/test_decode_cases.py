@@ -40,3 +40,11 @@ def test_the_pages_are_shuffled_and_hold_the_contiguous_cache():
     assert workload.check(call()).ok
     assert not workload.check(call(page_table=torch.arange(12).view(3, 4))).ok
     assert torch.equal(_warm_up(replace(peers.CONTIGUOUS, yardstick=True), workload, Mode.GRAPH)[0](), call())
+
+
+def test_the_bf16_peer_holds_the_values_of_the_fp8_cache():
+    workload = benchmarks._contiguous(SHAPE, CPU, cache=torch.float8_e4m3fn)
+    out, widened = workload.call(**workload.inputs), peers.BF16_CACHE.arrange(**workload.inputs)
+    assert workload.check(out).ok
+    assert widened["v"].dtype == torch.bfloat16
+    assert torch.equal(workload.call(**widened), out)

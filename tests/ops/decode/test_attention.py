@@ -146,6 +146,26 @@ def test_every_fp8_number_is_read_exactly(dtype):
 
 
 @uncompiled_routes
+@pytest.mark.parametrize("power", [-60, 60])
+def test_an_fp8_cache_takes_bf16_queries_beyond_the_range_of_fp16(power):
+    sample = attention(70, [70, 9], heads=(24, 2), cache=FP8)
+    q = sample.inputs["q"]
+    q[0, :, 0], q[0, :, 1], q[0, :, 10] = 0, q[0, :, 1] / 4096, q[0, :, 10] * 8
+    assert_near(sample(q=q * 2.0**power, scale=2.0**-power / 8), sample.truth())
+
+
+@pytest.mark.gpu
+@only("cubin")
+def test_an_fp8_cache_keeps_weights_far_below_the_largest():
+    """As behind a sink, which takes nearly all the weight and has no value."""
+    sample = attention(16, batch=1, heads=(1, 1), cache=FP8)
+    q, k, v = (x.float() for x in sample.inputs.values())
+    q[..., 0], k[..., 0], k[:, 0], v[:, 0] = 16, 0, 0, 0
+    k[:, 0, :, 0] = 9  # a score of 18
+    assert_right(sample.given(q=q.bfloat16(), k=k.to(FP8), v=v.to(FP8)))
+
+
+@uncompiled_routes
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, HALF], ids=str)
 def test_a_visible_fp8_nan_of_either_sign_reaches_what_it_feeds(dtype, transposed):

@@ -13,7 +13,7 @@ from tileway.measure.accuracy import Deviation, against_truth
 from tileway.measure.cases import Benchmark, Mode, Target, Workload, bar_and_goal
 from tileway.measure.site import has_targets
 from tileway.ops.decode import plain
-from tileway.ops.decode.peers import CONTIGUOUS, CUDNN, FLASH, KEY_COPY, MERGE_CHAIN, SDPA
+from tileway.ops.decode.peers import BF16_CACHE, CONTIGUOUS, CUDNN, FLASH, KEY_COPY, MERGE_CHAIN, SDPA
 
 PAGE_SIZE = 16
 WRONG = 1e-2  # bf16 errs by about 2e-3.
@@ -47,7 +47,7 @@ TARGETS = {
 
 
 def decode_attention(device: torch.device) -> list[Benchmark]:
-    """Each shape beside SDPA, and then in shuffled pages beside the same call on a contiguous cache."""
+    """Each shape beside SDPA. Then in shuffled pages, and the long ones in fp8, beside the plain call."""
     if device.type != "cuda":
         return [Benchmark("small", "independent", partial(_contiguous, SHORT[0]), [SDPA], (Mode.FORWARD, Mode.HOST))]
     benchmarks = []
@@ -59,6 +59,9 @@ def decode_attention(device: torch.device) -> list[Benchmark]:
             Benchmark(str(shape), "independent", partial(_contiguous, shape), peers, modes, targets),
             Benchmark(f"{shape} paged", "independent", paged, [CONTIGUOUS], (Mode.GRAPH,), PAGED_TARGETS),
         ]
+        if shape not in SHORT:
+            fp8 = partial(_contiguous, shape, cache=torch.float8_e4m3fn)
+            benchmarks.append(Benchmark(f"{shape} fp8", "independent", fp8, [BF16_CACHE], (Mode.GRAPH,)))
     return benchmarks if has_targets(device) else [replace(each, targets=()) for each in benchmarks]
 
 
@@ -69,10 +72,10 @@ def merge_attention(device: torch.device) -> list[Benchmark]:
     return [Benchmark("8 parts batch 64", "independent", partial(_parts, 64), [MERGE_CHAIN], (Mode.GRAPH, Mode.HOST))]
 
 
-def _contiguous(shape: Shape, device: torch.device) -> Workload:
+def _contiguous(shape: Shape, device: torch.device, cache: torch.dtype = torch.bfloat16) -> Workload:
     noise = partial(torch.randn, dtype=torch.bfloat16, device=device)
     q = noise(shape.batch, 1, shape.heads, shape.head_dim)
-    k, v = (noise(shape.batch, shape.keys, shape.kv_heads, shape.head_dim) for _ in range(2))
+    k, v = (noise(shape.batch, shape.keys, shape.kv_heads, shape.head_dim).to(cache) for _ in range(2))
     truth, _ = plain.decode_attention(q[-1:].double(), k[-1:], v[-1:], return_lse=True)
 
     def check(out: Tensor) -> Deviation:

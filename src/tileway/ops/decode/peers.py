@@ -33,6 +33,10 @@ def _unpaged(k: Tensor, v: Tensor, page_table: Tensor, **others: Tensor) -> dict
     return {"k": k[page_table].flatten(1, 2), "v": v[page_table].flatten(1, 2), **others}
 
 
+def _widened(q: Tensor, k: Tensor, v: Tensor) -> dict[str, Tensor]:
+    return {"q": q, "k": k.to(q.dtype), "v": v.to(q.dtype)}
+
+
 def _negated(k: Tensor, **_: Tensor) -> Tensor:
     return -k
 
@@ -47,6 +51,7 @@ FLASH = replace(SDPA, name="SDPA FlashAttention", setting=partial(_only, "FLASH_
 CONTIGUOUS = Peer(
     "contiguous cubin", tileway.decode_attention, partial(tileway.use_route, decode_attention="cubin"), arrange=_unpaged
 )
+BF16_CACHE = replace(CONTIGUOUS, name="bf16 cubin", arrange=_widened)
 # It reads k and writes as much: the traffic of reading k and v. In a graph, `clone` would use the slower copy engine.
 KEY_COPY = Peer("device copy", _negated, yardstick=True)
 MERGE_CHAIN = Peer("PyTorch chain", _merge)
