@@ -48,3 +48,10 @@ def test_the_bf16_peer_holds_the_values_of_the_fp8_cache():
     assert workload.check(out).ok
     assert widened["v"].dtype == torch.bfloat16
     assert torch.equal(workload.call(**widened), out)
+
+
+def test_ten_caches_hold_the_keys_of_the_long_one():
+    workload = benchmarks._contiguous(benchmarks.Shape(1, 8, 2, 70), CPU)
+    q, k, v = workload.inputs.values()
+    out = workload.call(**peers.TEN_CACHES.arrange(q=q, k=k, v=v))
+    torch.testing.assert_close(out[-1:], workload.call(q, k[:, -7:], v[:, -7:]))

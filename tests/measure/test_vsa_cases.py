@@ -31,6 +31,13 @@ def test_the_check_passes_vsa_and_notices_a_dropped_tile_or_gate(smooth):
     assert not check(tileway.vsa(**inputs | {"gate": 0.0}, grid=CLIP.grid, topk=CLIP.topk)).ok
 
 
+def test_ten_clips_are_the_tenths_of_the_long_one():
+    long = replace(CLIP, grid=(50, 4, 9))
+    inputs, peer = long.inputs(CPU, smooth=False), peers.ten_clips(long.grid, 2, "independent")
+    last = tileway.vsa(**{name: x[:, -5 * 36 :] for name, x in inputs.items()}, grid=(5, 4, 9), topk=2)
+    torch.testing.assert_close(peer.call(**peer.arrange(**inputs))[-1:], last)
+
+
 def test_the_production_shapes():
     shapes = [(clip.tiles, clip.topk) for clip in (clips.WAN_1_3B, clips.WAN_14B, clips.H3)]
     assert shapes == [(624, 125), (1440, 144), (660, 66)]

@@ -13,7 +13,7 @@ from tileway.measure.accuracy import Deviation, against_truth
 from tileway.measure.cases import Benchmark, Mode, Target, Workload, bar_and_goal
 from tileway.measure.site import has_targets
 from tileway.ops.decode import plain
-from tileway.ops.decode.peers import BF16_CACHE, CONTIGUOUS, CUDNN, FLASH, KEY_COPY, MERGE_CHAIN, SDPA
+from tileway.ops.decode.peers import BF16_CACHE, CONTIGUOUS, CUDNN, FLASH, KEY_COPY, MERGE_CHAIN, SDPA, TEN_CACHES
 
 PAGE_SIZE = 16
 WRONG = 1e-2  # bf16 errs by about 2e-3.
@@ -35,6 +35,7 @@ class Shape:
 
 SHORT = (Shape(1, 8, 8, 128, 64), Shape(1, 128, 1, 64), Shape(1, 8, 8, 64, 256))
 LONG, BUSY = Shape(1, 32, 8, 32_768), Shape(64, 32, 8, 4096)
+MILLION = Shape(1, 8, 2, 1_000_000)
 
 _SDPA = (CUDNN.name, FLASH.name)
 HOST_TARGETS = (Target("bar", "cubin", Mode.HOST, 1.0, _SDPA), Target("goal", "cubin", Mode.HOST, 12.0))
@@ -62,6 +63,8 @@ def decode_attention(device: torch.device) -> list[Benchmark]:
         if shape not in SHORT:
             fp8 = partial(_contiguous, shape, cache=torch.float8_e4m3fn)
             benchmarks.append(Benchmark(f"{shape} fp8", "independent", fp8, [BF16_CACHE], (Mode.GRAPH,)))
+    million = partial(_contiguous, MILLION)
+    benchmarks.append(Benchmark(str(MILLION), "independent", million, [TEN_CACHES], (Mode.GRAPH,)))
     return benchmarks if has_targets(device) else [replace(each, targets=()) for each in benchmarks]
 
 

@@ -16,7 +16,7 @@ from tileway.measure.dense import dense_attention
 from tileway.measure.site import has_targets
 from tileway.ops.vsa import plain
 from tileway.ops.vsa.clips import H3, LONG, SMALL, WAN_1_3B, WAN_14B, WRONG, Clip, typical_clip
-from tileway.ops.vsa.peers import FASTVIDEO_CUDA, FASTVIDEO_TRITON, fastvideo_layers
+from tileway.ops.vsa.peers import FASTVIDEO_CUDA, FASTVIDEO_TRITON, fastvideo_layers, ten_clips
 
 BOTH_PASSES = (Mode.FORWARD, Mode.TRAINING)
 MODES = (*BOTH_PASSES, Mode.DETERMINISTIC)
@@ -51,8 +51,9 @@ def vsa(device: torch.device) -> list[Benchmark]:
             Benchmark(clip.name, "independent", partial(_vsa, clip, False), peers, MODES, own),
             Benchmark(clip.name, "smooth", partial(_vsa, clip, True), peers, MODES),
         ]
-    if on_gpu:
-        benchmarks.append(Benchmark(LONG.name, "independent", partial(_vsa, LONG, False), (), targets=LONG_TARGETS))
+    for values in ("independent", "smooth") if on_gpu else ():
+        prepare, peer = partial(_vsa, LONG, values == "smooth"), ten_clips(LONG.grid, LONG.topk, values)
+        benchmarks.append(Benchmark(LONG.name, values, prepare, [peer], BOTH_PASSES, LONG_TARGETS))
     return benchmarks
 
 

@@ -11,12 +11,23 @@ from importlib import import_module
 import torch
 from torch import Tensor
 
+import tileway
 from tileway.measure.cases import Peer
 from tileway.measure.dense import dense_attention  # noqa: F401 (copies of the demo import it from here)
 from tileway.ops.vsa.plain import tile_of_token
 
 FASTVIDEO_CUDA = "FastVideo CUDA"
 FASTVIDEO_TRITON = "FastVideo Triton"
+
+
+def ten_clips(grid: tuple[int, int, int], topk: int, values: str) -> Peer:
+    """The same tokens as a batch of ten clips, which shows what their length alone costs. Its time follows `values`."""
+    call = partial(tileway.vsa, grid=(grid[0] // 10, *grid[1:]), topk=topk)
+    return Peer(f"ten {values} clips", call, yardstick=True, arrange=_in_ten)
+
+
+def _in_ten(**inputs: Tensor) -> dict[str, Tensor]:
+    return {name: x.view(10, -1, *x.shape[2:]) for name, x in inputs.items()}
 
 
 def fastvideo_layers(grid: tuple[int, int, int], topk: int) -> list[Peer]:
