@@ -23,8 +23,8 @@ class Plan {
   };
 
   __device__ Plan(const Schedule& s, const Item& item)
-      : s_(s), mask_(item.mask), group_(item.group(s, lane_index() / 4 % 2)),
-        row_(__ldg(s.tiles + 4 * group_ + quad_lane())) {}
+      : s_(s), mask_(item.mask), turn_(item.turn(0)),
+        row_(__ldg(s.tiles + 4 * item.group(s, lane_index() / 4 % 2) + quad_lane())) {}
 
   __device__ bool is_last() const { return first_ + kWindow >= s_.piece_count; }
 
@@ -87,7 +87,7 @@ class Plan {
   static_assert(kWindow < 1 << 16);
 
   const Schedule& s_;
-  const int mask_, group_, row_;  // in lane i, the group and the tile of consumer warp i % 8
+  const int mask_, turn_, row_;  // turn: the first consumer's. row: in lane i, the tile of consumer warp i % 8
   int first_;
   Counts before_, totals_, wholes_;  // in lower lanes, in the window, and of its wholes
 
@@ -120,7 +120,7 @@ class Plan {
       const uint32_t all = __shfl_sync(kAllLanes, row_, 4 * consumer) < 0 ? 0 : ~0u;
       return {all, all, all, all};
     }
-    const int64_t row = int64_t(mask_) * s_.groups + __shfl_sync(kAllLanes, group_, 4 * consumer);
+    const int64_t row = int64_t(mask_) * s_.turns + turn_ + consumer;
     return __ldg(reinterpret_cast<const uint4*>(s_.selected + row * s_.selected_words) +
                  uint32_t(min(piece, s_.piece_count - 1)) / kRun);
   }

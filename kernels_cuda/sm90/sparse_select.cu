@@ -23,11 +23,12 @@ extern "C" __global__ __launch_bounds__(128) void sparse_select(const Schedule s
   const int lane = lane_index();
   int64_t mask = warp_in_grid();
   const int first_word = kWords * peel(mask, s.selected_words / kWords);
-  const int first_group = kGroups * peel(mask, ceil_div(s.groups, kGroups));
+  const int first_turn = kGroups * peel(mask, ceil_div(s.turns, kGroups));
   if (mask >= s.masks) return;
 
   // Each quad looks after a group, and each of its lanes after one quarter's row and two of the words.
-  const int group = first_group + lane / 4, row = group < s.groups ? __ldg(s.tiles + 4 * group + quad_lane()) : -1;
+  const int turn = first_turn + lane / 4;
+  const int row = turn < s.turns ? __ldg(s.tiles + 4 * s.group(mask, turn) + quad_lane()) : -1;
   const bool is_repeat = (__shfl_up_sync(kAllLanes, row, 1) == row) & (quad_lane() != 0);
   int tiles[kWords];
 #pragma unroll
@@ -44,6 +45,6 @@ extern "C" __global__ __launch_bounds__(128) void sparse_select(const Schedule s
       if (lane == owner / 4 * 4 + i / 2) mine[i % 2] |= found;
     }
   }
-  uint32_t* selected = s.selected + (mask * s.groups + group) * s.selected_words + first_word;
-  if (group < s.groups) reinterpret_cast<uint2*>(selected)[quad_lane()] = {mine[0], mine[1]};
+  uint32_t* selected = s.selected + (mask * s.turns + turn) * s.selected_words + first_word;
+  if (turn < s.turns) reinterpret_cast<uint2*>(selected)[quad_lane()] = {mine[0], mine[1]};
 }

@@ -11,7 +11,8 @@ from tileway.runtime import manifest
 triton = pytest.importorskip("triton", reason="its wheel brings cuobjdump")
 
 CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
-HOPPER = sorted(path.stem for path in (Path(__file__).parents[2] / "kernels_cuda/sm90").glob("*.cu"))
+SOURCES = sorted((Path(__file__).parents[2] / "kernels_cuda/sm90").glob("*.cu"))
+HOPPER = [path.stem for path in SOURCES if path.stem != "sparse_select"]  # it multiplies nothing
 FROM_REGISTERS = re.compile(r"HGMMA\S+ R\d+, (R\d+), gdesc\[UR\d+\](\.tnspB)?")
 
 

@@ -3,9 +3,10 @@
 import pytest
 import torch
 
+from support.memory import peak_bytes
 from support.routes import fast_routes
-from support.tensors import coins
-from support.vsa import attention, rows_holding
+from support.tensors import coins, indices
+from support.vsa import attention, layer, rows_holding
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("route", "much_memory"), fast_routes]
 
@@ -22,3 +23,14 @@ def test_few_and_all_of_many_tiles(tiles, is_column):
 def test_ragged_blocks_all_along_a_long_row():
     sizes = torch.randint(0, 80, (7000,)).clamp(max=64).tolist()  # each is listed as five pieces
     attention(coins(1, 1, 3, len(sizes), chance=0.05), sizes=sizes, batch=1, heads=1).assert_accurate()
+
+
+def test_a_million_tokens_hold_little_more_than_their_output():
+    sample = attention(coins(1, 1, 4096, 4096, chance=0.002), block=256, batch=1, heads=1)
+    sample = sample.given(kv_sizes=indices([200] * 4096))
+    assert peak_bytes(sample) <= 1.25 * sample.inputs["q"].nbytes
+
+
+def test_the_scores_of_a_long_video_do_not_set_the_peak():
+    sample = layer((210, 45, 80), batch=1, heads=1, dim=128, topk=8)
+    assert peak_bytes(sample) <= 1.6 * sample.inputs["q"].nbytes

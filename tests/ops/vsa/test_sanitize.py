@@ -9,6 +9,7 @@ import tileway
 from support.routes import only
 from support.tensors import LAYOUTS, assert_same, coins, indices
 from support.vsa import attention, layer, mean, rows_holding, topk
+from tileway.ops.vsa.cubin import schedule
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sanitize, pytest.mark.usefixtures("route"), only("cubin")]
 
@@ -44,6 +45,16 @@ def test_forward_and_backward(name):
         return sample.plain(**{name: x.cpu() if torch.is_tensor(x) else x for name, x in (arguments | choice).items()})
 
     replace(sample, plain=on_cpu).assert_accurate()
+
+
+@pytest.mark.parametrize("share", [1e-9, 1e-3], ids=["a_pair_each", "uneven"])
+@pytest.mark.parametrize("name", ["ragged", "volume_256", "blocks_with_sizes"])
+def test_launches_that_take_turns_give_the_bits_of_one(name, share, monkeypatch):
+    sample = CALLS[name]()
+    whole = sample.results()
+    monkeypatch.setattr(schedule, "SELECTED_BYTES", 0)
+    monkeypatch.setattr(schedule, "SELECTED_SHARE", share)
+    assert_same(sample.results(), whole)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 from ctypes import c_int, c_void_p
 from typing import NamedTuple
 
@@ -12,11 +13,14 @@ from tileway.ops.vsa import tables
 from tileway.ops.vsa.bits import WORD
 from tileway.ops.vsa.cubin import pieces
 from tileway.ops.vsa.layout import Tiling
+from tileway.ops.vsa.slots import GROUP
 from tileway.runtime import counters
 from tileway.runtime.kernel import TYPE_NAMES, address, kernel, multiprocessors
 
 SHARED_BYTES = 227 * 1024
-_GROUPS, _WORDS = 8, 8  # that a warp of sparse_select.cu writes
+_LANES, _GROUPS, _WORDS = 32, 8, 8  # of a warp of sparse_select.cu
+# What it writes grows with the square of the length. Past this, and this share of the output, launches take turns.
+SELECTED_BYTES, SELECTED_SHARE = 8 << 20, 1 / 8
 
 
 class Schedule(ctypes.Structure):
@@ -25,7 +29,7 @@ class Schedule(ctypes.Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("counter", "tokens", "tiles", "order", "bits", "selected")),
         *((name, c_void_p) for name in ("pieces", "piece_tiles", "sizes", "stats")),
-        *((name, c_int) for name in ("items", "heads", "groups")),
+        *((name, c_int) for name in ("items", "heads", "groups", "first_turn", "turns")),
         *((name, c_int) for name in ("masks", "mask_batch", "mask_head", "rows", "words", "selected_words")),
         *((name, c_int) for name in ("piece_count", "wholes", "volume", "slots")),
     )
@@ -55,12 +59,14 @@ def launch(cubin: str, still: Still, streamed: Streamed, params: ctypes.Structur
     groups = tiles.shape[0]
     mask_batches, mask_heads, rows, words = (1, 1, 0, 0) if still.bits is None else still.bits.shape
     masks, strips = mask_batches * mask_heads, -(-table.tiles.shape[0] // (_WORDS * WORD))
-    selected = None if still.bits is None else still.bits.new_empty(masks, groups, strips * _WORDS)
+    selected, turns = None, groups
+    if still.bits is not None:
+        turns = _turns(groups, 4 * masks * strips * _WORDS, batch * heads * GROUP * dim * x.element_size())
+        selected = still.bits.new_empty(masks, turns, strips * _WORDS)
     schedule = Schedule(
         counters.address(device.index, 1),
         *map(address, (tokens, tiles, still.order, still.bits, selected)),
         *map(address, (table.records, table.tiles, streamed.sizes, streamed.stats)),
-        items=batch * heads * groups // 2,
         heads=heads,
         groups=groups,
         masks=masks,
@@ -74,8 +80,17 @@ def launch(cubin: str, still: Still, streamed: Streamed, params: ctypes.Structur
         volume=streamed.tiling.volume,
         slots=0 if streamed.stats is None else streamed.stats.shape[2],
     )
-    if selected is not None:
-        warps = masks * -(-groups // _GROUPS) * strips
-        kernel("sparse_select", "sparse_select", device).launch_threads(warps * WORD, schedule)
     streams = pieces.streams(x, streamed.second, streamed.tiling, has_sizes=has_sizes)
-    function.launch(min(schedule.items, multiprocessors(device)), streams, schedule, params)
+    for first in range(0, groups, turns):
+        count = min(turns, groups - first)
+        schedule.first_turn, schedule.turns, schedule.items = first, count, batch * heads * count // 2
+        if selected is not None:
+            warps = masks * -(-count // _GROUPS) * strips
+            kernel("sparse_select", "sparse_select", device).launch_threads(warps * _LANES, schedule)
+        function.launch(min(schedule.items, multiprocessors(device)), streams, schedule, params)
+
+
+def _turns(groups: int, selected_bytes: int, output_bytes: int) -> int:
+    """How many groups one launch takes, given the bytes of each. They come in pairs."""
+    room = max(SELECTED_BYTES, SELECTED_SHARE * groups * output_bytes)
+    return 2 * math.ceil(groups / 2 / math.ceil(groups * selected_bytes / room))
