@@ -74,11 +74,12 @@ def ulysses(
 def _tracked_on_the_first_rank(tracked: list[bool], is_idle: bool, device: torch.device, group: Any) -> list[bool]:
     """A rank with no heads cannot tell which results require grad, yet must join the others' backward pass.
 
-    Only such a rank reads the answer, so only its host waits.
+    Only such a rank reads the answer, so only its host waits. In a graph's capture it cannot, and keeps its own guess.
     """
     flags = torch.stack([torch.full((), each, dtype=torch.uint8, device=device) for each in tracked])
     dist.broadcast(flags, group=group, group_src=0)
-    return flags.bool().tolist() if is_idle and torch.is_grad_enabled() else tracked
+    is_capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    return flags.bool().tolist() if is_idle and torch.is_grad_enabled() and not is_capturing else tracked
 
 
 def _shares(heads: int, ranks: int) -> list[int]:
