@@ -1,8 +1,9 @@
 """The gradient of block-sparse attention's queries.
 
 As in the forward, a program owns 64 queries at a time and walks the list of their keys, so no sum is shared between
-programs. Shared memory holds the queries, their output's gradient and the steps of keys and values in flight. It also
-leaves `notes [batch, heads, seq, 2]` for `sparse_dkdv.py`: each query's lse in base 2, and `d_out · out`.
+programs. Shared memory holds the queries, their output's gradient and the steps of keys and values in flight. L2
+bandwidth bounds the speed here too. It also leaves `notes [batch, heads, seq, 2]` for `sparse_dkdv.py`: each query's
+lse in base 2, and `d_out · out`.
 """
 
 import triton

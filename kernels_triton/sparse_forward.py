@@ -10,6 +10,7 @@ import triton.language as tl
 
 from tileway.kernels_triton.launch import Schedule
 from tileway.kernels_triton.rows import LOG2_E, load_row, load_rows, store_rows
+from tileway.kernels_triton.softmax_parts import empty_softmax
 from tileway.kernels_triton.tiles import PART, part_tokens, unravel
 from tileway.kernels_triton.token_list import COUNTS, draw, mask_start, walk
 
@@ -51,11 +52,8 @@ def sparse_forward(
             queries = (-queries.to(tl.float32)).to(queries.dtype)
         start = mask_start(batch, head, mask_batches, mask_heads, q_tiles, k_tiles)
 
-        total = tl.zeros((PART, DIM), tl.float32)
-        top = tl.full((PART,), float("-inf"), tl.float32)
-        mass = tl.zeros((PART,), tl.float32)
         sums, is_faulty = walk(
-            _step, (total, top, mass), (queries, k, v, batch, head, rate), present > 0,
+            _step, empty_softmax(PART, DIM), (queries, k, v, batch, head, rate), present > 0,
             scratch, bits, start, tile, k_members, k_sizes, k_tiles, k_tiles, split, STEP, OF_QUERIES=False,
         )  # fmt: skip
         total, top, mass = sums

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from tileway.kernels_triton.rows import load_rows, store_rows
 from tileway.kernels_triton.vdn_numbers import inverse_rms
-from tileway.kernels_triton.vdn_silu import own_rows
+from tileway.kernels_triton.vdn_rows import own_rows
 
 CELLS = 2048  # ROWS · DIM: four 16-byte loads for each thread
 

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from tileway.kernels_triton.rows import load_rows, store_rows
 from tileway.kernels_triton.vdn_features_parts import activated, activated_backward
-from tileway.kernels_triton.vdn_silu import own_rows
+from tileway.kernels_triton.vdn_rows import own_rows
 
 
 @triton.jit(do_not_specialize=["heads", "length"])

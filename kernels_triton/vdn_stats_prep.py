@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from tileway.kernels_triton.rows import load_rows, store_rows
-from tileway.kernels_triton.vdn_silu import own_rows
+from tileway.kernels_triton.vdn_rows import own_rows
 
 CELLS = 2048  # ROWS · DIM
 RUN_TIME = ["beta_frame", "beta_token", "beta_head", "per_frame", "heads"]

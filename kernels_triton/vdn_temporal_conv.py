@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from tileway.kernels_triton.rows import load_rows, store_rows
-from tileway.kernels_triton.vdn_silu import activated, own_rows
+from tileway.kernels_triton.vdn_rows import activated, own_rows
 
 CELLS = 1024  # ROWS · DIM: each thread has the taps and sums of eight channels
 STAGES = tl.constexpr(5)
