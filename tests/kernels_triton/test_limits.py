@@ -70,7 +70,7 @@ def test_a_size_out_of_range_spoils_the_rows_that_it_feeds(size):
 
 @pytest.mark.parametrize("k", [1, 700, 3000, 5000])
 def test_a_row_longer_than_the_registers_hold(k):
-    scores = torch.randn(3, 2 * topk.HELD.value + 77)
+    scores = torch.randn(3, 8 * topk.PILES.value + 77)
     scores[1] = scores[1].round()
     scores[2, ::2] = math.nan
     assert torch.equal(tileway.topk_mask(scores.to(DEVICE), k).cpu(), plain.topk_mask(scores, k))
