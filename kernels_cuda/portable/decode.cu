@@ -132,11 +132,12 @@ __device__ void decode(const Params& p) {
   const int end = block.to + (kWidth == 128 && p.team_bits ? first - block.from : 0);
   for (int turn = 0; first < end; first += stride, turn ^= 1) {
     const uint32_t present = spots.present, poisoned = spots.poisoned;
-    // After the last step this loads zeros. Under a branch, ptxas would wait for the loads as soon as it made them.
-    spots = Spots(p, block, first + stride);
+    // Under a branch ptxas would wait for fp8 loads as soon as it made them, so after the last step these load zeros.
+    const bool has_next = sizeof(C) == 1 || first + stride < end;
+    if (has_next) spots = Spots(p, block, first + stride);
     float scores[2][4];
     queries.multiply(scores, keys);
-    keys.load(k, spots);
+    if (has_next) keys.load(k, spots);
     // With fp8 too few bytes are in flight, so the values set out early: 187 µs against 207 at batch 64 on an H100.
     if (sizeof(C) == 1 && !kTransposed && spots.present >> lane_index() & 1) prefetch_line(v + first_channel + spots.v);
     if (kWidth == 128 && p.team_bits) add_across_team(scores, exchange[turn], p.team_bits);
@@ -146,7 +147,7 @@ __device__ void decode(const Params& p) {
       finish_scores(scores[half], p, scale, block.length - p.tokens + queries.tokens[half] - first, present, poisoned);
       sums.add(half, scores[half], values);
     }
-    values.load(v, first_channel, p.v_channel, spots);
+    if (has_next) values.load(v, first_channel, p.v_channel, spots);
   }
   sums.store(0, results + warp * warp_floats, block.rows);
   if (block.rows > 8) sums.store(1, results + warp * warp_floats, block.rows);
