@@ -11,7 +11,7 @@ import tileway
 from tileway.integrations import transformers_masks as masks
 from tileway.ops import checks
 from tileway.ops.decode.routes import DIMS, MLA
-from tileway.ops.operands import HALVES
+from tileway.ops.operands import HALVES, wide
 
 NAME = "tileway"
 # With these, a model leaves part of its attention to one particular kernel. Ignoring them would change the result.
@@ -121,6 +121,6 @@ def _eager(
         scores = scores.where(mask, torch.finfo(scores.dtype).min) if mask.dtype == torch.bool else scores + mask
     if (sinks := options.get("s_aux")) is not None:
         scores = torch.cat([scores, sinks.reshape(-1, 1, 1).expand(*scores.shape[:3], 1)], dim=3)
-    weights = scores.softmax(3, dtype=torch.promote_types(scores.dtype, torch.float32))[..., : k.shape[2]]
+    weights = scores.softmax(3, dtype=wide(scores.dtype))[..., : k.shape[2]]
     weights = nn.functional.dropout(weights.to(v.dtype), dropout)
     return (weights @ v).transpose(1, 2).contiguous(), weights

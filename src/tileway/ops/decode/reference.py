@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tileway.ops.decode.backend import Run, Settings, Tensors
 from tileway.ops.library import without_autocast
+from tileway.ops.operands import wide
 
 CHUNK = 512
 
@@ -34,7 +35,7 @@ def prepare(tensors: Tensors, settings: Settings) -> Run:
 
 
 def merge(outs: Tensor, lses: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
-    lses = lses.to(torch.promote_types(outs.dtype, torch.float32))
+    lses = lses.to(wide(outs.dtype))
     top = _finite(lses.amax(0)) if len(lses) else lses.new_zeros(lses.shape[1:])
     weights = (lses - top).exp()
     total = (weights[..., None] * outs.masked_fill(lses.isneginf()[..., None], 0)).sum(0)
@@ -44,7 +45,7 @@ def merge(outs: Tensor, lses: Tensor, sinks: Tensor | None) -> tuple[Tensor, Ten
 
 @without_autocast
 def _attend(settings: Settings, tensors: Tensors) -> None:
-    exact = torch.promote_types(tensors.q.dtype, torch.float32)
+    exact = wide(tensors.q.dtype)
     q = torch.unflatten(tensors.q.to(exact), 2, (tensors.k.shape[2], tensors.q.shape[2] // tensors.k.shape[2]))
     k_scale = settings.k_scale if tensors.k_scale is None else tensors.k_scale.to(exact).reshape(())
     v_scale = settings.v_scale if tensors.v_scale is None else tensors.v_scale.to(exact).reshape(())

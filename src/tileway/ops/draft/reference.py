@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tileway.ops.draft.backend import Attention, Markov
 from tileway.ops.library import without_autocast
+from tileway.ops.operands import wide
 
 GROUP = 64  # keys: the running maximum moves once for so many, which decides how the weights are rounded
 VOCABULARY_CHUNK = 16_384
@@ -27,7 +28,7 @@ def prepare_markov(_tensors: Markov) -> Callable[[Markov], None]:
 @without_autocast
 def _attend(scale: float, tensors: Attention) -> None:
     dtype = tensors.q.dtype
-    exact = torch.promote_types(dtype, torch.float32)
+    exact = wide(dtype)
     q, (keys, is_visible) = tensors.q.to(exact), _key_list(tensors)
     top, mass, total = q.new_full((*q.shape[:3], 1), -math.inf), q.new_zeros(*q.shape[:3], 1), torch.zeros_like(q)
     for start in range(0, keys.shape[1], GROUP):
@@ -62,7 +63,7 @@ def _key_list(tensors: Attention) -> tuple[Tensor, Tensor]:
 @without_autocast
 def _markov(tensors: Markov) -> None:
     base, prev, embed, weight, out = tensors
-    exact = torch.promote_types(embed.dtype, torch.float32)
+    exact = wide(embed.dtype)
     is_wrong = (prev < 0) | (prev >= len(embed))
     rows = embed[prev.clamp(0, len(embed) - 1)].to(exact).masked_fill(is_wrong[:, None], math.nan)
     for start in range(0, len(weight), VOCABULARY_CHUNK):

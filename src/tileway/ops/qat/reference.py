@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tileway.ops.library import without_autocast
+from tileway.ops.operands import wide
 from tileway.ops.qat.backend import GROUP, Attended, Settings
 
 CHUNK = 1 << 22  # scores held at once, so that memory stays linear in tokens
@@ -89,7 +90,7 @@ def _split(x: Tensor, size: int, filler: float) -> Tensor:
 
 
 def _by_head(x: Tensor) -> Tensor:
-    return _as(x.transpose(1, 2), torch.promote_types(x.dtype, torch.float32))
+    return _as(x.transpose(1, 2), wide(x.dtype))
 
 
 def _by_token(x: Tensor, dtype: torch.dtype) -> Tensor:

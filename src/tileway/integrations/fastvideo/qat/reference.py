@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 
 from tileway.integrations.fastvideo.qat.options import BY_ROW, PLAIN, SIDE, UNROUNDED
 from tileway.ops.library import without_autocast
+from tileway.ops.operands import wide
 from tileway.ops.qat.backend import Attended, Settings
 from tileway.ops.qat.reference import CHUNK, E2M1_MAX, E4M3_MAX, quantize
 
@@ -82,7 +83,7 @@ def _scores(q: Tensor, k: Tensor, settings: Settings) -> Iterator[tuple[slice, T
 
 
 def _by_head(x: Tensor) -> Tensor:
-    return x.transpose(1, 2).to(torch.promote_types(x.dtype, torch.float32))
+    return x.transpose(1, 2).to(wide(x.dtype))
 
 
 def _by_token(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tileway.integrations.fastvideo import sparse
 from tileway.ops import checks
+from tileway.ops.operands import wide
 from tileway.ops.vsa import arguments, stages
 
 
@@ -26,7 +27,7 @@ def block_means(x: Tensor, sizes: Tensor, block: int, seq_dim: int) -> Tensor:
             f"variable_block_sizes must hold one size for each block of {block} in {tokens} tokens, got {sizes.numel()}"
         )
     blocks = torch.unflatten(x, seq_dim, (sizes.numel(), block))
-    sums = blocks.sum(seq_dim + 1, dtype=torch.promote_types(x.dtype, torch.float32))
+    sums = blocks.sum(seq_dim + 1, dtype=wide(x.dtype))
     by_head = sums if seq_dim == 2 else sums.transpose(1, 2)
     return (by_head / sizes.clamp(min=1).reshape(-1, 1)).to(x.dtype).contiguous()
 
