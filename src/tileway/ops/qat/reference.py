@@ -34,7 +34,7 @@ def attend(qkv: Sequence[Tensor], settings: Settings, trains: bool) -> Attended:
     q, k, v = (_by_head(quantize(x)) for x in qkv)
     out, smooth = torch.empty_like(q), torch.empty_like(q) if trains else None
     lse, row_max = q.new_empty(q.shape[:3]), q.new_empty(q.shape[:3])
-    for rows, scores in _scores(q, k, settings):
+    for rows, scores in chunked_scores(q, k, settings):
         tiles = _split(scores, settings.kv_tile, -math.inf)
         running = tiles.amax(-1, keepdim=True).cummax(-2).values
         final = running[..., -1, :]
@@ -46,10 +46,10 @@ def attend(qkv: Sequence[Tensor], settings: Settings, trains: bool) -> Attended:
             smooth[:, :, rows] = weights @ v / total
         lse[:, :, rows], row_max[:, :, rows] = (final + total.log())[..., 0], final[..., 0]
     return Attended(
-        _by_token(out, qkv[0].dtype),
-        None if smooth is None else _by_token(smooth, qkv[0].dtype),
-        _by_token(lse, torch.float32),
-        _by_token(row_max, torch.float32),
+        by_token(out, qkv[0].dtype),
+        None if smooth is None else by_token(smooth, qkv[0].dtype),
+        by_token(lse, torch.float32),
+        by_token(row_max, torch.float32),
     )
 
 
@@ -60,7 +60,7 @@ def attend_backward(
     """dq, dk and dv, straight through. The kernels reuse O' and the statistics; the definition recomputes them."""
     (q, k, v), d_out = (_by_head(quantize(x)) for x in qkv), _by_head(d_out)
     dq, dk, dv = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
-    for rows, scores in _scores(q, k, settings):
+    for rows, scores in chunked_scores(q, k, settings):
         unnormalised = (scores - scores.amax(-1, keepdim=True)).exp()
         total = unnormalised.sum(-1, keepdim=True)
         weights = unnormalised / total
@@ -70,13 +70,15 @@ def attend_backward(
         dq[:, :, rows] = d_scores @ k
         dk += d_scores.mT @ q[:, :, rows]
         dv += rounded.mT @ d_out[:, :, rows]
-    dq, dk, dv = (_by_token(grad, qkv[0].dtype) for grad in (dq, dk, dv))
+    dq, dk, dv = (by_token(grad, qkv[0].dtype) for grad in (dq, dk, dv))
     return dq, dk, dv
 
 
-def _scores(q: Tensor, k: Tensor, settings: Settings) -> Iterator[tuple[slice, Tensor]]:
-    """Chunks of query rows with their scores, which are -inf for hidden keys."""
-    step = max(CHUNK // k.shape[:3].numel(), 64)
+def chunked_scores(
+    q: Tensor, k: Tensor, settings: Settings, *, least: int = 64, multiple: int = 1
+) -> Iterator[tuple[slice, Tensor]]:
+    """Chunks of query rows with their scores, which are -inf for hidden keys. The keywords bound a chunk's rows."""
+    step = max(CHUNK // k.shape[:3].numel() // multiple * multiple, least)
     places = torch.arange(k.shape[2], device=k.device)
     for start in range(0, q.shape[2], step):
         rows = slice(start, start + step)
@@ -93,7 +95,7 @@ def _by_head(x: Tensor) -> Tensor:
     return _as(x.transpose(1, 2), wide(x.dtype))
 
 
-def _by_token(x: Tensor, dtype: torch.dtype) -> Tensor:
+def by_token(x: Tensor, dtype: torch.dtype) -> Tensor:
     return _as(x.transpose(1, 2), dtype)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from tileway.integrations.fastvideo.qat.options import BY_ROW, PLAIN, SIDE, UNRO
 from tileway.ops.library import without_autocast
 from tileway.ops.operands import wide
 from tileway.ops.qat.backend import Attended, Settings
-from tileway.ops.qat.reference import CHUNK, E2M1_MAX, E4M3_MAX, quantize
+from tileway.ops.qat.reference import E2M1_MAX, E4M3_MAX, by_token, chunked_scores, quantize
 
 __all__ = ["attend", "attend_backward", "quantize", "scaled_quantize"]
 
@@ -36,15 +36,15 @@ def attend(qkv: Sequence[Tensor], settings: Settings, rounding: int) -> Attended
     out, smooth = torch.empty_like(q), torch.empty_like(q)
     lse, row_max = q.new_empty(q.shape[:3]), q.new_empty(q.shape[:3])
     keys, tile = k.shape[2], settings.kv_tile
-    for rows, scores in _scores(q, k, settings):
+    for rows, scores in chunked_scores(q, k, settings, least=SIDE, multiple=SIDE):
         peaks = torch.unflatten(pad(scores, (0, -keys % tile), value=-math.inf), -1, (-1, tile)).amax(-1)
         running = peaks.cummax(-1).values.repeat_interleave(tile, -1)[..., :keys]
         level = scores.logsumexp(-1, keepdim=True)
         out[:, :, rows] = _rounded((scores - running).exp(), rounding) * (running - level).exp() @ v
         smooth[:, :, rows] = (scores - level).exp() @ v
         lse[:, :, rows], row_max[:, :, rows] = level[..., 0], running[..., -1]
-    out, smooth = (_by_token(x, qkv[0].dtype) for x in (out, smooth))
-    return Attended(out, smooth, _by_token(lse, torch.float32), _by_token(row_max, torch.float32))
+    out, smooth = (by_token(x, qkv[0].dtype) for x in (out, smooth))
+    return Attended(out, smooth, by_token(lse, torch.float32), by_token(row_max, torch.float32))
 
 
 @without_autocast
@@ -57,13 +57,13 @@ def attend_backward(
     level, unit = (x.mT[..., None].to(q.dtype) for x in (lse, row_max if settings.dv == "row_max" else lse))
     delta, gain = (d_out * smooth).sum(-1, keepdim=True), (level - unit).exp()
     dq, dk, dv = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
-    for rows, scores in _scores(q, k, settings):
+    for rows, scores in chunked_scores(q, k, settings, least=SIDE, multiple=SIDE):
         weights = (scores - level[:, :, rows]).exp()
         d_scores = settings.scale * weights * (d_out[:, :, rows] @ v.mT - delta[:, :, rows])
         dq[:, :, rows] = d_scores @ k
         dk += d_scores.mT @ q[:, :, rows]
         dv += (_rounded(weights * gain[:, :, rows], rounding) / gain[:, :, rows]).mT @ d_out[:, :, rows]
-    return tuple(_by_token(x, qkv[0].dtype) for x in (dq, dk, dv))
+    return tuple(by_token(x, qkv[0].dtype) for x in (dq, dk, dv))
 
 
 def _rounded(weights: Tensor, rounding: int) -> Tensor:
@@ -72,19 +72,5 @@ def _rounded(weights: Tensor, rounding: int) -> Tensor:
     return scaled_quantize(weights, 1 if rounding == BY_ROW else SIDE, SIDE).to(weights.dtype)
 
 
-def _scores(q: Tensor, k: Tensor, settings: Settings) -> Iterator[tuple[slice, Tensor]]:
-    """Chunks of whole tiles of queries with their scores, which are -inf for hidden keys."""
-    step = max(CHUNK // k.shape[:3].numel() // SIDE, 1) * SIDE
-    places = torch.arange(k.shape[2], device=k.device)
-    for start in range(0, q.shape[2], step):
-        rows = slice(start, start + step)
-        scores = settings.scale * (q[:, :, rows] @ k.mT)
-        yield rows, scores.masked_fill(places > places[rows, None], -math.inf) if settings.causal else scores
-
-
 def _by_head(x: Tensor) -> Tensor:
     return x.transpose(1, 2).to(wide(x.dtype))
-
-
-def _by_token(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x.transpose(1, 2).to(dtype, memory_format=torch.contiguous_format, copy=True)
