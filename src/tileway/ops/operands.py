@@ -18,7 +18,7 @@ def copy_reason(x: Tensor) -> str | None:
     if x.stride(-1) != 1:
         return "its last axis is strided"
     size = x.element_size()
-    if (x.storage_offset() * size if x.is_meta else x.data_ptr()) % ALIGNMENT:
+    if not _is_aligned(x):
         return f"its first element is not aligned to {ALIGNMENT} bytes"
     if x.is_contiguous() and x.shape[3] * size % ALIGNMENT == 0 and x.numel() < 1 << 31:  # the usual case, quickly
         return None
@@ -37,6 +37,19 @@ def copy_notes(**tensors: object) -> tuple[str, ...]:
 
 def readable(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format) if copy_reason(x) else x
+
+
+def is_dense(x: Tensor) -> bool:
+    """Whether a kernel can read a tensor of any shape as one aligned run."""
+    return x.is_contiguous() and _is_aligned(x)
+
+
+def dense(x: Tensor) -> Tensor:
+    return x if is_dense(x) else x.clone(memory_format=torch.contiguous_format)
+
+
+def _is_aligned(x: Tensor) -> bool:
+    return not (x.storage_offset() * x.element_size() if x.is_meta else x.data_ptr()) % ALIGNMENT
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:

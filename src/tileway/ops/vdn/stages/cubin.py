@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from ctypes import Structure, c_float, c_int, c_uint32, c_uint64, c_void_p
 
-import torch
 from torch import Tensor
 
-from tileway.ops.operands import ALIGNMENT, readable
+from tileway.ops.operands import dense, readable
 from tileway.runtime.kernel import TYPE_NAMES, Kernel, kernel
 from tileway.runtime.replay import Divisor
 
@@ -82,7 +81,7 @@ class Order:
 
 def temporal_conv_act(x: Tensor, weight: Tensor, l2norm: bool, out: Tensor) -> None:
     frames, tokens, heads, _ = x.shape
-    x, weight = readable(x), _dense(weight).view(heads, -1).expand(1, tokens, heads, -1)
+    x, weight = readable(x), dense(weight).view(heads, -1).expand(1, tokens, heads, -1)
     order, conv = Order(x[:1], CHANNELS), _kernel("vdn_temporal_conv", x, weight)
     runs = -(-frames // RUN)
     params = ConvParams(*order.operands(x, out, weight), order.walk, Divisor.of(runs), frames, RUN, l2norm)
@@ -102,7 +101,7 @@ def frame_stats_prep(key: Tensor, value: Tensor, beta: Tensor, outs: tuple[Tenso
 
 
 def linear_epilogue(readout: Tensor, weight: Tensor, gate: Tensor, eps: float, out: Tensor) -> None:
-    readout, gate, weight, order = readable(readout), readable(gate), _dense(weight), Order(out, CHANNELS)
+    readout, gate, weight, order = readable(readout), readable(gate), dense(weight), Order(out, CHANNELS)
     params = EpilogueParams(*order.operands(readout, gate, out), weight.data_ptr(), order.walk, 1 / out.shape[3], eps)
     _kernel("vdn_epilogue", readout, weight).launch_threads(order.threads(EPILOGUE_ROWS), params)
 
@@ -110,12 +109,6 @@ def linear_epilogue(readout: Tensor, weight: Tensor, gate: Tensor, eps: float, o
 def _byte_stride(x: Tensor, axis: int) -> int:
     """The stride of an axis of length one may be unaligned, and the convolution steps beyond the last frame."""
     return x.stride(axis) * x.element_size() if x.shape[axis] > 1 else 0
-
-
-def _dense(weight: Tensor) -> Tensor:
-    """Kernels read weights 16 bytes at a time."""
-    in_place = weight.is_contiguous() and weight.data_ptr() % ALIGNMENT == 0
-    return weight if in_place else weight.clone(memory_format=torch.contiguous_format)
 
 
 def _kernel(cubin: str, *typed: Tensor) -> Kernel:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tileway.ops.operands import HALVES, copy_notes, copy_reason, dtype_refusals
+from tileway.ops.operands import HALVES, copy_notes, dtype_refusals, is_dense
 from tileway.ops.vdn.heads import dim_refusals
 from tileway.ops.vdn.stages import arguments
 from tileway.routing import Operation, Route, register
@@ -37,8 +37,7 @@ def _facts(rows: Mapping[str, Tensor], dtypes: Mapping[str, torch.dtype]) -> Cal
 
 
 def _weighted_facts(rows: Mapping[str, Tensor], weight: Tensor) -> Call:
-    is_dense = weight.is_contiguous() and not copy_reason(weight.view(1, 1, 1, weight.numel()))
-    return _facts(rows, {"weight": weight.dtype})._replace(has_loose_weight=not is_dense)
+    return _facts(rows, {"weight": weight.dtype})._replace(has_loose_weight=not is_dense(weight))
 
 
 def gather_facts(gather: arguments.Gather) -> Call:

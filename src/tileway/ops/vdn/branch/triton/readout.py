@@ -14,7 +14,7 @@ from tileway.kernels_triton.vdn_scan import vdn_scan
 from tileway.kernels_triton.vdn_scan_gradients import vdn_scan_gradients
 from tileway.kernels_triton.vdn_states_backward import vdn_states_backward
 from tileway.kernels_triton.vdn_states_decay import vdn_states_decay
-from tileway.ops.operands import ALIGNMENT, readable
+from tileway.ops.operands import dense, readable
 from tileway.ops.vdn.bounds import Window
 from tileway.ops.vdn.branch.backend import Memory, Readers, RecallGradients, Transitions
 from tileway.routing.devices import major_of
@@ -91,12 +91,8 @@ def _prepared(memory: Memory) -> Memory:
     frames, (chunk, radius, dropped) = memory.alpha.shape[1], memory.window
     first_chunk, chunk = min(chunk - dropped % chunk, frames), min(chunk, frames)
     window = Window(chunk, min(radius, frames // chunk + 1), chunk - first_chunk)
-    start = None if memory.start is None else _aligned(memory.start)
-    return memory._replace(alpha=_aligned(memory.alpha), start=start, window=window)
-
-
-def _aligned(x: Tensor) -> Tensor:
-    return x.clone() if x.data_ptr() % ALIGNMENT else x
+    start = None if memory.start is None else dense(memory.start)
+    return memory._replace(alpha=dense(memory.alpha), start=start, window=window)
 
 
 def _boundaries(memory: Memory) -> int:
