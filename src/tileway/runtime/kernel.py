@@ -19,6 +19,7 @@ from tileway.runtime.manifest import CubinError
 
 _MAX_THREADS, _MAX_DYNAMIC_SHARED = 0, 8  # CUfunction_attribute
 
+LANES = 32  # of a warp
 TYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.float8_e4m3fn: "fp8"}
 
 

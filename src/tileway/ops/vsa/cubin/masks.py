@@ -9,9 +9,8 @@ from torch import Tensor
 
 from tileway.ops.operands import readable
 from tileway.ops.vsa.bits import WORD, words
-from tileway.runtime.kernel import TYPE_NAMES, Rows, kernel
+from tileway.runtime.kernel import LANES, TYPE_NAMES, Rows, kernel
 
-_LANES = 32
 _SIDE, _STEP = 128, 16  # a block's queries and keys, and the keys of one store; see tile_scores.cu
 # The words of a row that a warp of each topk kernel keeps in registers. The warps of a block share a longer row.
 _HELD, _LONG_HELD = (8, 24, 48, 96), 48
@@ -81,17 +80,17 @@ def _launch_topk(form: str, scores: Tensor, params: _Topk) -> None:
     size = next((held for held in _HELD if held >= needed), "long")
     function = kernel("topk", f"topk_{form}_{TYPE_NAMES[scores.dtype]}_{size}", scores.device)
     if size == "long":
-        threads = min(-(-needed // _LONG_HELD) * _LANES, function.threads)
+        threads = min(-(-needed // _LONG_HELD) * LANES, function.threads)
         function._replace(threads=threads).launch(params.rows, params)
     else:
-        function.launch_threads(params.rows * _LANES, params)
+        function.launch_threads(params.rows * LANES, params)
 
 
 def pack(mask: Tensor) -> Tensor:
     batch, heads, rows, columns = mask.shape
     bits = mask.new_empty(batch, heads, rows, words(columns), dtype=torch.int32)
     params = _Pack(mask.data_ptr(), bits.data_ptr(), *mask.stride(), batch, heads, rows, columns)
-    kernel("mask_bits", "mask_bits", mask.device).launch_threads(batch * heads * rows * _LANES, params)
+    kernel("mask_bits", "mask_bits", mask.device).launch_threads(batch * heads * rows * LANES, params)
     return bits
 
 
@@ -103,5 +102,5 @@ def transpose(bits: Tensor, columns: int) -> tuple[Tensor, Tensor]:
     batch, heads, rows, strips = bits.shape
     transposed, counts = bits.new_empty(batch, heads, columns, words(rows)), bits.new_empty(batch, heads, columns)
     params = _Transpose(bits.data_ptr(), transposed.data_ptr(), counts.data_ptr(), batch * heads, rows, columns)
-    kernel("mask_transpose", "mask_transpose", bits.device).launch_threads(batch * heads * strips * _LANES, params)
+    kernel("mask_transpose", "mask_transpose", bits.device).launch_threads(batch * heads * strips * LANES, params)
     return transposed, counts

@@ -15,10 +15,10 @@ from tileway.ops.vsa.cubin import pieces
 from tileway.ops.vsa.layout import Tiling
 from tileway.ops.vsa.slots import GROUP
 from tileway.runtime import counters
-from tileway.runtime.kernel import TYPE_NAMES, address, kernel, multiprocessors
+from tileway.runtime.kernel import LANES, TYPE_NAMES, address, kernel, multiprocessors
 
 SHARED_BYTES = 227 * 1024
-_LANES, _GROUPS, _WORDS = 32, 8, 8  # of a warp of sparse_select.cu
+_GROUPS, _WORDS = 8, 8  # of a warp of sparse_select.cu
 # What it writes grows with the square of the length. Past this, and this share of the output, launches take turns.
 SELECTED_BYTES, SELECTED_SHARE = 8 << 20, 1 / 8
 
@@ -86,7 +86,7 @@ def launch(cubin: str, still: Still, streamed: Streamed, params: ctypes.Structur
         schedule.first_turn, schedule.turns, schedule.items = first, count, batch * heads * count // 2
         if selected is not None:
             warps = masks * -(-count // _GROUPS) * strips
-            kernel("sparse_select", "sparse_select", device).launch_threads(warps * _LANES, schedule)
+            kernel("sparse_select", "sparse_select", device).launch_threads(warps * LANES, schedule)
         function.launch(min(schedule.items, multiprocessors(device)), streams, schedule, params)
 
 
