@@ -7,7 +7,6 @@ import runpy
 import shlex
 import sys
 from importlib import import_module
-from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -15,15 +14,15 @@ import torch
 import typer
 
 import tileway
+from support.files import ROOT, files
 from tileway.cli import app
 from tileway.cli.arguments import checked_override, operations
 from tileway.cli.bench_subjects import subjects
 from tileway.integrations.fastvideo import kernel
 
-ROOT = Path(__file__).parents[1]
 PAGES = {
     str(page.relative_to(ROOT)): page.read_text(encoding="utf-8")
-    for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+    for page in [*files(ROOT, "*.md"), *files(ROOT, "docs/*.md")]
 }
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 SHELL = re.compile(r"^```sh\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -182,6 +181,6 @@ def test_every_option_is_documented():
 
 
 def test_nothing_says_to_install_by_name_what_is_not_on_pypi():
-    sources = [*ROOT.glob("src/tileway/**/*.py"), *ROOT.glob("cli/*.py")]
+    sources = [*files(ROOT, "src/tileway/**/*.py"), *files(ROOT, "cli/*.py")]
     for text in [*PAGES.values(), *(source.read_text(encoding="utf-8") for source in sources)]:
         assert not re.search(r"""pip install (-\S+ )*['"]?tileway(?![-\w/])""", text)

@@ -18,11 +18,11 @@ from packaging.requirements import Requirement
 from packaging.utils import parse_wheel_filename
 
 import tileway
+from support.files import ROOT, files
 
 pytest.importorskip("hatchling")
 pytestmark = pytest.mark.slow
 
-ROOT = Path(__file__).parents[1]
 DIST_INFO = f"tileway-{tileway.__version__}.dist-info"
 FIRST_CALL = """
 import torch, tileway
@@ -101,7 +101,7 @@ def test_every_listed_kernel_is_there_with_its_checksum(site):
         (source.stem, arch) for source in map(Path, listed["SOURCES"]) for arch in listed["ARCHS"][source.parts[0]]
     }
     assert {entry["file"]: entry["sha256"] for entry in entries} == {
-        file.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in cubins.glob("*.cubin")
+        file.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in files(cubins, "*.cubin")
     }
 
 
@@ -119,7 +119,7 @@ def test_the_wheel_runs_outside_the_checkout(site, tmp_path):
     env = {**os.environ, "PYTHONPATH": str(site), "PYTHONDONTWRITEBYTECODE": "1"}
     assert python("-c", FIRST_CALL, cwd=tmp_path, env=env).stdout.strip() == str(site / "tileway/__init__.py")
     cubins = json.loads(python("-m", "tileway", "info", "--json", cwd=tmp_path, env=env).stdout)["cubins"]
-    assert [cubin["ok"] for cubin in cubins] == [True] * len(list(site.rglob("*.cubin")))
+    assert [cubin["ok"] for cubin in cubins] == [True] * len(files(site, "**/*.cubin"))
 
 
 def test_a_checkout_without_links_is_refused(sdist, tmp_path):

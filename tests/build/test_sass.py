@@ -6,12 +6,13 @@ from pathlib import Path
 
 import pytest
 
+from support.files import ROOT, files
 from tileway.runtime import manifest
 
 triton = pytest.importorskip("triton", reason="its wheel brings cuobjdump")
 
 CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
-SOURCES = sorted((Path(__file__).parents[2] / "kernels_cuda/sm90").glob("*.cu"))
+SOURCES = files(ROOT, "kernels_cuda/sm90/**/*.cu")
 HOPPER = [path.stem for path in SOURCES if path.stem != "sparse_select"]  # it multiplies nothing
 FROM_REGISTERS = re.compile(r"HGMMA\S+ R\d+, (R\d+), gdesc\[UR\d+\](\.tnspB)?")
 

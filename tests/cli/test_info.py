@@ -1,6 +1,7 @@
 import pytest
 
 import tileway
+from support.files import files
 from tileway.routing import devices
 from tileway.runtime import driver
 
@@ -10,7 +11,7 @@ def test_a_sound_installation(cli, cubins):
     report = done.json
     assert (done.code, report["version"], report["devices"], report["problems"]) == (0, tileway.__version__, [], [])
     assert {"name": "topk", "arch": "sm100f", "ok": True} in report["cubins"]
-    assert len(report["cubins"]) == len(list(cubins.glob("*.cubin")))
+    assert len(report["cubins"]) == len(files(cubins, "*.cubin"))
     assert cli("info").out.endswith("No problems found.\n")
 
 

@@ -2,15 +2,20 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from support.files import files
+
 pytest.importorskip("triton")
 pytestmark = pytest.mark.slow
 
+# Only a kernel that is launched has options, such as `do_not_specialize`.
+ENTRY_POINT = re.compile(r"^@triton\.jit\(.*?^def (\w+)", re.MULTILINE | re.DOTALL)
 # The most shared memory that a block may have. Code for SM80 also stands for SM86 and SM89, which have the least.
 SHARED_KIB = {80: 99, 90: 227, 100: 227, 120: 99}
 
@@ -32,8 +37,9 @@ def kernels(capability):
 def test_every_kernel_fits_the_shared_memory(kernels, capability):
     from tileway import kernels_triton
 
-    sources = Path(kernels_triton.__file__).parent.glob("*.py")
-    launched = {source.stem for source in sources if "@triton.jit(" in source.read_text()}
+    sources = files(Path(kernels_triton.__file__).parent, "**/*.py")
+    launched = {name for source in sources for name in ENTRY_POINT.findall(source.read_text())}
+    assert len(launched) > 20
     assert {kernel["name"] for kernel in kernels} == launched
     assert [kernel for kernel in kernels if kernel["shared"] > SHARED_KIB[capability] * 1024] == []
 

@@ -7,13 +7,12 @@ import pytest
 import torch
 
 import tileway
+from tileway.kernels_triton import token_list, topk
 from tileway.measure.accuracy import against_plain, assert_accurate
 from tileway.ops.vsa import bits, plain, reference
 from tileway.ops.vsa.backend import Pattern, backend
 from tileway.ops.vsa.layout import Tiling
 
-token_list = pytest.importorskip("tileway.kernels_triton.token_list")
-topk = pytest.importorskip("tileway.kernels_triton.topk")
 route = backend("triton")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

@@ -6,10 +6,9 @@ import torch
 import tileway
 from support import interpreter
 from support.routes import DEVICE, HAS_GPU
+from tileway.kernels_triton import qat_schedules as schedules
 from tileway.ops.qat import switches
-
-schedules = pytest.importorskip("tileway.kernels_triton.qat_schedules")
-route = pytest.importorskip("tileway.ops.qat.triton")
+from tileway.ops.qat import triton as route
 
 RESULTS = "out", "smooth", "lse", "row_max", "dq", "dk", "dv"
 # Batch, heads, queries, keys.

@@ -2,18 +2,17 @@
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 
 from support.routes import DEVICE
 from support.tensors import assert_same, noise
+from tileway.kernels_triton import nvfp4
+from tileway.kernels_triton import qat_schedules as schedules
 from tileway.measure.accuracy import relative_error
 from tileway.ops.qat import reference
+from tileway.ops.qat import triton as route
 from tileway.ops.qat.backend import Settings
-
-triton = pytest.importorskip("triton")
-tl = triton.language
-nvfp4 = pytest.importorskip("tileway.kernels_triton.nvfp4")
-schedules = pytest.importorskip("tileway.kernels_triton.qat_schedules")
-route = pytest.importorskip("tileway.ops.qat.triton")
 
 
 @triton.jit

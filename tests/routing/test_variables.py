@@ -28,7 +28,5 @@ def test_a_switch_that_a_route_reads_is_honoured_between_calls(toys, run, monkey
 
 def test_the_docs_show_the_table(pytestconfig):
     page = pytestconfig.rootpath / "docs/routes.md"
-    if not page.parent.exists():
-        pytest.skip("the sdist has no docs")
     for name, meaning in variables.VARIABLES.items():
         assert f"| `{name}` | {meaning} |" in page.read_text()

@@ -1,0 +1,138 @@
+"""A stand-in for libcuda, which lets the `cubin` routes' host code run on CPU tensors, for any chip and driver.
+
+It loads the real cubins and records each launch. No kernel runs, so results hold whatever was in their memory.
+"""
+
+import ctypes
+import struct
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from tileway.ops import shortcut
+from tileway.routing import devices, selector
+from tileway.runtime import counters, driver, kernel
+
+NOT_FOUND, INVALID_VALUE = 500, 1
+MAX_THREADS, PARAMETER = 0x05, 0x17  # attributes in a cubin's .nv.info sections
+
+
+class Launch(NamedTuple):
+    kernel: str
+    blocks: int
+    threads: int
+    shared: int
+    stream: int
+    params: bytes
+    overlaps_previous: bool = False
+
+
+def kernels_of(image):
+    """Each kernel's block size and the size of its parameters, from the cubin's ELF sections."""
+    (table,), (count, names) = struct.unpack_from("<Q", image, 40), struct.unpack_from("<HH", image, 60)
+    sections = [struct.unpack_from("<I20xQQ", image, table + 64 * index) for index in range(count)]
+    kernels = {}
+    for name_at, start, size in sections:
+        name = image[sections[names][1] + name_at :].partition(b"\0")[0].decode()
+        if name.startswith(".nv.info."):
+            found, at = SimpleNamespace(sizes=[]), start
+            while at < start + size:
+                form, attribute, value = struct.unpack_from("<BBH", image, at)
+                if attribute == MAX_THREADS:
+                    (found.threads,) = struct.unpack_from("<I", image, at + 4)
+                elif attribute == PARAMETER:  # the last parameter comes first
+                    found.sizes.insert(0, struct.unpack_from("<I", image, at + 12)[0] >> 18)
+                at += 4 + (value if form == 4 else 0)
+            kernels[name.removeprefix(".nv.info.")] = found
+    return kernels
+
+
+class FakeDriver:
+    """Its methods have the names and arguments of the driver's functions. Each returns None, which means success."""
+
+    def __init__(self, version):
+        self.version, self.launches, self.handles = version, [], [None]
+
+    def __getattr__(self, name):
+        if name in ("cuInit", "cuDevicePrimaryCtxRetain", "cuThreadExchangeStreamCaptureMode") or "cuCtx" in name:
+            return lambda *_: 0
+        raise AttributeError(name)
+
+    def _hand_out(self, reference, thing):
+        reference._obj.value = len(self.handles)
+        self.handles.append(thing)
+
+    def cuGetErrorString(self, _code, text):
+        text._obj.value = b"the fake driver refuses"
+
+    def cuDriverGetVersion(self, version):
+        version._obj.value = self.version
+
+    def cuLibraryLoadData(self, library, image, *_):
+        self._hand_out(library, kernels_of(image))
+
+    def cuLibraryGetKernel(self, handle, library, name):
+        found = self.handles[library.value].get(name.decode())
+        return self._hand_out(handle, SimpleNamespace(**vars(found), name=name.decode())) if found else NOT_FOUND
+
+    def cuKernelGetFunction(self, function, handle):
+        function._obj.value = handle.value
+
+    def cuFuncGetAttribute(self, value, _attribute, function):
+        value._obj.value = self.handles[function.value].threads
+
+    def cuFuncSetAttribute(self, function, _attribute, value):
+        self.handles[function.value].most_shared = value
+
+    def cuFuncGetParamInfo(self, function, index, _offset, size):
+        size._obj.value = self.handles[function.value].sizes[index.value]
+
+    def cuTensorMapEncodeTiled(self, to, _type, rank, base, sizes, strides, box, *_):
+        fields = struct.pack(f"<Q{rank}I{rank}Q{rank}I", base.value, *sizes, *strides, *box)
+        ctypes.memmove(to, fields, len(fields))
+
+    def cuLaunchKernel(self, function, blocks, _y, _z, threads, _ty, _tz, shared, stream, addresses, _extra):
+        found = self.handles[function.value]
+        params = b"".join(map(ctypes.string_at, addresses, found.sizes))
+        return self._record(found, Launch(found.name, blocks, threads, shared, stream.value or 0, params))
+
+    def cuLaunchKernelEx(self, config, function, addresses, _extra):
+        found, config = self.handles[function.value], config._obj
+        params = ctypes.string_at(addresses._obj, *found.sizes)
+        sizes = config.grid[0], config.block[0], config.shared
+        return self._record(found, Launch(found.name, *sizes, config.stream or 0, params, config.attribute_count > 0))
+
+    def _record(self, found, launch):
+        if launch.blocks < 1 or launch.threads > found.threads or launch.shared > found.most_shared:
+            return INVALID_VALUE
+        return self.launches.append(launch)
+
+
+@contextmanager
+def fake_gpu(capability=(9, 0), version=13000, multiprocessors=132):
+    """Meanwhile, CPU tensors count as being on this chip. Yields the driver."""
+    fake, chip = FakeDriver(version), devices.Chip("sm{}{}".format(*capability), capability)
+    properties = SimpleNamespace(multi_processor_count=multiprocessors, L2_cache_size=50 << 20)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(driver, "library", lambda: fake)
+        patch.setattr(devices, "chip_of", lambda _: chip)
+        patch.setattr(shortcut, "checks_values", lambda _: False)
+        patch.setattr(counters, "address", lambda *_: 1 << 40)
+        patch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+        patch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
+        patch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 0, raising=False)
+        patch.setattr(torch._C, "_cuda_getDevice", lambda: None, raising=False)
+        _forget_the_machine()
+        try:
+            yield fake
+        finally:
+            _forget_the_machine()
+
+
+def _forget_the_machine():
+    selector.reset()
+    for cached in (kernel.load, kernel.kernel, kernel.multiprocessors, driver._primary_context):
+        cached.cache_clear()
