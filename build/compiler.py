@@ -51,8 +51,8 @@ class Cubin:
 class Compiler:
     """One nvcc and one set of flags, behind a cache that is keyed by content."""
 
-    def __init__(self, include: Path, cache: Path, flags: Sequence[str]) -> None:
-        self.include, self.cache, self.flags = include, cache, flags
+    def __init__(self, includes: Sequence[Path], cache: Path, flags: Sequence[str]) -> None:
+        self.includes, self.cache, self.flags = includes, cache, flags
         self.nvcc = find_nvcc()
         self.banner = _run([self.nvcc, "--version"])
         release = re.search(r"release (\d+\.\d+)", self.banner)
@@ -68,7 +68,7 @@ class Compiler:
         if not cached:
             with tempfile.TemporaryDirectory() as scratch:
                 output = Path(scratch, entry.name)
-                printed = _run([self.nvcc, *flags, "-I", self.include, "-o", output, source])
+                printed = _run([self.nvcc, *flags, *(f"-I{each}" for each in self.includes), "-o", output, source])
                 write_atomically(entry, output.read_bytes())
                 write_atomically(log, printed.encode())
         return Cubin(entry.read_bytes(), log.read_text(encoding="utf-8"), cached)
@@ -87,7 +87,7 @@ class Compiler:
         content = file.read_bytes()
         yield content
         for name in _INCLUDE.findall(content):
-            for folder in (file.parent, self.include):
+            for folder in (file.parent, *self.includes):
                 header = (folder / os.fsdecode(name)).resolve()
                 if header.is_file() and header not in seen:
                     yield from self._contents(header, seen)

@@ -18,6 +18,7 @@ from kernels import ARCHS, SOURCES
 
 ROOT = Path(__file__).resolve().parent.parent
 KERNELS = ROOT / "kernels_cuda"
+INCLUDES = (KERNELS / "include", KERNELS)
 CACHE = ROOT / ".cache/nvcc"
 OUTPUT = ROOT / "src/tileway/cubins"
 MANIFEST = OUTPUT / "manifest.json"
@@ -33,11 +34,11 @@ class Target:
 
     @property
     def name(self) -> str:
-        return self.source.stem
+        return str(self.source.relative_to(KERNELS).with_suffix(""))
 
     @property
     def file(self) -> str:
-        return f"{self.name}.{self.arch}.cubin"
+        return f"{self.name.replace('/', '-')}.{self.arch}.cubin"
 
 
 def listed_targets() -> list[Target]:
@@ -45,16 +46,14 @@ def listed_targets() -> list[Target]:
     for source in sources:
         if source.parts[0] not in ARCHS:
             raise BuildError(f"build/kernels.py: {source} is in none of the folders {', '.join(ARCHS)}")
-        if sum(other.stem == source.stem for other in sources) > 1:
-            raise BuildError(f"build/kernels.py: more than one source is named {source.stem}")
     return [Target(KERNELS / source, arch) for source in sources for arch in ARCHS[source.parts[0]]]
 
 
 def choose(targets: Sequence[Target], names: Sequence[str]) -> list[Target]:
     known = sorted({target.name for target in targets})
-    if unknown := [name for name in names if name not in known]:
+    if unknown := [name for name in names if not any(Path(each).is_relative_to(name) for each in known)]:
         raise BuildError(f"not in build/kernels.py: {', '.join(unknown)}. The kernels are: {', '.join(known)}")
-    chosen = [target for target in targets if not names or target.name in names]
+    chosen = [target for target in targets if not names or any(map(Path(target.name).is_relative_to, names))]
     if missing := sorted({str(target.source) for target in chosen if not target.source.is_file()}):
         raise BuildError(f"in build/kernels.py, but missing: {', '.join(missing)}")
     return chosen
@@ -115,14 +114,14 @@ def publish(targets: Sequence[Target], cubins: dict[Target, Cubin], release: str
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help="stems of the sources to build (default: all)")
+    parser.add_argument("names", nargs="*", metavar="NAME", help="cubins or folders, as in sm90/qat (default: all)")
     parser.add_argument("-v", "--verbose", action="store_true", help="print the registers that each kernel uses")
     parser.add_argument("--lineinfo", action="store_true", help="keep source lines, for profilers and the sanitizer")
     options = parser.parse_args()
     try:
         targets = listed_targets()
         chosen = choose(targets, options.names)
-        compiler = Compiler(KERNELS / "include", CACHE, (*FLAGS, "-lineinfo") if options.lineinfo else FLAGS)
+        compiler = Compiler(INCLUDES, CACHE, (*FLAGS, "-lineinfo") if options.lineinfo else FLAGS)
         cubins = compile_all(compiler, chosen, options.verbose)
         publish(targets, cubins, compiler.release)
     except (BuildError, OSError) as error:

@@ -7,9 +7,9 @@ import torch
 
 import tileway
 from tileway.measure.dense import dense_attention
+from tileway.measure.families.vsa.shapes import typical_clip
 from tileway.measure.site import default_device, device_name
 from tileway.measure.timing import time_call
-from tileway.ops.vsa.clips import typical_clip
 
 
 def main() -> int:

@@ -98,7 +98,9 @@ def test_every_listed_kernel_is_there_with_its_checksum(site):
     listed, cubins = runpy.run_path(str(ROOT / "build/kernels.py")), site / "tileway/cubins"
     entries = json.loads((cubins / "manifest.json").read_text())["cubins"]
     assert {(entry["name"], entry["arch"]) for entry in entries} == {
-        (source.stem, arch) for source in map(Path, listed["SOURCES"]) for arch in listed["ARCHS"][source.parts[0]]
+        (str(source.with_suffix("")), arch)
+        for source in map(Path, listed["SOURCES"])
+        for arch in listed["ARCHS"][source.parts[0]]
     }
     assert {entry["file"]: entry["sha256"] for entry in entries} == {
         file.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in files(cubins, "*.cubin")

@@ -93,8 +93,8 @@ def test_the_folder_decides_the_chips(tree):
     manifest = json.loads((tree.cubins / "manifest.json").read_text())
     assert (manifest["version"], manifest["cuda"][:3]) == (1, "13.")
     assert [(entry["name"], entry["arch"]) for entry in manifest["cubins"]] == [
-        *[("anywhere", arch) for arch in ("sm80", "sm90a", "sm100f", "sm120")],
-        ("fill", "sm90a"),
+        *[("portable/anywhere", arch) for arch in ("sm80", "sm90a", "sm100f", "sm120")],
+        ("sm90/fill", "sm90a"),
     ]
     assert len({tree.checksums()[entry["file"]] for entry in manifest["cubins"][:4]}) == 4  # other code for each chip
 
@@ -103,7 +103,7 @@ def test_the_cache_follows_content(tree):
     assert "1 compiled" in tree.run()
     before = tree.checksums()
     tree.write("include/unrelated.cuh", "#define OTHER 1\n")
-    (tree.cubins / "fill.sm90a.cubin").write_bytes(b"damaged")
+    (tree.cubins / "sm90-fill.sm90a.cubin").write_bytes(b"damaged")
     assert "0 compiled, 1 cached" in tree.run()
     assert tree.checksums() == before
     tree.write("include/value.cuh", "#define VALUE 2\n")  # reached only through another header
@@ -116,11 +116,11 @@ def test_a_named_build_keeps_the_listed_cubins_and_drops_the_rest(tree):
     tree.run()
     tree.write("sm90/second.cu", f"#define VALUE 2\n{FILL}")
     tree.list("sm90/fill.cu", "sm90/second.cu")
-    assert "1 compiled, 0 cached" in tree.run("second")
-    assert set(tree.checksums()) == {"fill.sm90a.cubin", "second.sm90a.cubin"}
+    assert "1 compiled, 0 cached" in tree.run("sm90/second")
+    assert set(tree.checksums()) == {"sm90-fill.sm90a.cubin", "sm90-second.sm90a.cubin"}
     tree.list("sm90/second.cu")
     tree.run()
-    assert set(tree.checksums()) == {"second.sm90a.cubin"}
+    assert set(tree.checksums()) == {"sm90-second.sm90a.cubin"}
 
 
 @pytest.mark.parametrize(
@@ -142,10 +142,9 @@ def test_a_bad_kernel_fails_every_time_and_is_not_published(tree, source, messag
 @pytest.mark.parametrize(
     ("sources", "names", "message"),
     [
-        (["sm90/fill.cu"], ["fil"], "The kernels are: fill"),
+        (["sm90/fill.cu"], ["fil"], "The kernels are: sm90/fill"),
         (["sm90/absent.cu"], [], "but missing"),
         (["sm70/fill.cu"], [], "none of the folders portable, sm90"),
-        (["sm90/fill.cu", "portable/fill.cu"], [], "more than one source is named fill"),
     ],
 )
 def test_mistakes_are_named(tree, sources, names, message):

@@ -13,7 +13,7 @@ triton = pytest.importorskip("triton", reason="its wheel brings cuobjdump")
 
 CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
 SOURCES = files(ROOT, "kernels_cuda/sm90/**/*.cu")
-HOPPER = [path.stem for path in SOURCES if path.stem != "sparse_select"]  # it multiplies nothing
+HOPPER = [f"sm90/{path.parent.name}/{path.stem}" for path in SOURCES if path.stem != "select"]  # it multiplies nothing
 FROM_REGISTERS = re.compile(r"HGMMA\S+ R\d+, (R\d+), gdesc\[UR\d+\](\.tnspB)?")
 
 

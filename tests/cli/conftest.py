@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from tileway.cli import main
-from tileway.ops.vsa.cases import CASES
+from tileway.measure.families.vsa.cases import CASES
 from tileway.routing import config, operations, selector
 from tileway.runtime import driver, manifest
 

@@ -9,7 +9,7 @@ from support import mishaps
 from tileway.cli.bench_filters import chosen
 from tileway.measure import suites
 from tileway.measure.cases import Benchmark, Mode, Peer, Target
-from tileway.ops.vsa import clips
+from tileway.measure.families.vsa import shapes
 from tileway.routing import operations
 
 pytestmark = pytest.mark.slow
@@ -18,9 +18,9 @@ IN_BF16 = ("decode_attention", "merge_attention", "draft_attention", "window_att
 
 @pytest.fixture(autouse=True)
 def _tiny_clip(monkeypatch):
-    tiny = replace(clips.SMALL, grid=(5, 6, 9), heads=1)
-    monkeypatch.setattr(clips, "SMALL", tiny)
-    monkeypatch.setattr("tileway.ops.vsa.benchmarks.SMALL", tiny)
+    tiny = replace(shapes.SMALL, grid=(5, 6, 9), heads=1)
+    monkeypatch.setattr(shapes, "SMALL", tiny)
+    monkeypatch.setattr("tileway.measure.families.vsa.benchmarks.SMALL", tiny)
 
 
 def toy(call, *peers, modes=(Mode.FORWARD,), targets=()):

@@ -10,20 +10,23 @@ def test_a_sound_installation(cli, cubins):
     done = cli("info", "--json")
     report = done.json
     assert (done.code, report["version"], report["devices"], report["problems"]) == (0, tileway.__version__, [], [])
-    assert {"name": "topk", "arch": "sm100f", "ok": True} in report["cubins"]
+    assert {"name": "portable/tiles/topk", "arch": "sm100f", "ok": True} in report["cubins"]
     assert len(report["cubins"]) == len(files(cubins, "*.cubin"))
     assert cli("info").out.endswith("No problems found.\n")
 
 
 def test_each_damaged_or_missing_cubin_is_named(cli, cubins):
-    (cubins / "topk.sm90a.cubin").write_text("flipped")
-    (cubins / "tile_mean.sm100f.cubin").unlink()
+    (cubins / "portable-tiles-topk.sm90a.cubin").write_text("flipped")
+    (cubins / "portable-tiles-mean.sm100f.cubin").unlink()
     done = cli("info", "--json")
     assert done.code == 1
-    assert [cubin["name"] for cubin in done.json["cubins"] if not cubin["ok"]] == ["tile_mean", "topk"]
+    assert [cubin["name"] for cubin in done.json["cubins"] if not cubin["ok"]] == [
+        "portable/tiles/mean",
+        "portable/tiles/topk",
+    ]
     missing, damaged = done.json["problems"]
-    assert "tile_mean.sm100f.cubin is missing" in missing
-    assert "topk.sm90a.cubin is damaged" in damaged
+    assert "portable-tiles-mean.sm100f.cubin is missing" in missing
+    assert "portable-tiles-topk.sm90a.cubin is damaged" in damaged
     assert cli("info").out.count("BROKEN") == 2
 
 

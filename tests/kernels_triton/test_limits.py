@@ -7,11 +7,14 @@ import pytest
 import torch
 
 import tileway
-from tileway.kernels_triton import token_list, topk
+from tileway.kernels_triton.block_sparse import token_list
+from tileway.kernels_triton.tiles import topk
 from tileway.measure.accuracy import against_plain, assert_accurate
-from tileway.ops.vsa import bits, plain, reference
-from tileway.ops.vsa.backend import Pattern, backend
-from tileway.ops.vsa.layout import Tiling
+from tileway.measure.families.vsa import oracle
+from tileway.ops.block_sparse import bits
+from tileway.ops.block_sparse.tiling import Tiling
+from tileway.ops.vsa import reference
+from tileway.ops.vsa.interface import Pattern, backend
 
 route = backend("triton")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -31,7 +34,7 @@ def noise(tokens):
 def assert_attends(mask, gain=1, **options):
     ours, truth = (
         partial(function, mask=mask[None, None].to(DEVICE), return_lse=True, **options)
-        for function in (tileway.block_sparse_attention, plain.block_sparse_attention)
+        for function in (tileway.block_sparse_attention, oracle.block_sparse_attention)
     )
     queries, keys = (64 * blocks for blocks in mask.shape)
     assert_accurate(against_plain(ours, truth, {"q": gain * noise(queries), "k": gain * noise(keys), "v": noise(keys)}))
@@ -72,7 +75,7 @@ def test_a_row_longer_than_the_registers_hold(k):
     scores = torch.randn(3, 8 * topk.PILES.value + 77)
     scores[1] = scores[1].round()
     scores[2, ::2] = math.nan
-    assert torch.equal(tileway.topk_mask(scores.to(DEVICE), k).cpu(), plain.topk_mask(scores, k))
+    assert torch.equal(tileway.topk_mask(scores.to(DEVICE), k).cpu(), oracle.topk_mask(scores, k))
 
 
 @pytest.mark.parametrize("always", [0, 31, topk.CHUNK.value + 5])

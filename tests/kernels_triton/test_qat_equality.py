@@ -6,7 +6,7 @@ import torch
 import tileway
 from support import interpreter
 from support.routes import DEVICE, HAS_GPU
-from tileway.kernels_triton import qat_schedules as schedules
+from tileway.kernels_triton.qat import qat_schedules as schedules
 from tileway.ops.qat import switches
 from tileway.ops.qat import triton as route
 

@@ -7,12 +7,12 @@ import triton.language as tl
 
 from support.routes import DEVICE
 from support.tensors import assert_same, noise
-from tileway.kernels_triton import nvfp4
-from tileway.kernels_triton import qat_schedules as schedules
+from tileway.kernels_triton.qat import nvfp4
+from tileway.kernels_triton.qat import qat_schedules as schedules
 from tileway.measure.accuracy import relative_error
 from tileway.ops.qat import reference
 from tileway.ops.qat import triton as route
-from tileway.ops.qat.backend import Settings
+from tileway.ops.qat.interface import Settings
 
 
 @triton.jit

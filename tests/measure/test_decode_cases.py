@@ -9,7 +9,7 @@ import torch
 from support.benchmarks import on_an_h100
 from tileway.measure.bench import _warm_up
 from tileway.measure.cases import Mode
-from tileway.ops.decode import benchmarks, peers
+from tileway.measure.families.decode import benchmarks, peers
 
 CPU = torch.device("cpu")
 SHAPE = benchmarks.Shape(batch=3, heads=8, kv_heads=2, keys=64)

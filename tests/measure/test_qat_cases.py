@@ -11,8 +11,8 @@ from support.benchmarks import on_an_h100
 from tileway.measure.bench import _warm_up
 from tileway.measure.cases import Mode, Peer, Workload
 from tileway.measure.dense import dense_attention
-from tileway.ops.qat import peers
-from tileway.ops.qat.cases import CASES
+from tileway.measure.families.qat import peers
+from tileway.measure.families.qat.cases import CASES
 
 CPU = torch.device("cpu")
 

@@ -10,11 +10,11 @@ import torch
 
 import tileway
 from support.benchmarks import on_an_h100
-from tileway.ops.vsa import clips, peers, plain
-from tileway.ops.vsa.cases import CASES
+from tileway.measure.families.vsa import oracle, peers, shapes
+from tileway.measure.families.vsa.cases import CASES
 
 CPU = torch.device("cpu")
-CLIP = replace(clips.SMALL, grid=(5, 10, 13))
+CLIP = replace(shapes.SMALL, grid=(5, 10, 13))
 
 
 @pytest.fixture(autouse=True)
@@ -39,8 +39,8 @@ def test_ten_clips_are_the_tenths_of_the_long_one():
 
 
 def test_the_production_shapes():
-    shapes = [(clip.tiles, clip.topk) for clip in (clips.WAN_1_3B, clips.WAN_14B, clips.H3)]
-    assert shapes == [(624, 125), (1440, 144), (660, 66)]
+    counts = [(clip.tiles, clip.topk) for clip in (shapes.WAN_1_3B, shapes.WAN_14B, shapes.H3)]
+    assert counts == [(624, 125), (1440, 144), (660, 66)]
 
 
 @pytest.mark.parametrize("op", CASES)
@@ -58,10 +58,10 @@ def test_the_fastvideo_layer_tiles_and_untiles_as_its_kernel_expects(monkeypatch
         forced.append(os.environ["FASTVIDEO_VSA_TRITON"])
         assert q.is_contiguous()
         q, k, v, gate = (x.transpose(1, 2) for x in (q, k, v, compress_attn_weight))
-        q_means, k_means, v_means = (plain.block_mean(x, sizes=sizes).transpose(1, 2) for x in (q, k, v))
+        q_means, k_means, v_means = (oracle.block_mean(x, sizes=sizes).transpose(1, 2) for x in (q, k, v))
         scores = q_means @ k_means.mT * q.shape[-1] ** -0.5
         coarse = (scores.softmax(-1) @ v_means).transpose(1, 2).repeat_interleave(64, dim=1)
-        sparse = plain.block_sparse_attention(q, k, v, plain.topk_mask(scores, topk), kv_sizes=sizes)
+        sparse = oracle.block_sparse_attention(q, k, v, oracle.topk_mask(scores, topk), kv_sizes=sizes)
         return (sparse + gate * coarse).transpose(1, 2)
 
     monkeypatch.setitem(sys.modules, "fastvideo_kernel", SimpleNamespace(video_sparse_attn=video_sparse_attn))

@@ -41,7 +41,7 @@ def _fresh_selector():
 def damaged(request, tmp_path, monkeypatch):
     """The name of a broken file in a copy of the cubins."""
     monkeypatch.setattr(manifest, "DIRECTORY", shutil.copytree(manifest.DIRECTORY, tmp_path / "cubins"))
-    path = manifest.find("sparse_dq", (9, 0)).path
+    path = manifest.find("sm90/block_sparse/dq", (9, 0)).path
     if request.param == "deleted":
         path.unlink()
     else:

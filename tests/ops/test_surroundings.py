@@ -7,7 +7,7 @@ import torch
 
 from support.operations import LARGE, on_their_routes
 from support.tensors import assert_same
-from tileway.ops.vsa import slots
+from tileway.ops.block_sparse import slots
 from tileway.runtime import constants
 
 pytestmark = [pytest.mark.usefixtures("route"), pytest.mark.heavy]

@@ -39,4 +39,4 @@ def test_an_unknown_cubin_or_kernel_is_named():
     with pytest.raises(CubinError, match="no cubin named absent"):
         kernel.kernel("absent", "absent", DEVICE)
     with pytest.raises(driver.DriverError, match=r"cuLibraryGetKernel failed with CUDA error \d+: \w"):
-        kernel.kernel("tile_mean", "absent", DEVICE)
+        kernel.kernel("portable/tiles/mean", "absent", DEVICE)

@@ -9,7 +9,7 @@ import tileway
 from support.routes import DEVICE
 from support.sample import Sample
 from support.tensors import indices, keys_last, noise
-from tileway.ops.decode import plain
+from tileway.measure.families.decode import oracle
 
 FP8 = torch.float8_e4m3fn
 NO_PAGE = 1 << 30
@@ -34,7 +34,7 @@ def attention(
     q = noise(batch, tokens, heads[0], dim, dtype=dtype, times=times)
     options |= {name: indices(x, index) for name, x in {"lengths": lengths, "starts": starts}.items() if x is not None}
     inputs = {"q": q, "k": k, "v": keys_last(v) if transposed else v}
-    return Sample(tileway.decode_attention, plain.decode_attention, inputs, options | {"return_lse": True}, False)
+    return Sample(tileway.decode_attention, oracle.decode_attention, inputs, options | {"return_lse": True}, False)
 
 
 def _paged(k, v, hidden, page):
@@ -52,7 +52,7 @@ def _paged(k, v, hidden, page):
 def merging(parts=3, *, batch=2, tokens=3, heads=2, dim=64, dtype=torch.bfloat16, **options):
     outs = noise(parts, batch, tokens, heads, dim, dtype=dtype)
     options["lses"] = noise(*outs.shape[:4], dtype=torch.float32, times=2)
-    return Sample(tileway.merge_attention, plain.merge_attention, {"outs": outs}, options, False)
+    return Sample(tileway.merge_attention, oracle.merge_attention, {"outs": outs}, options, False)
 
 
 def logits(heads, dtype=torch.float32):

@@ -9,7 +9,7 @@ import tileway
 from support.routes import DEVICE
 from support.sample import Sample
 from support.tensors import indices, noise
-from tileway.ops.draft import plain
+from tileway.measure.families.draft import oracle
 
 WINDOW, DIM, RANK = 128, 512, 256
 
@@ -42,7 +42,7 @@ def attention(
 
 def _recurrence(dtype, q, **others):
     """It always runs in float64, and takes q's dtype for that of its two roundings."""
-    return plain.draft_attention(q.to(dtype), **others)
+    return oracle.draft_attention(q.to(dtype), **others)
 
 
 def markov(batch=3, vocabulary=333, *, entries=50, index=torch.int32):
@@ -52,7 +52,7 @@ def markov(batch=3, vocabulary=333, *, entries=50, index=torch.int32):
     }
     prev = indices(torch.randint(entries, (batch,)).tolist(), index)
     options = {"base": noise(batch, vocabulary, dtype=torch.float32), "prev": prev}
-    return Sample(tileway.markov_logits, plain.markov_logits, inputs, options, False)
+    return Sample(tileway.markov_logits, oracle.markov_logits, inputs, options, False)
 
 
 def assert_follows(out, truth):

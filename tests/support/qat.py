@@ -8,8 +8,8 @@ import tileway
 from support.sample import Sample
 from support.tensors import noise
 from tileway.measure.accuracy import against_limits, assert_accurate
-from tileway.ops.qat import plain
-from tileway.ops.qat.checks import LIMITS
+from tileway.measure.families.qat import oracle
+from tileway.measure.families.qat.smoke import LIMITS
 
 
 def attention(queries=70, keys=None, *, batch=1, heads=2, dim=128, dtype=torch.bfloat16, times=1, **options):
@@ -17,7 +17,7 @@ def attention(queries=70, keys=None, *, batch=1, heads=2, dim=128, dtype=torch.b
     keys = queries if keys is None else keys
     sizes = {"q": (queries, times), "k": (keys, times), "v": (keys, 1)}
     inputs = {name: noise(batch, n, heads, dim, dtype=dtype, times=factor) for name, (n, factor) in sizes.items()}
-    return Sample(tileway.qat_attention, plain.qat_attention, inputs, options | {"return_lse": True})
+    return Sample(tileway.qat_attention, oracle.qat_attention, inputs, options | {"return_lse": True})
 
 
 def large():
@@ -26,7 +26,7 @@ def large():
 
 
 def quantization(*shape, dtype=torch.bfloat16):
-    return Sample(tileway.nvfp4_fake_quantize, plain.nvfp4_fake_quantize, {"x": noise(*shape, dtype=dtype)}, {})
+    return Sample(tileway.nvfp4_fake_quantize, oracle.nvfp4_fake_quantize, {"x": noise(*shape, dtype=dtype)}, {})
 
 
 def assert_within_limits(sample, *, backward=True):

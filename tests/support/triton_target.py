@@ -14,8 +14,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from support import launchers
-from tileway.kernels_triton import launch
-from tileway.ops.vsa.layout import Tiling
+from tileway.kernels_triton.common import launch
+from tileway.ops.block_sparse.tiling import Tiling
 
 # Between them, lengths and counts are 1, odd, and multiples of 16: the cases that Triton tells apart by default.
 SHAPES = (

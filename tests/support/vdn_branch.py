@@ -8,9 +8,9 @@ from support.routes import DEVICE, HAS_GPU
 from support.sample import Sample
 from tileway import vdn
 from tileway.measure.accuracy import assert_accurate
-from tileway.ops.vdn.branch import plain
-from tileway.ops.vdn.branch.checks import judged
-from tileway.ops.vdn.branch.clips import CONVS, Clip, with_convs
+from tileway.measure.families.vdn_branch import oracle
+from tileway.measure.families.vdn_branch.shapes import CONVS, Clip, with_convs
+from tileway.measure.families.vdn_branch.smoke import judged
 
 CPU = torch.device("cpu")
 # The interpreter's time grows with the head size. On a GPU each size is compiled, so the tests keep to the model's.
@@ -26,7 +26,7 @@ def tensors(grid, *, batch=1, heads=1, dim=DIM, dtype=torch.bfloat16, without=()
 def flat(grid=(7, 3, 5), *, batch=1, heads=1, dim=DIM, dtype=torch.bfloat16, without=(), **options):
     """A call in which every tensor is an input, and so gets a gradient. Both scans are read by default."""
     inputs = tensors(grid, batch=batch, heads=heads, dim=dim, dtype=dtype, without=without)
-    ours, truth = (partial(with_convs, each.linear_branch) for each in (vdn, plain))
+    ours, truth = (partial(with_convs, each.linear_branch) for each in (vdn, oracle))
     return Sample(ours, truth, inputs, {"grid": grid, "chunk": 2, "radius": 1} | options)
 
 
@@ -56,12 +56,12 @@ def branch(batch=2, heads=2):
     grid = (5, 3, 5)
     inputs = tensors(grid, batch=batch, heads=heads, without=() if HAS_GPU else CONVS)
     weights = with_convs(dict, **{name: inputs.pop(name) for name in (*CONVS, "norm_weight") if name in inputs})
-    return Paired(vdn.linear_branch, plain.linear_branch, inputs, {"grid": grid, "chunk": 2, "radius": 0, **weights})
+    return Paired(vdn.linear_branch, oracle.linear_branch, inputs, {"grid": grid, "chunk": 2, "radius": 0, **weights})
 
 
 def prompt(tokens=37, *, batch=2, heads=2, dim=DIM, dtype=torch.bfloat16, **options):
     inputs = Clip("sample", (1, 1, tokens), heads, dim, dtype, batch).prompt(tokens, CPU)
-    return Sample(vdn.text_state, plain.text_state, inputs, options).moved(DEVICE)
+    return Sample(vdn.text_state, oracle.text_state, inputs, options).moved(DEVICE)
 
 
 def assert_within_limits(sample):

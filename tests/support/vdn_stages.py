@@ -6,7 +6,7 @@ from support.routes import DEVICE
 from support.sample import Sample
 from support.tensors import noise
 from tileway import vdn
-from tileway.ops.vdn.stages import plain
+from tileway.measure.families.vdn_stages import oracle
 
 
 def _shares(*shape, dtype):
@@ -16,19 +16,19 @@ def _shares(*shape, dtype):
 def conv(frames=6, per_frame=11, heads=2, dim=128, dtype=torch.bfloat16, times=1):
     inputs = {"x": noise(frames, per_frame, heads * dim, dtype=dtype, times=times)}
     options = {"weight": noise(heads * dim, 5, dtype=dtype, times=0.4), "heads": heads, "head_dim": dim, "l2norm": True}
-    return Sample(vdn.temporal_conv_act, plain.temporal_conv_act, inputs, options, False)
+    return Sample(vdn.temporal_conv_act, oracle.temporal_conv_act, inputs, options, False)
 
 
 def silu(frames=6, per_frame=11, heads=2, dim=128, dtype=torch.bfloat16, times=1):
     inputs = {"tokens": noise(frames * per_frame, heads, dim, dtype=dtype, times=times)}
-    return Sample(vdn.silu_l2norm, plain.silu_l2norm, inputs, {"l2norm": True, "per_frame": per_frame}, False)
+    return Sample(vdn.silu_l2norm, oracle.silu_l2norm, inputs, {"l2norm": True, "per_frame": per_frame}, False)
 
 
 def prep(frames=6, per_frame=11, heads=2, dim=128, dtype=torch.bfloat16, times=1):
     inputs = {name: noise(frames * per_frame, heads, dim, dtype=dtype, times=times) for name in ("key", "value")}
     inputs["beta"] = _shares(frames * per_frame, heads, dtype=dtype)
     return Sample(
-        vdn.frame_stats_prep, plain.frame_stats_prep, inputs, {"frames": frames, "per_frame": per_frame}, False
+        vdn.frame_stats_prep, oracle.frame_stats_prep, inputs, {"frames": frames, "per_frame": per_frame}, False
     )
 
 
@@ -38,7 +38,7 @@ def epilogue(frames=6, per_frame=11, heads=2, dim=128, dtype=torch.bfloat16, tim
         "gate": _shares(frames * per_frame, heads, dim, dtype=dtype),
     }
     options = {"weight": noise(dim, dtype=dtype), "eps": 1e-6}
-    return Sample(vdn.linear_epilogue, plain.linear_epilogue, inputs, options, False)
+    return Sample(vdn.linear_epilogue, oracle.linear_epilogue, inputs, options, False)
 
 
 def gather(frames=7, heads=2, dim=32, *, chunk=2, radius=1, has_text=True):
@@ -47,7 +47,7 @@ def gather(frames=7, heads=2, dim=32, *, chunk=2, radius=1, has_text=True):
     if has_text:
         inputs["text_state"] = noise(heads, dim, dim, dtype=torch.float32)
     options = {"bounds": vdn.window_bounds(frames, chunk, radius)}
-    return Sample(vdn.gather_linear_state, plain.gather_linear_state, inputs, options, False)
+    return Sample(vdn.gather_linear_state, oracle.gather_linear_state, inputs, options, False)
 
 
 ON_TOKENS = {"temporal_conv_act": conv, "silu_l2norm": silu, "frame_stats_prep": prep, "linear_epilogue": epilogue}

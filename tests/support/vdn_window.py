@@ -7,7 +7,7 @@ import torch
 from support.sample import Sample
 from support.tensors import noise
 from tileway import vdn
-from tileway.ops.vdn.window import plain
+from tileway.measure.families.vdn_window import oracle
 
 
 def window(grid=(6, 3, 5), prefix=7, *, batch=1, heads=2, dim=128, dtype=torch.bfloat16, times=1, **options):
@@ -15,7 +15,7 @@ def window(grid=(6, 3, 5), prefix=7, *, batch=1, heads=2, dim=128, dtype=torch.b
     shape = batch, math.prod(grid) + (prefix if isinstance(prefix, int) else sum(prefix)), heads, dim
     inputs = {name: noise(*shape, dtype=dtype, times=factor) for name, factor in (("q", times), ("k", times), ("v", 1))}
     options = {"grid": grid, "prefix": prefix, "chunk": 2} | options
-    return Sample(vdn.window_attention, plain.window_attention, inputs, options)
+    return Sample(vdn.window_attention, oracle.window_attention, inputs, options)
 
 
 SAMPLES = {"window_attention": lambda batch=2, heads=2: window((4, 3, 5), 0, batch=batch, heads=heads, radius=0)}

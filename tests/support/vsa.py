@@ -8,12 +8,12 @@ import torch
 import tileway
 from support.sample import Sample
 from support.tensors import coins, indices, noise
-from tileway.ops.vsa import plain
+from tileway.measure.families.vsa import oracle
 
 
 def layer(grid=(3, 4, 9), *, batch=2, heads=2, dim=64, dtype=torch.bfloat16, times=1, gate="tensor", **options):
     """A call of `vsa`, with `topk=2` unless told otherwise. `times` enlarges q and k."""
-    tokens = len(plain.tile_of_token(grid, prefix=options.get("prefix", ())))
+    tokens = len(oracle.tile_of_token(grid, prefix=options.get("prefix", ())))
     factors = {"q": times, "k": times, "v": 1} | ({"gate": 1} if gate == "tensor" else {})
     inputs = {name: noise(batch, tokens, heads, dim, dtype=dtype, times=factor) for name, factor in factors.items()}
     choice = {} if options.keys() & {"topk", "sparsity", "mask"} else {"topk": 2}
@@ -29,7 +29,7 @@ def _with_our_choice(dtype):
         if mask is None:
             operands = (x.detach().to(dtype) for x in (q, k, v))
             _, mask = tileway.vsa(*operands, topk=topk, sparsity=sparsity, return_mask=True, **options)
-        return plain.vsa(q, k, v, gate=gate, mask=mask, **options)
+        return oracle.vsa(q, k, v, gate=gate, mask=mask, **options)
 
     return vsa
 
@@ -43,19 +43,19 @@ def attention(mask=None, *, sizes=None, block=64, batch=2, heads=2, dim=64, dtyp
     q, k = (noise(batch, tokens, heads, dim, dtype=dtype, times=times) for tokens in (rows, columns))
     inputs = {"q": q, "k": _padded(k, sizes, block), "v": _padded(noise(*k.shape, dtype=dtype), sizes, block)}
     options |= {"mask": mask, "block": block, "kv_sizes": sizes and indices(sizes), "return_lse": True}
-    return Sample(tileway.block_sparse_attention, plain.block_sparse_attention, inputs, options)
+    return Sample(tileway.block_sparse_attention, oracle.block_sparse_attention, inputs, options)
 
 
 def mean(sizes=None, *, block=64, batch=2, heads=2, dim=64, dtype=torch.bfloat16):
     """A call of `block_mean` whose padding holds NaN."""
     x = noise(batch, (3 if sizes is None else len(sizes)) * block, heads, dim, dtype=dtype)
     options = {"block": block, "sizes": sizes and indices(sizes)}
-    return Sample(tileway.block_mean, plain.block_mean, {"x": _padded(x, sizes, block)}, options)
+    return Sample(tileway.block_mean, oracle.block_mean, {"x": _padded(x, sizes, block)}, options)
 
 
 def topk(columns=37, k=5, *, batch=2, heads=2, dtype=torch.float32):
     return Sample(
-        tileway.topk_mask, plain.topk_mask, {"scores": noise(batch, heads, 3, columns, dtype=dtype)}, {"k": k}
+        tileway.topk_mask, oracle.topk_mask, {"scores": noise(batch, heads, 3, columns, dtype=dtype)}, {"k": k}
     )
 
 

@@ -12,13 +12,13 @@ from torch import Tensor
 from tileway.distributed import arguments
 from tileway.distributed.arguments import HEADS, SEQ
 from tileway.distributed.exchange import Split, exchange
-from tileway.ops import checks
+from tileway.ops import validate
 
 
 def head_range(heads: int, group: dist.ProcessGroup | None = None) -> range:
     """This rank's heads inside `ulysses`. The first ranks take the spare ones, and a rank may have none."""
     rank, ranks = arguments.place(group)
-    shares = _shares(checks.integer("heads", heads, least=0), ranks)
+    shares = _shares(validate.integer("heads", heads, least=0), ranks)
     return range(sum(shares[:rank]), sum(shares[: rank + 1]))
 
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tileway.ops import checks
+from tileway.ops import validate
 
 SEQ, HEADS = 1, 2
 
@@ -47,7 +47,7 @@ def lengths(tensors: Sequence[Tensor], seq_lens: Any, group: Any) -> Sequence[in
     """Every rank's number of tokens."""
     (rank, ranks), tokens = place(group), tensors[0].shape[SEQ]
     if seq_lens is not None:
-        given = checks.integers("seq_lens", seq_lens, least=0, length=ranks)
+        given = validate.integers("seq_lens", seq_lens, least=0, length=ranks)
         if given[rank] != tokens:
             raise ValueError(f"seq_lens[{rank}] must be this rank's {tokens} tokens, got {given[rank]}")
         return given

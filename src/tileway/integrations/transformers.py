@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 import tileway
 from tileway.integrations import transformers_masks as masks
-from tileway.ops import checks
+from tileway.ops import validate
 from tileway.ops.decode.routes import DIMS, MLA
 from tileway.ops.operands import HALVES, wide
 
@@ -70,7 +70,7 @@ def _decode(
     """One token's attention with the cache in place, or None if `decode_attention` is not the way to it."""
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, sinks)):
         return None
-    q, k, v = (checks.autocast(x).transpose(1, 2) for x in (q, k, v))
+    q, k, v = (validate.autocast(x).transpose(1, 2) for x in (q, k, v))
     if len(q) != len(k) or not k.numel() or not _is_served(q, v):
         return None
     if mask is None:
@@ -109,7 +109,7 @@ def _eager(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Attention with every score in memory, since SDPA takes neither sinks nor a softcap."""
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-    scores = q @ k.mT * checks.scale(scale, q)
+    scores = q @ k.mT * validate.scale(scale, q)
     if (softcap := options.get("softcap")) is not None:
         scores = (scores / softcap).tanh() * softcap
     if (bias := options.get("position_bias")) is not None:

@@ -17,7 +17,7 @@ _FIX = (
     "Reinstall the wheel file with `pip install --force-reinstall --no-deps FILE`, or run `make cubins` in a checkout"
 )
 _ARCH_OF_MAJOR = {8: "sm80", 10: "sm100f", 12: "sm120"}
-_FIELDS = {"name": r"[\w-]+", "arch": r"sm\d{2,3}[af]?", "file": r"[\w.-]+\.cubin", "sha256": r"[0-9a-f]{64}"}
+_FIELDS = {"name": r"[\w/]+", "arch": r"sm\d{2,3}[af]?", "file": r"[\w.-]+\.cubin", "sha256": r"[0-9a-f]{64}"}
 
 
 class CubinError(RuntimeError):

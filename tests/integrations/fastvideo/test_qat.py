@@ -13,9 +13,9 @@ from tileway.integrations.fastvideo.kernel.triton_kernels import fused_attention
 from tileway.integrations.fastvideo.qat import options
 from tileway.integrations.fastvideo.qat.options import Flags
 from tileway.measure.accuracy import against_plain, against_truth, assert_accurate
+from tileway.measure.families.qat.oracle import nvfp4_fake_quantize as fq
+from tileway.measure.families.qat.smoke import LIMITS
 from tileway.ops.qat import switches
-from tileway.ops.qat.checks import LIMITS
-from tileway.ops.qat.plain import nvfp4_fake_quantize as fq
 
 TRAINING = Flags(True, False, True, True, False, True, True, False, False, False)
 SCALE = 128**-0.5

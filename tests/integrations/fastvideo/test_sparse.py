@@ -13,7 +13,7 @@ from tileway.integrations.fastvideo.kernel import block_sparse_attn_256, block_s
 from tileway.integrations.fastvideo.kernel.triton_kernels.fused_compress_topk import fused_block_mean, fused_topk_mask
 from tileway.integrations.fastvideo.kernel.triton_kernels.index import map_to_index
 from tileway.measure.accuracy import against_plain, assert_accurate
-from tileway.ops.vsa.clips import Clip
+from tileway.measure.families.vsa.shapes import Clip
 
 
 def tensors(names, tokens, heads=2):

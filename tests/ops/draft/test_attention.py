@@ -9,7 +9,7 @@ import torch
 from support.draft import DIM, WINDOW, assert_follows, assert_right, attention
 from support.routes import HAS_GPU, fast_routes, heavy, uncompiled_routes
 from support.tensors import assert_same, far_apart, indices
-from tileway.ops.draft import plain
+from tileway.measure.families.draft import oracle
 
 pytestmark = pytest.mark.usefixtures("route")
 
@@ -94,7 +94,7 @@ def test_the_sink_is_not_in_the_maximum():
 @uncompiled_routes
 def test_fp16_rounds_to_fp16():
     sample = attention().mapped(torch.Tensor.half)
-    truth = plain.draft_attention(**sample.inputs, **sample.options)
+    truth = oracle.draft_attention(**sample.inputs, **sample.options)
     torch.testing.assert_close(sample(), truth, rtol=2**-10, atol=truth.abs().max().item() / 2**11)
 
 

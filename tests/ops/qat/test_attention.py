@@ -10,7 +10,8 @@ from support.qat import assert_within_limits, attention
 from support.routes import heavy, only
 from support.tensors import assert_same
 from tileway.measure.accuracy import relative_error
-from tileway.ops.qat import plain, reference
+from tileway.measure.families.qat import oracle
+from tileway.ops.qat import reference
 
 pytestmark = pytest.mark.usefixtures("route")
 
@@ -102,7 +103,7 @@ def test_at_video_length_only_row_max_keeps_dv():
 @only("reference")
 def test_row_max_stays_near_the_unrounded_gradient():
     sample = attention(64, 8192, heads=1, dtype=torch.float32)
-    q, k = (plain.nvfp4_fake_quantize(sample.inputs[name])[0, :, 0] for name in "qk")
+    q, k = (oracle.nvfp4_fake_quantize(sample.inputs[name])[0, :, 0] for name in "qk")
     results = sample.results()
     unrounded = (q @ k.T * 128**-0.5).softmax(-1).T @ results["out"].cos()[0, :, 0]
     assert relative_error(results["dv"][0, :, 0], unrounded) < 0.15
@@ -167,4 +168,4 @@ def test_the_reference_in_float64_at_any_head_size_and_in_chunks(causal, monkeyp
 def test_one_key_gives_its_value_times_the_rounded_one():
     q, k, v = attention(3, 1, dtype=torch.float32).inputs.values()
     one = 6 * 0.171875  # 1/6 in E4M3
-    assert_same(tileway.qat_attention(q, k, v), (one * plain.nvfp4_fake_quantize(v)).expand_as(q))
+    assert_same(tileway.qat_attention(q, k, v), (one * oracle.nvfp4_fake_quantize(v)).expand_as(q))

@@ -9,8 +9,8 @@ import tileway
 from support.qat import quantization
 from support.routes import DEVICE, only
 from support.tensors import assert_same, noise
-from tileway.ops.qat import plain
-from tileway.ops.qat.checks import bits
+from tileway.measure.families.qat import oracle
+from tileway.measure.families.qat.smoke import bits
 
 pytestmark = pytest.mark.usefixtures("route")
 
@@ -18,7 +18,7 @@ halves = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=s
 
 
 def assert_rounds(x, expected=None):
-    expected = plain.nvfp4_fake_quantize(x.cpu()) if expected is None else expected
+    expected = oracle.nvfp4_fake_quantize(x.cpu()) if expected is None else expected
     result = tileway.nvfp4_fake_quantize(x.to(DEVICE))
     assert (result.dtype, result.is_contiguous()) == (x.dtype, True)
     assert_same(bits(result).cpu(), bits(expected))
@@ -42,7 +42,7 @@ GROUPS = {
 def test_known_groups(name, dtype):
     x, expected = (torch.tensor(values, dtype=dtype) for values in GROUPS[name])
     assert_rounds(x, expected)
-    assert_same(bits(plain.nvfp4_fake_quantize(x)), bits(expected))
+    assert_same(bits(oracle.nvfp4_fake_quantize(x)), bits(expected))
 
 
 @halves
@@ -55,7 +55,7 @@ def test_every_value_as_the_largest_of_a_group(dtype):
 def test_every_tie_at_every_scale(dtype):
     """Here a reciprocal that is off by one bit changes the result."""
     ties = torch.tensor([6, 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5])
-    assert_rounds((torch.tensor(plain.E4M3)[:, None] * torch.cat([ties, -ties])).to(dtype))
+    assert_rounds((torch.tensor(oracle.E4M3)[:, None] * torch.cat([ties, -ties])).to(dtype))
 
 
 @pytest.mark.parametrize("shape", [(1,), (4099,), (3, 15), (5, 3, 17), (2, 3, 2, 5, 48), (4, 0), (0, 16)], ids=str)
@@ -75,7 +75,7 @@ def test_leading_axes_that_cannot_be_merged(route):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_wide_types_round_in_fp32_and_to_values_that_bf16_holds(dtype):
     x = noise(50, 40, dtype=dtype)
-    assert_rounds(x, plain.nvfp4_fake_quantize(x.float().cpu()).bfloat16())
+    assert_rounds(x, oracle.nvfp4_fake_quantize(x.float().cpu()).bfloat16())
 
 
 def test_the_gradient_is_the_identity_also_where_it_saturates():

@@ -9,8 +9,8 @@ from support.qat import attention, large
 from support.routes import HAS_GPU, only
 from support.tensors import assert_same
 from tileway.measure.accuracy import against_truth, assert_accurate
+from tileway.measure.families.qat.smoke import LIMITS
 from tileway.ops.qat import reference
-from tileway.ops.qat.checks import LIMITS
 
 pytestmark = pytest.mark.usefixtures("route")
 

@@ -9,7 +9,7 @@ import tileway
 from support.routes import heavy
 from support.tensors import assert_same, coins
 from support.vsa import layer
-from tileway.ops.vsa import plain
+from tileway.measure.families.vsa import oracle
 
 pytestmark = pytest.mark.usefixtures("route", "deterministic")
 
@@ -38,8 +38,8 @@ def test_a_video_tile_takes_the_prefix_and_its_best_video_tiles(grid, prefix, to
     video = mask[:, :, first:, first:]
     assert (video.sum(-1) == topk).all()
 
-    tiles = plain.tile_of_token(grid, prefix=prefix).to(mask.device)
-    q, k = (plain.tile_means(sample.inputs[name].double(), tiles).bfloat16().double() for name in "qk")
+    tiles = oracle.tile_of_token(grid, prefix=prefix).to(mask.device)
+    q, k = (oracle.tile_means(sample.inputs[name].double(), tiles).bfloat16().double() for name in "qk")
     scores = torch.einsum("bihd,bjhd->bhij", q, k)[:, :, first:, first:] * (scale or 1)
     worst_taken, best_left = scores.where(video, math.inf).amin(-1), scores.where(~video, -math.inf).amax(-1)
     # A mean may round the other way after a sum in another order.

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tileway.ops.vsa import bits
+from tileway.ops.block_sparse import bits
 from tileway.ops.vsa.cubin import masks
 
 pytestmark = pytest.mark.gpu

@@ -9,7 +9,7 @@ import tileway
 from support.routes import only
 from support.tensors import LAYOUTS, assert_same, coins, indices
 from support.vsa import attention, layer, mean, rows_holding, topk
-from tileway.ops.vsa.cubin import schedule
+from tileway.ops.block_sparse.sm90 import schedule
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sanitize, pytest.mark.usefixtures("route"), only("cubin")]
 

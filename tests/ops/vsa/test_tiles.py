@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 from support.routes import DEVICE
 from support.tensors import assert_same, noise
 from tileway import TileLayout
-from tileway.ops.vsa import bits, plain, tables
-from tileway.ops.vsa.layout import Tiling
-from tileway.ops.vsa.slots import GROUP, QUARTER, slots
+from tileway.measure.families.vsa import oracle
+from tileway.ops.block_sparse import bits, tables
+from tileway.ops.block_sparse.slots import GROUP, QUARTER, slots
+from tileway.ops.block_sparse.tiling import Tiling
 
 BOXES = [box for box in product([2**power for power in range(9)], repeat=3) if math.prod(box) in (64, 128, 256)]
 
@@ -36,7 +37,7 @@ def test_an_example_by_hand():
 @seeded
 @given(layouts)
 def test_a_tile_holds_its_tokens_in_raster_order_then_zeros(layout):
-    owners = plain.tile_of_token(layout.grid, layout.box, layout.prefix)
+    owners = oracle.tile_of_token(layout.grid, layout.box, layout.prefix)
     tokens = torch.arange(1, len(owners) + 1)[None]
     tiled, sizes = layout.tile(tokens), layout.sizes("cpu")
     assert_same(sizes, owners.bincount().int())

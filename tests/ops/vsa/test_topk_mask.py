@@ -6,7 +6,7 @@ import torch
 import tileway
 from support.routes import DEVICE, heavy, only
 from support.tensors import assert_same, noise
-from tileway.ops.vsa import plain
+from tileway.measure.families.vsa import oracle
 
 pytestmark = pytest.mark.usefixtures("route", "deterministic")
 
@@ -48,7 +48,7 @@ def test_rows_of_any_length(columns, dtype):
     scores = noise(5, columns, dtype=dtype)
     scores[1], scores[2, ::2], scores[3, 3:], scores[4] = scores[1].round(), nan, -inf, 7
     for k in {1, 144, columns // 5 + 1, max(columns - 1, 1)}:
-        assert_same(tileway.topk_mask(scores, k).cpu(), plain.topk_mask(scores.cpu(), k))
+        assert_same(tileway.topk_mask(scores, k).cpu(), oracle.topk_mask(scores.cpu(), k))
 
 
 def test_best_scores_a_power_of_two_apart():
@@ -57,13 +57,13 @@ def test_best_scores_a_power_of_two_apart():
     scores[0, 7::512] += 100
     scores[1, 7::512] = 100
     for k in (4, 5, 8, 12):
-        assert_same(tileway.topk_mask(scores, k).cpu(), plain.topk_mask(scores.cpu(), k))
+        assert_same(tileway.topk_mask(scores, k).cpu(), oracle.topk_mask(scores.cpu(), k))
 
 
 @pytest.mark.parametrize("shape", [(0,), (3, 0), (0, 4), (2, 1, 1, 2, 6)], ids=str)
 def test_any_number_of_axes(shape):
     scores = noise(*shape, dtype=torch.float32).requires_grad_()
-    assert_same(tileway.topk_mask(scores, 2), plain.topk_mask(scores, 2))
+    assert_same(tileway.topk_mask(scores, 2), oracle.topk_mask(scores, 2))
 
 
 @only("reference")

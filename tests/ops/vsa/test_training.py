@@ -7,10 +7,10 @@ from torch import nn
 import tileway
 from support.routes import DEVICE
 from support.tensors import noise
-from tileway.ops.vsa import plain
+from tileway.measure.families.vsa import oracle
 
 GRID, PREFIX, TOPK, WIDTH = (3, 6, 7), 5, 2, 32
-TILES = plain.tile_of_token(GRID, prefix=PREFIX)
+TILES = oracle.tile_of_token(GRID, prefix=PREFIX)
 
 
 def ours(q, k, v, gate):
@@ -19,9 +19,9 @@ def ours(q, k, v, gate):
 
 
 def in_plain_fp32(q, k, v, gate):
-    q_mean, k_mean = (plain.tile_means(x, TILES.to(DEVICE)).transpose(1, 2)[:, :, 1:] for x in (q, k))
-    mask = nn.functional.pad(plain.topk_mask(q_mean @ k_mean.mT, TOPK), (1, 0, 1, 0), value=True)
-    return plain.vsa(q, k, v, gate=gate, grid=GRID, prefix=PREFIX, mask=mask)
+    q_mean, k_mean = (oracle.tile_means(x, TILES.to(DEVICE)).transpose(1, 2)[:, :, 1:] for x in (q, k))
+    mask = nn.functional.pad(oracle.topk_mask(q_mean @ k_mean.mT, TOPK), (1, 0, 1, 0), value=True)
+    return oracle.vsa(q, k, v, gate=gate, grid=GRID, prefix=PREFIX, mask=mask)
 
 
 def losses(attend):

@@ -1,9 +1,9 @@
 import torch
 
-from tileway.ops.decode import backend as decode_backend
+from tileway.ops.decode import interface as decode_backend
 from tileway.ops.decode import triton as decode
 from tileway.ops.draft import triton as draft
-from tileway.ops.draft.backend import Attention, Markov
+from tileway.ops.draft.interface import Attention, Markov
 
 # Head size, query heads, the cache's dtype and its layout: each chip's tightest fits, and both ways of reading fp8.
 DECODE_VARIANTS = {

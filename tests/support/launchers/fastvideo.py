@@ -2,7 +2,7 @@ import torch
 
 from tileway.integrations.fastvideo.qat import triton as general
 from tileway.ops.qat import triton as tuned
-from tileway.ops.qat.backend import Settings
+from tileway.ops.qat.interface import Settings
 
 # Head size and dtype, the same as in `qat.py`, so that the dq kernel is compiled once for both.
 VARIANTS = {80: (128, torch.bfloat16), 90: (16, torch.float16), 100: (256, torch.float16), 120: (256, torch.float16)}

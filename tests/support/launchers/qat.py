@@ -4,7 +4,7 @@ import torch
 
 from tileway.ops.qat import switches
 from tileway.ops.qat import triton as qat
-from tileway.ops.qat.backend import Settings
+from tileway.ops.qat.interface import Settings
 
 # Head size, dtype, causal, long. SM80 and SM120 share their schedules, so they share the work: a variant takes 8 s.
 TRAINING, LARGEST = (128, torch.bfloat16, False, True), (256, torch.float16, True, False)

@@ -1,6 +1,6 @@
 import torch
 
-from tileway.ops.vdn.branch.backend import Conv
+from tileway.ops.vdn.branch.interface import Conv
 from tileway.ops.vdn.branch.triton import activation
 
 # Head size, dtype, l2norm. The largest head is on a chip with the least shared memory.

@@ -1,7 +1,7 @@
 import torch
 
 from tileway.ops.vdn.bounds import Window
-from tileway.ops.vdn.branch.backend import Memory, Readers, Transitions
+from tileway.ops.vdn.branch.interface import Memory, Readers, Transitions
 from tileway.ops.vdn.branch.triton import readout
 
 # Head size and dtype. A head size of 256 has the same tiles on every chip, so one with little shared memory builds it.

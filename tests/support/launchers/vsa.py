@@ -1,8 +1,8 @@
 import torch
 
+from tileway.ops.block_sparse.tiling import Tiling
 from tileway.ops.vsa import triton as route
-from tileway.ops.vsa.backend import Gated, Pattern
-from tileway.ops.vsa.layout import Tiling
+from tileway.ops.vsa.interface import Gated, Pattern
 
 
 def call(_chip, batch, heads, tiling):

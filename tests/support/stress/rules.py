@@ -7,7 +7,7 @@ import math
 
 import torch
 
-from tileway.ops.qat.checks import bits
+from tileway.measure.families.qat.smoke import bits
 
 
 def rows(result, expected, limit, *, floor=0.05, beside=None, slack=0):

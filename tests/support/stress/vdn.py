@@ -5,10 +5,10 @@ import torch
 from support import vdn_branch, vdn_stages, vdn_window
 from support.stress import rules
 from support.stress.trial import Trial
+from tileway.measure.families.vdn_branch.shapes import CONVS
+from tileway.measure.families.vdn_branch.smoke import GRADIENT_LIMIT, OUT_LIMIT
 from tileway.ops.vdn.bounds import ANCHORS
-from tileway.ops.vdn.branch.backend import RULES
-from tileway.ops.vdn.branch.checks import GRADIENT_LIMIT, OUT_LIMIT
-from tileway.ops.vdn.branch.clips import CONVS
+from tileway.ops.vdn.branch.interface import RULES
 
 # A readout of fewer tokens can cancel to almost nothing, and the RMS norm then magnifies every rounding.
 LEAST_TOKENS = 8

@@ -10,7 +10,7 @@ from support import vsa
 from support.stress import rules
 from support.stress.trial import Trial
 from support.tensors import coins
-from tileway.ops.vsa import plain
+from tileway.measure.families.vsa import oracle
 
 TILES = ((4, 4, 4),) * 4 + ((1, 8, 8), (2, 4, 8), (1, 1, 64), (16, 2, 2), (4, 4, 8), (2, 8, 8), (4, 8, 8), (1, 16, 16))
 
@@ -29,7 +29,7 @@ def layer(dice):
     height = dice.size(min(20, room // frames), small=5)
     grid = frames, height, dice.size(min(70, room // (frames * height)), small=6)
     prefix = tuple(dice.size(room // 4, 0, small=40) for _ in range(dice.among(0, 0, 1, 3)))
-    tiles = plain.tile_of_token(grid, tile, prefix)
+    tiles = oracle.tile_of_token(grid, tile, prefix)
     count, first = int(tiles[-1]) + 1, int(tiles[sum(prefix)])
     choice = dice.among({"topk": dice.size(count + 1)}, {"sparsity": dice.among(0, 1, dice.random(), 0.8)}, None)
     sample = vsa.layer(

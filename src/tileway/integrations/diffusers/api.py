@@ -10,8 +10,8 @@ from torch import nn
 from tileway.integrations.diffusers import host
 from tileway.integrations.diffusers.gates import GATE, Gates, gate_modules
 from tileway.integrations.diffusers.processor import RopeHook, VsaProcessor
-from tileway.ops import checks
-from tileway.ops.vsa.layout import checked_tiling
+from tileway.ops import validate
+from tileway.ops.block_sparse.tiling import checked_tiling
 
 
 class VsaHandle:
@@ -79,7 +79,7 @@ def enable_vsa(
 
 
 def _checked_sparsity(value: Any) -> float:
-    sparsity = checks.number("sparsity", value)
+    sparsity = validate.number("sparsity", value)
     if not 0 <= sparsity <= 1:
         raise ValueError(f"sparsity must lie in [0, 1], got {sparsity}")
     return sparsity
@@ -88,7 +88,7 @@ def _checked_sparsity(value: Any) -> float:
 def _checked_layers(layers: Any, count: int) -> set[int]:
     if not isinstance(layers, Iterable):
         raise TypeError(f"dense_layers must be a collection of block indices, got {type(layers).__name__}")
-    indices = checks.integers("dense_layers", tuple(layers), least=-count)
+    indices = validate.integers("dense_layers", tuple(layers), least=-count)
     if any(index >= count for index in indices):
         raise ValueError(f"dense_layers must be below {count}, the model's number of blocks, got {indices}")
     return {index % count for index in indices}

@@ -17,9 +17,9 @@ from tileway.integrations.diffusers import enable_vsa, host
 from tileway.integrations.diffusers.gates import GATE
 from tileway.measure.accuracy import Deviation
 from tileway.measure.cases import Benchmark, Mode, Peer, Target, Workload
+from tileway.measure.families.vsa.shapes import SMALL, WAN_1_3B, Clip
 from tileway.measure.site import has_targets
 from tileway.measure.suites import Suite
-from tileway.ops.vsa.clips import SMALL, WAN_1_3B, Clip
 
 DENSE = "diffusers dense"
 CHANNELS = 16

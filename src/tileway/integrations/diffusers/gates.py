@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from tileway.integrations.diffusers import host
-from tileway.ops import checks
+from tileway.ops import validate
 
 Gates = Mapping[str, Tensor] | str | os.PathLike[str]
 
@@ -60,8 +60,8 @@ def _loaded(prefix: str, found: Mapping[str, object], like: Tensor) -> nn.Linear
         name = f"{prefix}.{part}"
         if part not in found:
             raise ValueError(f"gates lacks {name}: each layer needs a weight and a bias, or a place in dense_layers")
-        tensor = checks.tensor(name, found[part], checks.FLOATS)
-        checks.shape(name, tensor, parameter.shape, "the model's width")
+        tensor = validate.tensor(name, found[part], validate.FLOATS)
+        validate.shape(name, tensor, parameter.shape, "the model's width")
         if tensor.is_meta:
             raise ValueError(f"gates holds {name} on the meta device, without values: pass the checkpoint's folder")
         parameter.copy_(tensor)

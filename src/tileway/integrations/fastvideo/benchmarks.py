@@ -12,11 +12,11 @@ from torch import Tensor
 
 from tileway.integrations.fastvideo import finder
 from tileway.measure.cases import Benchmark, Mode, Peer, Target, Workload
+from tileway.measure.families.vsa.peers import FASTVIDEO_CUDA, FASTVIDEO_TRITON, fastvideo_layers
+from tileway.measure.families.vsa.shapes import SMALL, WAN_1_3B, WAN_14B, Clip
 from tileway.measure.site import has_targets
 from tileway.measure.suites import Suite
 from tileway.ops.vsa import TileLayout
-from tileway.ops.vsa.clips import SMALL, WAN_1_3B, WAN_14B, Clip
-from tileway.ops.vsa.peers import FASTVIDEO_CUDA, FASTVIDEO_TRITON, fastvideo_layers
 
 STAND_IN = "tileway.integrations.fastvideo.kernel"
 MODES = (Mode.FORWARD, Mode.TRAINING)

@@ -7,10 +7,10 @@ import math
 import torch
 from torch import Tensor
 
-from tileway.ops import checks
+from tileway.ops import validate
+from tileway.ops.block_sparse.tiling import VOLUMES
 from tileway.ops.operands import bounded
 from tileway.ops.vsa import arguments, stages
-from tileway.ops.vsa.layout import VOLUMES
 from tileway.routing import forced, variables
 
 LOG2_E = 1 / math.log(2)
@@ -24,7 +24,7 @@ def routes() -> str:
 
 def by_token(name: str, x: Tensor, seq_dim: int = 2) -> Tensor:
     """A `[batch, seq, heads, dim]` view of a tensor whose tokens lie along `seq_dim`."""
-    if checks.tensor(name, x, checks.FLOATS).dim() != 4:
+    if validate.tensor(name, x, validate.FLOATS).dim() != 4:
         raise ValueError(f"{name} must have four axes, with tokens along axis {seq_dim}, got shape {tuple(x.shape)}")
     return x.transpose(1, 2) if seq_dim == 2 else x
 
@@ -32,8 +32,8 @@ def by_token(name: str, x: Tensor, seq_dim: int = 2) -> Tensor:
 def qkv_by_token(q: Tensor, k: Tensor, v: Tensor, seq_dim: int = 2) -> tuple[Tensor, Tensor, Tensor]:
     """`by_token` of each. Their shapes are compared here, so that an error shows the axes that the caller gave."""
     views = by_token("q", q, seq_dim), by_token("k", k, seq_dim), by_token("v", v, seq_dim)
-    checks.shape("k", k, (*q.shape[:seq_dim], k.shape[seq_dim], *q.shape[seq_dim + 1 :]), "q's batch, heads and dim")
-    checks.shape("v", v, k.shape, "k's shape")
+    validate.shape("k", k, (*q.shape[:seq_dim], k.shape[seq_dim], *q.shape[seq_dim + 1 :]), "q's batch, heads and dim")
+    validate.shape("v", v, k.shape, "k's shape")
     return views
 
 
@@ -54,7 +54,7 @@ def attend(
 
 def block_of(k: Tensor, sizes: Tensor) -> int:
     """The size of a block, where only the count of `sizes` tells it."""
-    tokens, count = by_token("k", k).shape[1], checks.tensor("variable_block_sizes", sizes, checks.INDICES).numel()
+    tokens, count = by_token("k", k).shape[1], validate.tensor("variable_block_sizes", sizes, validate.INDICES).numel()
     for block in VOLUMES:
         if block * count == tokens:
             return block
@@ -80,9 +80,9 @@ def from_indices(q2k_idx: Tensor, q2k_num: Tensor, sizes: Tensor) -> tuple[Tenso
 
     An index out of range on a GPU cannot raise without a sync. It puts the sizes out of range, which gives NaN.
     """
-    checks.tensor("q2k_idx", q2k_idx, checks.INDICES)
-    checks.tensor("q2k_num", q2k_num, checks.INDICES, q2k_idx.device)
-    checks.shape("q2k_num", q2k_num, q2k_idx.shape[:-1], "one count for each row of q2k_idx")
+    validate.tensor("q2k_idx", q2k_idx, validate.INDICES)
+    validate.tensor("q2k_num", q2k_num, validate.INDICES, q2k_idx.device)
+    validate.shape("q2k_num", q2k_num, q2k_idx.shape[:-1], "one count for each row of q2k_idx")
     if reads_values(q2k_num):
         bounded("q2k_num", q2k_num, 0, q2k_idx.shape[-1])
     blocks = sizes.numel()

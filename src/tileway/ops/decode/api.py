@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from tileway.ops import checks
-from tileway.ops.decode import layer
+from tileway.ops import validate
+from tileway.ops.decode import ops
 
 
 @overload
@@ -62,8 +62,8 @@ def decode_attention(
         return_lse: Also return the natural log of the denominator without sinks, fp32 `[batch, T, heads]`.
     """
     if is_dynamo_compiling() or torch._C._is_any_autocast_enabled():
-        q, k, v = checks.autocast(q), checks.autocast(k), checks.autocast(v)
-    result: Tensor | tuple[Tensor, Tensor] = layer.decode(
+        q, k, v = validate.autocast(q), validate.autocast(k), validate.autocast(v)
+    result: Tensor | tuple[Tensor, Tensor] = ops.decode(
         q, k, v, out, lengths, starts, page_table, sinks, k_scale, v_scale, window, softcap, scale, return_lse
     )
     return result
@@ -77,5 +77,5 @@ def merge_attention(outs: Tensor, lses: Tensor, *, sinks: Tensor | None = None) 
         lses: Each part's `lse`, fp32 `[parts, batch, T, heads]`. A part with `-inf` drops out.
         sinks: `[heads]` logits that join the denominator of `out`. `lse` leaves them out.
     """
-    result: tuple[Tensor, Tensor] = layer.merge(outs, lses, sinks)
+    result: tuple[Tensor, Tensor] = ops.merge(outs, lses, sinks)
     return result

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tileway.ops import checks, inference
+from tileway.ops import inference, validate
 from tileway.ops.decode import reference
-from tileway.ops.decode.backend import Settings, Tensors
+from tileway.ops.decode.interface import Settings, Tensors
 from tileway.ops.operands import bounded
 
 FP8 = torch.float8_e4m3fn
@@ -23,24 +23,24 @@ def decode_attention(
     scale: Any = None, return_lse: Any = False,
 ) -> tuple[Tensors, Settings]:  # fmt: skip
     """q, k and v come after autocast. `out` is None unless it was given, and `lse` is None."""
-    q = checks.activation("q", q)
+    q = validate.activation("q", q)
     batch, tokens, heads, _ = q.shape
     if page_table is not None:
-        page_table = checks.tensor("page_table", page_table, checks.INDICES, q.device)
-        checks.with_axes("page_table", page_table, "batch", "max pages")
-        checks.shape("page_table", page_table, (batch, page_table.shape[1]), "q's batch")
+        page_table = validate.tensor("page_table", page_table, validate.INDICES, q.device)
+        validate.with_axes("page_table", page_table, "batch", "max pages")
+        validate.shape("page_table", page_table, (batch, page_table.shape[1]), "q's batch")
     _cache(q, k, v, is_paged=page_table is not None)
     for name, x in (("lengths", lengths), ("starts", starts)):
         if x is not None:
-            checks.shaped(name, x, checks.INDICES, q, (batch,), "q's batch")
+            validate.shaped(name, x, validate.INDICES, q, (batch,), "q's batch")
     out, sinks = inference.out(out, q, (batch, tokens, heads, v.shape[3])), _sinks(sinks, q)
     (k_scales, k_scale), (v_scales, v_scale) = _factor("k_scale", k_scale, q), _factor("v_scale", v_scale, q)
     if window is not None:
-        window = min(checks.integer("window", window, least=1), _WIDEST_WINDOW)
-    checks.flag("return_lse", return_lse)
+        window = min(validate.integer("window", window, least=1), _WIDEST_WINDOW)
+    validate.flag("return_lse", return_lse)
     inference.no_gradients("decode_attention", q=q, k=k, v=v, out=out, sinks=sinks, k_scale=k_scales, v_scale=v_scales)
     tensors = Tensors(q, k, v, out, None, lengths, starts, page_table, sinks, k_scales, v_scales)
-    return tensors, Settings(window, _softcap(softcap), checks.scale(scale, q), k_scale, v_scale, False)
+    return tensors, Settings(window, _softcap(softcap), validate.scale(scale, q), k_scale, v_scale, False)
 
 
 def operator(tensors: Tensors) -> None:
@@ -50,16 +50,16 @@ def operator(tensors: Tensors) -> None:
     with torch.no_grad():
         decode_attention(q, k, v, out, lengths, starts, page_table, sinks, *scales)
     if lse is not None:
-        checks.shaped("lse", lse, (torch.float32,), q, q.shape[:3], "q's without dim")
+        validate.shaped("lse", lse, (torch.float32,), q, q.shape[:3], "q's without dim")
         if not lse.is_contiguous():
             raise ValueError(f"lse must be contiguous, got strides {lse.stride()}")
 
 
 def merge_attention(outs: Any, lses: Any, sinks: Any = None) -> None:
-    checks.with_axes("outs", checks.tensor("outs", outs, checks.FLOATS), "parts", "batch", "seq", "heads", "dim")
+    validate.with_axes("outs", validate.tensor("outs", outs, validate.FLOATS), "parts", "batch", "seq", "heads", "dim")
     if outs.shape[4] == 0:
         raise ValueError(f"outs must have dim > 0, got shape {tuple(outs.shape)}")
-    checks.shaped("lses", lses, checks.exact(outs.dtype), outs, outs.shape[:4], "that of outs without dim")
+    validate.shaped("lses", lses, validate.exact(outs.dtype), outs, outs.shape[:4], "that of outs without dim")
     inference.no_gradients("merge_attention", outs=outs, lses=lses, sinks=_sinks(sinks, outs))
 
 
@@ -79,13 +79,13 @@ def indices(tensors: Tensors, settings: Settings) -> None:
 
 def _cache(q: Tensor, k: Any, v: Any, *, is_paged: bool) -> None:
     axes = ("pages", "page size") if is_paged else ("batch", "seq")
-    checks.with_axes("k", checks.tensor("k", k, (q.dtype, FP8), q.device), *axes, "heads", "dim")
-    checks.with_axes("v", checks.tensor("v", v, (k.dtype,), q.device), *axes, "heads", "dim")
+    validate.with_axes("k", validate.tensor("k", k, (q.dtype, FP8), q.device), *axes, "heads", "dim")
+    validate.with_axes("v", validate.tensor("v", v, (k.dtype,), q.device), *axes, "heads", "dim")
     (batch, _, heads, dim), (pages, page_size, kv_heads, _) = q.shape, k.shape
-    checks.shape(
+    validate.shape(
         "k", k, (pages if is_paged else batch, page_size, kv_heads, dim), "q's dim" if is_paged else "q's batch and dim"
     )
-    checks.shape("v", v, (pages, page_size, kv_heads, v.shape[3]), "k's but for dim")
+    validate.shape("v", v, (pages, page_size, kv_heads, v.shape[3]), "k's but for dim")
     if kv_heads == 0 or heads % kv_heads:
         raise ValueError(f"k must have a number of heads that divides q's {heads}, got {kv_heads}")
     if v.shape[3] == 0:
@@ -97,20 +97,20 @@ def _cache(q: Tensor, k: Any, v: Any, *, is_paged: bool) -> None:
 def _sinks(value: Any, like: Tensor) -> Tensor | None:
     if value is None:
         return None
-    return checks.shaped("sinks", value, checks.FLOATS, like, (like.shape[-2],), "one for each query head")
+    return validate.shaped("sinks", value, validate.FLOATS, like, (like.shape[-2],), "one for each query head")
 
 
 def _softcap(value: Any) -> float | None:
     if value is None:
         return None
-    if (cap := checks.number("softcap", value)) <= 0:
+    if (cap := validate.number("softcap", value)) <= 0:
         raise ValueError(f"softcap must be positive or None, got {cap}")
     return min(max(cap, 1 / _EXTREME_CAP), _EXTREME_CAP)
 
 
 def _factor(name: str, value: Any, q: Tensor) -> tuple[Tensor | None, float]:
     if not isinstance(value, Tensor):
-        return None, checks.number(name, value)
-    if checks.tensor(name, value, checks.FLOATS, q.device).numel() != 1:
+        return None, validate.number(name, value)
+    if validate.tensor(name, value, validate.FLOATS, q.device).numel() != 1:
         raise ValueError(f"{name} must be a number or a tensor of one element, got shape {tuple(value.shape)}")
     return value, 1.0

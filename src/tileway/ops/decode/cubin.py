@@ -8,8 +8,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tileway.ops.decode.backend import Run, Settings, Tensors
 from tileway.ops.decode.cubin_merge import merge as merge  # noqa: PLC0414  # the rest of `Backend`
+from tileway.ops.decode.interface import Run, Settings, Tensors
 from tileway.ops.decode.splits import LEAST_CHUNK, Splits, splits
 from tileway.ops.operands import copy_reason, readable
 from tileway.runtime import counters
@@ -70,7 +70,7 @@ def prepare(tensors: Tensors, settings: Settings) -> Run:
         settings.scale * settings.k_scale, settings.softcap or 0, settings.v_scale,
     )  # fmt: skip
     name = f"decode_{TYPE_NAMES[q.dtype]}_{TYPE_NAMES[k.dtype]}_{width}_{'columns' if transposed else 'rows'}"
-    function = kernel("decode", name, q.device, shared=_shared_bytes(ROWS, 2 * WIDTH))
+    function = kernel("portable/decode/attention", name, q.device, shared=_shared_bytes(ROWS, 2 * WIDTH))
     launch = Replay(function, units * cuts.blocks, POINTERS, layout, _shared_bytes(block_rows, dim))
     if cuts.blocks == 1:
         return lambda each: launch(*[0 if x is None else x.data_ptr() for x in each], 0, 0)

@@ -45,5 +45,5 @@ def merge(outs: Tensor, lses: Tensor, sinks: Tensor | None) -> tuple[Tensor, Ten
             outs.stride(0), lses.stride(0), threads, Scalars.of(sinks), parts, tokens, heads, dim // CHUNK,
         )  # fmt: skip
         name = f"merge_attention_{TYPE_NAMES[outs.dtype]}"
-        kernel("merge_attention", name, outs.device).launch_threads(threads, params)
+        kernel("portable/decode/merge_attention", name, outs.device).launch_threads(threads, params)
     return out, lse

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tileway.ops.decode.backend import Run, Settings, Tensors
+from tileway.ops.decode.interface import Run, Settings, Tensors
 from tileway.ops.library import without_autocast
 from tileway.ops.operands import wide
 

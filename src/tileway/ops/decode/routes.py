@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tileway.ops import checks
+from tileway.ops import validate
 from tileway.ops.decode import arguments, cubin, cubin_merge, reference
-from tileway.ops.decode.backend import Tensors
+from tileway.ops.decode.interface import Tensors
 from tileway.ops.operands import HALVES, copy_notes, dtype_refusals
 from tileway.routing import Operation, Route, register
 
@@ -17,7 +17,7 @@ DIMS = (64, 128, 256, 512)
 MLA = (576, 512)
 MAX_TOKENS = 16
 MAX_ROWS = 1 << 25  # with up to 64 blocks each, they fill a grid
-CASES = "tileway.ops.decode.cases"
+CASES = "tileway.measure.families.decode.cases"
 
 
 class Call(NamedTuple):
@@ -77,7 +77,9 @@ def _cubin_copies(call: Call) -> tuple[str, ...]:
 
 def _describe_decode(q: Any, k: Any, v: Any, **options: Any) -> tuple[Call, torch.device]:
     with torch.no_grad():
-        tensors, _ = arguments.decode_attention(checks.autocast(q), checks.autocast(k), checks.autocast(v), **options)
+        tensors, _ = arguments.decode_attention(
+            validate.autocast(q), validate.autocast(k), validate.autocast(v), **options
+        )
     is_transposed = cubin.is_transposed(tensors.v, is_paged=tensors.page_table is not None)
     copies = copy_notes(q=tensors.q, k=tensors.k, v=None if is_transposed else tensors.v, out=tensors.out)
     return facts(tensors)._replace(cubin_copies=copies), tensors.q.device
@@ -92,12 +94,12 @@ def _describe_merge(outs: Any, lses: Any, *, sinks: Any = None) -> tuple[Call, t
 
 
 _DECODE_ROUTES: tuple[Route[Call], ...] = (
-    Route("cubin", _cubin_refusals, _cubin_copies, cubins=("decode",)),
+    Route("cubin", _cubin_refusals, _cubin_copies, cubins=("portable/decode/attention",)),
     Route("triton", _triton_refusals, triton=True),
     Route("reference"),
 )
 _MERGE_ROUTES: tuple[Route[Call], ...] = (
-    Route("cubin", _cubin_merge_refusals, _cubin_copies, cubins=("merge_attention",)),
+    Route("cubin", _cubin_merge_refusals, _cubin_copies, cubins=("portable/decode/merge_attention",)),
     Route("triton", _merge_refusals, triton=True),
     Route("reference"),
 )

@@ -5,11 +5,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from tileway.kernels_triton import decode_schedules, merge_attention
-from tileway.kernels_triton.decode_attention import decode_attention
-from tileway.kernels_triton.decode_schedules import LOW, TALL
-from tileway.kernels_triton.launch import form, launch, steps
-from tileway.ops.decode.backend import Run, Settings, Tensors
+from tileway.kernels_triton.common.launch import form, launch, steps
+from tileway.kernels_triton.decode import decode_schedules, merge_attention
+from tileway.kernels_triton.decode.decode_attention import decode_attention
+from tileway.kernels_triton.decode.decode_schedules import LOW, TALL
+from tileway.ops.decode.interface import Run, Settings, Tensors
 from tileway.ops.decode.splits import FIXED_SPLITS, LEAST_CHUNK, splits
 from tileway.routing.devices import chip_of
 from tileway.runtime import counters

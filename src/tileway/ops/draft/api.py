@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from tileway.ops import checks
-from tileway.ops.draft import layer
+from tileway.ops import validate
+from tileway.ops.draft import ops
 
 
 def draft_attention(
@@ -40,8 +40,8 @@ def draft_attention(
         out: Written and returned.
     """
     if is_dynamo_compiling() or torch._C._is_any_autocast_enabled():
-        q, ring, block = checks.autocast(q), checks.autocast(ring), checks.autocast(block)
-    result: Tensor = layer.attention(q, ring, positions, slots, lo, last, block, sinks, out, scale)
+        q, ring, block = validate.autocast(q), validate.autocast(ring), validate.autocast(block)
+    result: Tensor = ops.attention(q, ring, positions, slots, lo, last, block, sinks, out, scale)
     return result
 
 
@@ -55,5 +55,5 @@ def markov_logits(base: Tensor, prev: Tensor, embed: Tensor, weight: Tensor, *, 
         weight: `[vocabulary, rank]`, of embed's dtype.
         out: Written and returned. It may be `base`.
     """
-    result: Tensor = layer.markov(base, prev, embed, weight, out)
+    result: Tensor = ops.markov(base, prev, embed, weight, out)
     return result

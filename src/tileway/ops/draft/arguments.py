@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from tileway.ops import checks, inference
-from tileway.ops.draft.backend import Attention, Markov
+from tileway.ops import inference, validate
+from tileway.ops.draft.interface import Attention, Markov
 from tileway.ops.operands import bounded
 
 
@@ -14,32 +14,32 @@ def draft_attention(
     scale: Any = None,
 ) -> tuple[Attention, float]:  # fmt: skip
     """q, ring and block come after autocast. `out` is None unless it was given."""
-    batch, tokens, heads, dim = checks.activation("q", q).shape
-    checks.with_axes("ring", checks.tensor("ring", ring, (q.dtype,), q.device), "slots", "window", "dim")
-    checks.shape("ring", ring, (*ring.shape[:2], dim), "q's dim")
+    batch, tokens, heads, dim = validate.activation("q", q).shape
+    validate.with_axes("ring", validate.tensor("ring", ring, (q.dtype,), q.device), "slots", "window", "dim")
+    validate.shape("ring", ring, (*ring.shape[:2], dim), "q's dim")
     if batch > 0 and ring.numel() == 0:
         raise ValueError(f"ring must have at least one slot and one entry, got shape {tuple(ring.shape)}")
-    checks.shaped("positions", positions, checks.INDICES, q, ring.shape[:2], "ring's slots and window")
+    validate.shaped("positions", positions, validate.INDICES, q, ring.shape[:2], "ring's slots and window")
     for name, x in (("slots", slots), ("lo", lo), ("last", last)):
-        checks.shaped(name, x, checks.INDICES, q, (batch,), "q's batch")
-    checks.shaped("block", block, (q.dtype,), q, (batch, tokens, dim), "q's batch, tokens and dim")
-    checks.shaped("sinks", sinks, checks.exact(q.dtype), q, (heads,), "one for each head")
+        validate.shaped(name, x, validate.INDICES, q, (batch,), "q's batch")
+    validate.shaped("block", block, (q.dtype,), q, (batch, tokens, dim), "q's batch, tokens and dim")
+    validate.shaped("sinks", sinks, validate.exact(q.dtype), q, (heads,), "one for each head")
     out = inference.out(out, q, q.shape)
     inference.no_gradients("draft_attention", q=q, ring=ring, block=block, sinks=sinks, out=out)
-    return Attention(q, ring, positions, slots, lo, last, block, sinks, out), checks.scale(scale, q)
+    return Attention(q, ring, positions, slots, lo, last, block, sinks, out), validate.scale(scale, q)
 
 
 def markov_logits(base: Any, prev: Any, embed: Any, weight: Any, out: Any = None) -> Markov:
     """`out` is None unless it was given."""
-    checks.with_axes("embed", checks.tensor("embed", embed, checks.FLOATS), "tokens", "rank")
-    checks.with_axes(
-        "base", checks.tensor("base", base, checks.exact(embed.dtype), embed.device), "batch", "vocabulary"
+    validate.with_axes("embed", validate.tensor("embed", embed, validate.FLOATS), "tokens", "rank")
+    validate.with_axes(
+        "base", validate.tensor("base", base, validate.exact(embed.dtype), embed.device), "batch", "vocabulary"
     )
     (batch, vocabulary), rank = base.shape, embed.shape[1]
     if batch > 0 and embed.numel() == 0:
         raise ValueError(f"embed must have at least one row and one column, got shape {tuple(embed.shape)}")
-    checks.shaped("prev", prev, checks.INDICES, base, (batch,), "base's batch")
-    checks.shaped("weight", weight, (embed.dtype,), base, (vocabulary, rank), "base's vocabulary and embed's rank")
+    validate.shaped("prev", prev, validate.INDICES, base, (batch,), "base's batch")
+    validate.shaped("weight", weight, (embed.dtype,), base, (vocabulary, rank), "base's vocabulary and embed's rank")
     out = inference.out(out, base, base.shape)
     inference.no_gradients("markov_logits", base=base, embed=embed, weight=weight, out=out)
     return Markov(base, prev, embed, weight, out)

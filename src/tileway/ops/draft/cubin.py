@@ -11,7 +11,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from tileway.ops.draft.backend import Attention, Markov
+from tileway.ops.draft.interface import Attention, Markov
 from tileway.ops.operands import copy_reason
 from tileway.runtime.kernel import TYPE_NAMES, kernel, multiprocessors
 from tileway.runtime.replay import Divisor, Replay, Scalars, Strides
@@ -67,7 +67,7 @@ def prepare_attention(tensors: Attention, scale: float) -> Callable[[Attention],
         2 * ring.stride(1), 2 * block.stride(1), tokens, block_tiles, len(ring), scale * math.log2(math.e),
     )  # fmt: skip
     name = f"draft_attention_{TYPE_NAMES[q.dtype]}_{'one' if block_tiles == 1 else 'many'}"
-    function = kernel("draft_attention", name, q.device, shared=SHARES_BYTES + MOST_TILES * WEIGHTS_BYTES)
+    function = kernel("portable/draft/attention", name, q.device, shared=SHARES_BYTES + MOST_TILES * WEIGHTS_BYTES)
     launch = Replay(function, batch * parts, len(tensors), layout, SHARES_BYTES + block_tiles * WEIGHTS_BYTES)
     return lambda each: launch(*map(Tensor.data_ptr, each))
 
@@ -86,7 +86,7 @@ def prepare_markov(tensors: Markov) -> Callable[[Markov], None]:
         batch, vocabulary, len(embed), int(min(room / weight.nbytes, 1) * 0xFFFFFFFF),
     )  # fmt: skip
     name = f"markov_logits_{TYPE_NAMES[weight.dtype]}_{'few' if batch <= GROUP else 'many'}"
-    function = kernel("markov_logits", name, device, shared=REQUESTS * REQUEST_BYTES)
+    function = kernel("portable/draft/markov_logits", name, device, shared=REQUESTS * REQUEST_BYTES)
     shared = min(-(-batch // GATHERED) * GATHERED, REQUESTS) * REQUEST_BYTES
     launch = Replay(function, -(-batch // REQUESTS) * blocks, len(tensors), layout, shared)
     return lambda each: launch(*map(Tensor.data_ptr, each))

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tileway.ops.draft.backend import Attention, Markov
+from tileway.ops.draft.interface import Attention, Markov
 from tileway.ops.library import without_autocast
 from tileway.ops.operands import wide
 

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tileway.ops import checks
+from tileway.ops import validate
 from tileway.ops.draft import arguments
-from tileway.ops.draft.backend import Attention, Markov
+from tileway.ops.draft.interface import Attention, Markov
 from tileway.ops.operands import copy_notes, dtype_refusals
 from tileway.routing import Operation, Route, register
 
 DIM, WINDOW, MAX_TOKENS, RANK = 512, 128, 8, 256
-CASES = "tileway.ops.draft.cases"
+CASES = "tileway.measure.families.draft.cases"
 
 
 class Call(NamedTuple):
@@ -62,7 +62,7 @@ def _describe_attention(
     q: Any, ring: Any, positions: Any, slots: Any, lo: Any, last: Any, block: Any, sinks: Any, **options: Any
 ) -> tuple[Call, torch.device]:
     with torch.no_grad():
-        q, ring, block = checks.autocast(q), checks.autocast(ring), checks.autocast(block)
+        q, ring, block = validate.autocast(q), validate.autocast(ring), validate.autocast(block)
         tensors, _ = arguments.draft_attention(q, ring, positions, slots, lo, last, block, sinks, **options)
     copies = copy_notes(q=q) + _vector_notes("ring", ring) + _vector_notes("block", block) + copy_notes(out=tensors.out)
     return facts(tensors)._replace(cubin_copies=copies), q.device
@@ -79,12 +79,12 @@ def _describe_markov(*args: Any, **kwargs: Any) -> tuple[Call, torch.device]:
 
 
 _ATTENTION_ROUTES: tuple[Route[Call], ...] = (
-    Route("cubin", _attention_refusals, _cubin_copies, cubins=("draft_attention",)),
+    Route("cubin", _attention_refusals, _cubin_copies, cubins=("portable/draft/attention",)),
     Route("triton", _attention_refusals, triton=True),
     Route("reference"),
 )
 _MARKOV_ROUTES: tuple[Route[Call], ...] = (
-    Route("cubin", _markov_refusals, _cubin_copies, cubins=("markov_logits",)),
+    Route("cubin", _markov_refusals, _cubin_copies, cubins=("portable/draft/markov_logits",)),
     Route("triton", _markov_refusals, triton=True),
     Route("reference"),
 )

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from tileway.kernels_triton import draft_attention, markov_logits
-from tileway.kernels_triton.launch import form, launch, steps
-from tileway.ops.draft.backend import Attention, Markov
+from tileway.kernels_triton.common.launch import form, launch, steps
+from tileway.kernels_triton.draft import draft_attention, markov_logits
+from tileway.ops.draft.interface import Attention, Markov
 
 
 def prepare_attention(tensors: Attention, scale: float) -> Callable[[Attention], None]:

@@ -7,13 +7,13 @@ from typing import Literal, overload
 import torch
 from torch import Tensor
 
-from tileway.ops.qat import arguments, layer
+from tileway.ops.qat import arguments, ops
 from tileway.routing import forced
 
 
 def nvfp4_fake_quantize(x: Tensor) -> Tensor:
     """`x` rounded to NVFP4 in groups of 16 along its last axis, in its own dtype. The gradient is the identity."""
-    rounded: Tensor = layer.nvfp4_fake_quantize(arguments.nvfp4_fake_quantize(x), forced())
+    rounded: Tensor = ops.nvfp4_fake_quantize(arguments.nvfp4_fake_quantize(x), forced())
     return rounded
 
 
@@ -55,5 +55,5 @@ def qat_attention(
         q, k, v, causal=causal, scale=scale, kv_tile=kv_tile, dv=dv, return_lse=return_lse
     )
     trains = torch.is_grad_enabled() and any(x.requires_grad for x in qkv)
-    out, _, lse, _ = layer.qat_attention(*qkv, *settings, trains, forced())
+    out, _, lse, _ = ops.qat_attention(*qkv, *settings, trains, forced())
     return (out, lse) if return_lse else out

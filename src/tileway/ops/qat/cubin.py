@@ -9,12 +9,12 @@ from ctypes import c_float, c_int, c_int64, c_void_p
 import torch
 from torch import Tensor
 
+from tileway.ops.block_sparse.sm90 import attention
+from tileway.ops.block_sparse.sm90.schedule import Still, Streamed, launch
+from tileway.ops.block_sparse.tiling import Tiling
 from tileway.ops.operands import readable
-from tileway.ops.qat.backend import GROUP, Attended, Settings
-from tileway.ops.vsa import backend as sparse
-from tileway.ops.vsa.cubin import attention
-from tileway.ops.vsa.cubin.schedule import Still, Streamed, launch
-from tileway.ops.vsa.layout import Tiling
+from tileway.ops.qat.interface import GROUP, Attended, Settings
+from tileway.ops.vsa import interface as sparse
 from tileway.runtime.kernel import TYPE_NAMES, Rows, kernel
 
 KV_TILE = 128
@@ -54,7 +54,9 @@ def _quantized(x: Tensor, *, for_forward: bool = False) -> Tensor:
     padded = tokens + (-tokens % KV_TILE if for_forward else 0)
     out = x.new_empty(batch, padded, heads, dim)
     params = Quantize(Rows.of(x), out.data_ptr(), out.numel() // 8, tokens, padded, heads, dim, for_forward)
-    kernel("nvfp4_quantize", f"nvfp4_quantize_{TYPE_NAMES[x.dtype]}", x.device).launch_threads(params.chunks, params)
+    kernel("portable/qat/nvfp4_quantize", f"nvfp4_quantize_{TYPE_NAMES[x.dtype]}", x.device).launch_threads(
+        params.chunks, params
+    )
     return out
 
 
@@ -66,7 +68,7 @@ def attend(qkv: Sequence[Tensor], settings: Settings, trains: bool) -> Attended:
     result = Attended(torch.empty_like(q), torch.empty_like(q) if trains else None, lse, row_max)
     params = Forward(*map(Rows.of, (q, *result)), abs(settings.scale), qkv[1].shape[1])
     name = "qat_training" if trains else "qat_forward"
-    launch("qat_forward", Still(_blocks(q), None), Streamed(k, v, _blocks(k)), params, name)
+    launch("sm90/qat/forward", Still(_blocks(q), None), Streamed(k, v, _blocks(k)), params, name)
     return result
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tileway.ops.library import without_autocast
 from tileway.ops.operands import wide
-from tileway.ops.qat.backend import GROUP, Attended, Settings
+from tileway.ops.qat.interface import GROUP, Attended, Settings
 
 CHUNK = 1 << 22  # scores held at once, so that memory stays linear in tokens
 E2M1_MAX, E4M3_MAX = 6.0, 448.0

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from tileway.ops.operands import copy_notes, dtype_refusals
 from tileway.ops.qat import arguments, switches
-from tileway.ops.qat.backend import GROUP, Settings
+from tileway.ops.qat.interface import GROUP, Settings
 from tileway.routing import Operation, Route, register
 
 MAX_TOKENS = 1 << 27
 MAX_AXIS = (1 << 31) - GROUP  # the quantisers round a 32-bit size up to whole groups
 TRITON_DIMS = (16, 32, 64, 128, 256)
-CASES = "tileway.ops.qat.cases"
+CASES = "tileway.measure.families.qat.cases"
 
 
 class Call(NamedTuple):
@@ -112,12 +112,17 @@ def _describe_attention(*args: Any, **kwargs: Any) -> tuple[Call, torch.device]:
 
 
 _QUANTIZE_ROUTES: tuple[Route[Call], ...] = (
-    Route("cubin", _quantize_refusals, _cubin_copies, cubins=("nvfp4_quantize",)),
+    Route("cubin", _quantize_refusals, _cubin_copies, cubins=("portable/qat/nvfp4_quantize",)),
     Route("triton", _quantize_refusals, _copies, triton=True),
     Route("reference"),
 )
 _ATTENTION_ROUTES: tuple[Route[Call], ...] = (
-    Route("cubin", _cubin_refusals, _cubin_copies, cubins=("nvfp4_quantize", "qat_forward", "sparse_dq", "qat_dkdv")),
+    Route(
+        "cubin",
+        _cubin_refusals,
+        _cubin_copies,
+        cubins=("portable/qat/nvfp4_quantize", "sm90/qat/forward", "sm90/block_sparse/dq", "sm90/qat/dkdv"),
+    ),
     Route("triton_long", _long_refusals, _triton_notes, triton=True, declines=_long_declines),
     Route("triton", _triton_refusals, _triton_notes, triton=True),
     Route("reference"),

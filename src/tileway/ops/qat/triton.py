@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tileway.kernels_triton import nvfp4_quantize, qat_dkdv, qat_dq, qat_forward, qat_notes, qat_schedules
-from tileway.kernels_triton.launch import launch, strided
-from tileway.kernels_triton.qat_schedules import Tile
+from tileway.kernels_triton.common.launch import launch, strided
+from tileway.kernels_triton.qat import nvfp4_quantize, qat_dkdv, qat_dq, qat_forward, qat_notes, qat_schedules
+from tileway.kernels_triton.qat.qat_schedules import Tile
 from tileway.ops.operands import copy_reason, readable
 from tileway.ops.qat import switches
-from tileway.ops.qat.backend import GROUP, Attended, Settings
+from tileway.ops.qat.interface import GROUP, Attended, Settings
 from tileway.routing.devices import major_of
 
 

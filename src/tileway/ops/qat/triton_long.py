@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from tileway.ops.qat import triton
-from tileway.ops.qat.backend import Attended, Settings
+from tileway.ops.qat.interface import Attended, Settings
 
 quantize = triton.quantize
 attend_backward = triton.attend_backward

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tileway.ops import checks
+from tileway.ops import validate
 
 ANCHORS = ("both", "rows", "columns", "none")
 BRIDGES = ("alpha", "none")  # what decays a state between the edge of a window and the frame that reads it
@@ -29,7 +29,7 @@ class Window(NamedTuple):
 
 def checked_window(chunk: object, radius: object) -> Window:
     """A chunk of 0 means no chunks, which is the same as chunks of one frame."""
-    return Window(max(checks.integer("chunk", chunk, least=0), 1), checks.integer("radius", radius, least=0))
+    return Window(max(validate.integer("chunk", chunk, least=0), 1), validate.integer("radius", radius, least=0))
 
 
 def window_bounds(frames: int, chunk: int, radius: int) -> list[tuple[int, int]]:
@@ -38,4 +38,4 @@ def window_bounds(frames: int, chunk: int, radius: int) -> list[tuple[int, int]]
     It is the frame's chunk and `radius` chunks on each side. With `chunk=0` it is `radius` frames on each side.
     """
     window = checked_window(chunk, radius)
-    return [window.bounds(frame) for frame in range(checks.integer("frames", frames, least=0))]
+    return [window.bounds(frame) for frame in range(validate.integer("frames", frames, least=0))]

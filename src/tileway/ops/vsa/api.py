@@ -8,7 +8,8 @@ from typing import Literal, overload
 import torch
 from torch import Tensor
 
-from tileway.ops.vsa import arguments, bits, layer, stages
+from tileway.ops.block_sparse import bits
+from tileway.ops.vsa import arguments, ops, stages
 from tileway.routing import forced
 
 
@@ -64,7 +65,7 @@ def vsa(
     )  # fmt: skip
     inputs = call.q, call.k, call.v, call.gate
     trains = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
-    out, chosen, *_ = layer.vsa(*call, trains, forced())
+    out, chosen, *_ = ops.vsa(*call, trains, forced())
     if not return_mask:
         return out  # type: ignore[no-any-return]
     return out, bits.unpack(chosen, chosen.shape[2]).expand(q.shape[0], q.shape[2], -1, -1).contiguous()

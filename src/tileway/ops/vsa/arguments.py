@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tileway.ops import checks
-from tileway.ops.vsa.layout import VOLUMES, Tiling, checked_tiling
+from tileway.ops import validate
+from tileway.ops.block_sparse.tiling import VOLUMES, Tiling, checked_tiling
 
-SCORES = (*checks.FLOATS, *checks.INDICES)
+SCORES = (*validate.FLOATS, *validate.INDICES)
 
 
 class Vsa(NamedTuple):
@@ -53,26 +53,26 @@ def vsa(
     scale: Any = None,
     return_mask: Any = False,
 ) -> Vsa:
-    checks.flag("return_mask", return_mask)
+    validate.flag("return_mask", return_mask)
     tiling = checked_tiling(grid, tile, prefix)
     q, k, v = video(q, k, v, tiling)
     given = [name for name, value in (("sparsity", sparsity), ("topk", topk), ("mask", mask)) if value is not None]
     if len(given) != 1:
         raise ValueError(f"give exactly one of sparsity, topk and mask, got {' and '.join(given) or 'none'}")
     if sparsity is not None:
-        sparsity = checks.number("sparsity", sparsity)
+        sparsity = validate.number("sparsity", sparsity)
         if not 0 <= sparsity <= 1:
             raise ValueError(f"sparsity must lie in [0, 1], got {sparsity}")
     elif topk is not None:
-        topk = min(checks.integer("topk", topk, least=1), tiling.num_video_tiles)
+        topk = min(validate.integer("topk", topk, least=1), tiling.num_video_tiles)
     else:
         _check_mask(mask, q, tiling.num_tiles, tiling.num_tiles)
     if isinstance(gate, Tensor):
-        gate = checks.shaped("gate", checks.autocast(gate), (q.dtype,), q, q.shape, "q's shape; or pass a number")
+        gate = validate.shaped("gate", validate.autocast(gate), (q.dtype,), q, q.shape, "q's shape; or pass a number")
         number = 0.0
     else:
-        gate, number = None, checks.number("gate", gate)
-    scale = checks.scale(scale, q)
+        gate, number = None, validate.number("gate", gate)
+    scale = validate.scale(scale, q)
     return Vsa(q, k, v, gate, mask, number, tiling.grid, tiling.box, tiling.prefix, sparsity, topk, scale)
 
 
@@ -80,34 +80,34 @@ def block_sparse_attention(
     q: Any, k: Any, v: Any, mask: Any, *, block: Any = 64, kv_sizes: Any = None, scale: Any = None,
     return_lse: Any = False,
 ) -> BlockSparse:  # fmt: skip
-    checks.flag("return_lse", return_lse)
-    q, k, v = checks.qkv(q, k, v)
-    block = checks.integer("block", block, least=1)
+    validate.flag("return_lse", return_lse)
+    q, k, v = validate.qkv(q, k, v)
+    block = validate.integer("block", block, least=1)
     if block not in VOLUMES:
         raise ValueError(f"block must be 64, 128 or 256, got {block}")
     key_blocks = _blocks("k", k, block)
     _check_mask(mask, q, _blocks("q", q, block), key_blocks)
     _check_sizes("kv_sizes", kv_sizes, k, key_blocks)
-    return BlockSparse(q, k, v, mask, kv_sizes, block, checks.scale(scale, q))
+    return BlockSparse(q, k, v, mask, kv_sizes, block, validate.scale(scale, q))
 
 
 def block_mean(x: Any, *, block: Any = 64, sizes: Any = None) -> tuple[Tensor, Tensor | None, int]:
-    x, block = checks.activation("x", x), checks.integer("block", block, least=1)
+    x, block = validate.activation("x", x), validate.integer("block", block, least=1)
     _check_sizes("sizes", sizes, x, _blocks("x", x, block))
     return x, sizes, block
 
 
 def topk_mask(scores: Any, k: Any) -> tuple[Tensor, int]:
-    scores = checks.tensor("scores", scores, SCORES)
+    scores = validate.tensor("scores", scores, SCORES)
     if scores.dim() == 0:
         raise ValueError("scores must have at least one axis, got a tensor with none")
-    return scores.detach(), min(checks.integer("k", k, least=0), scores.shape[-1])
+    return scores.detach(), min(validate.integer("k", k, least=0), scores.shape[-1])
 
 
 def video(q: Any, k: Any, v: Any, tiling: Tiling) -> tuple[Tensor, Tensor, Tensor]:
     """The operands of self-attention over a prefix and a video."""
-    qkv = checks.qkv(q, k, v)
-    checks.shape("k", k, q.shape, "q's shape")
+    qkv = validate.qkv(q, k, v)
+    validate.shape("k", k, q.shape, "q's shape")
     if q.shape[1] != tiling.num_tokens:
         raise ValueError(
             f"q must hold {tiling.num_tokens} tokens for grid {tiling.grid} and prefix {tiling.prefix}, "
@@ -123,7 +123,7 @@ def _blocks(name: str, x: Tensor, block: int) -> int:
 
 
 def _check_mask(mask: Any, q: Tensor, query_tiles: int, key_tiles: int) -> None:
-    got = tuple(checks.tensor("mask", mask, (torch.bool,), q.device).shape)
+    got = tuple(validate.tensor("mask", mask, (torch.bool,), q.device).shape)
     batch, _, heads, _ = q.shape
     if got[2:] != (query_tiles, key_tiles) or (got[0] != 1 and got[0] != batch) or (got[1] != 1 and got[1] != heads):
         raise ValueError(
@@ -134,4 +134,4 @@ def _check_mask(mask: Any, q: Tensor, query_tiles: int, key_tiles: int) -> None:
 
 def _check_sizes(name: str, sizes: Any, x: Tensor, blocks: int) -> None:
     if sizes is not None:
-        checks.shaped(name, sizes, checks.INDICES, x, (blocks,), "one size for each block")
+        validate.shaped(name, sizes, validate.INDICES, x, (blocks,), "one size for each block")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from tileway.ops import checks
+from tileway.ops import validate
 
 
 def combine(
@@ -16,19 +16,21 @@ def combine(
     `gate` is a number or a tensor of `sparse`'s shape. With `reuse_sparse`, the result is written into `sparse` and
     nothing is allocated, provided that autograd does not track `sparse` and all tensors share its dtype.
     """
-    block = checks.integer("block", block, least=1)
-    batch, tokens, heads, dim = checks.activation("sparse", sparse).shape
+    block = validate.integer("block", block, least=1)
+    batch, tokens, heads, dim = validate.activation("sparse", sparse).shape
     if tokens % block:
         raise ValueError(f"block must divide sparse's length of {tokens}, got {block}")
     blocks = (tokens // block, block)
-    checks.tensor("coarse", coarse, checks.FLOATS, sparse.device)
-    checks.shape("coarse", coarse, (batch, blocks[0], heads, dim), f"one row for each block of {block} in sparse")
+    validate.tensor("coarse", coarse, validate.FLOATS, sparse.device)
+    validate.shape("coarse", coarse, (batch, blocks[0], heads, dim), f"one row for each block of {block} in sparse")
     dtypes = [sparse.dtype, coarse.dtype]
     if isinstance(gate, Tensor):
-        checks.shape("gate", checks.tensor("gate", gate, checks.FLOATS, sparse.device), sparse.shape, "sparse's shape")
+        validate.shape(
+            "gate", validate.tensor("gate", gate, validate.FLOATS, sparse.device), sparse.shape, "sparse's shape"
+        )
         dtypes.append(gate.dtype)
     else:
-        gate = checks.number("gate", gate)
+        gate = validate.number("gate", gate)
 
     rows = coarse.unsqueeze(2)
     if reuse_sparse and len(set(dtypes)) == 1 and _is_writable(sparse):

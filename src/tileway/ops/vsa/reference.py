@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from tileway.ops.block_sparse import bits
+from tileway.ops.block_sparse.tiling import Tiling
 from tileway.ops.library import without_autocast
 from tileway.ops.operands import wide
-from tileway.ops.vsa import bits
-from tileway.ops.vsa.backend import Attended, Gated, Pattern
-from tileway.ops.vsa.layout import Tiling
+from tileway.ops.vsa.interface import Attended, Gated, Pattern
 
 CHUNK = 1 << 24  # scores held at once, so that memory stays linear in tokens
 

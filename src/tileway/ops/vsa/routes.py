@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tileway.ops.block_sparse.tiling import Tiling
 from tileway.ops.operands import HALVES, copy_notes, dtype_refusals
 from tileway.ops.vsa import arguments
-from tileway.ops.vsa.layout import Tiling
 from tileway.routing import Operation, Route, Stage, register
 
 MAX_TOKENS = 1 << 27  # padding included: slots and tokens are 32-bit, with room to spare
-CASES = "tileway.ops.vsa.cases"
+CASES = "tileway.measure.families.vsa.cases"
 
 
 class Call(NamedTuple):
@@ -96,19 +96,31 @@ def _describe_topk(*args: Any, **kwargs: Any) -> tuple[Call, torch.device]:
     return topk_facts(scores)._replace(copies=copies), scores.device
 
 
-ATTENTION_CUBINS = ("mask_bits", "sparse_select", "sparse_forward", "sparse_dq", "sparse_dkdv", "mask_transpose")
+ATTENTION_CUBINS = (
+    *(f"portable/block_sparse/{name}" for name in ("mask_bits", "mask_transpose")),
+    *(f"sm90/block_sparse/{name}" for name in ("select", "forward", "dq", "dkdv")),
+)
 
 BLOCK_MEAN = register(
-    Operation("block_mean", routes(_mean_refusals, "tile_mean", "tile_mean_backward"), _describe_mean, CASES)
+    Operation(
+        "block_mean",
+        routes(_mean_refusals, "portable/tiles/mean", "portable/tiles/mean_backward"),
+        _describe_mean,
+        CASES,
+    )
 )
-TOPK_MASK = register(Operation("topk_mask", routes(_topk_refusals, "topk", "tile_scores"), _describe_topk, CASES))
+TOPK_MASK = register(
+    Operation(
+        "topk_mask", routes(_topk_refusals, "portable/tiles/topk", "portable/tiles/scores"), _describe_topk, CASES
+    )
+)
 BLOCK_SPARSE_ATTENTION = register(
     Operation("block_sparse_attention", routes(attention_refusals, *ATTENTION_CUBINS), _describe_attention, CASES)
 )
 VSA = register(
     Operation(
         "vsa",
-        routes(attention_refusals, *ATTENTION_CUBINS, "gate_backward"),
+        routes(attention_refusals, *ATTENTION_CUBINS, "portable/tiles/gate_backward"),
         _describe_vsa,
         CASES,
         stages=(

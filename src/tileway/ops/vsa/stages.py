@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from tileway.ops import library
+from tileway.ops.block_sparse import bits
+from tileway.ops.block_sparse.tiling import Tiling
 from tileway.ops.operands import bounded
-from tileway.ops.vsa import arguments, bits, routes
-from tileway.ops.vsa.backend import Attended, Backend, Pattern, backend
-from tileway.ops.vsa.layout import Tiling
+from tileway.ops.vsa import arguments, routes
+from tileway.ops.vsa.interface import Attended, Backend, Pattern, backend
 from tileway.routing import Operation, select
 
 _recheck = library.without_autocast(arguments.block_sparse_attention)

@@ -8,16 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tileway.kernels_triton import gate_backward as gating
-from tileway.kernels_triton import sparse_dkdv, sparse_dq, sparse_forward, tile_scores, token_list, topk
-from tileway.kernels_triton import tile_mean as mean
-from tileway.kernels_triton import tile_mean_backward as mean_backward
-from tileway.kernels_triton.launch import Schedule, Strided, launch, strided
-from tileway.kernels_triton.tiles import PART
+from tileway.kernels_triton.block_sparse import sparse_dkdv, sparse_dq, sparse_forward, token_list
+from tileway.kernels_triton.common.launch import Schedule, Strided, launch, strided
+from tileway.kernels_triton.common.tiles import PART
+from tileway.kernels_triton.tiles import gate_backward as gating
+from tileway.kernels_triton.tiles import tile_mean as mean
+from tileway.kernels_triton.tiles import tile_mean_backward as mean_backward
+from tileway.kernels_triton.tiles import tile_scores, topk
+from tileway.ops.block_sparse import bits, tables
+from tileway.ops.block_sparse.tiling import Tiling
 from tileway.ops.operands import readable
-from tileway.ops.vsa import bits, tables
-from tileway.ops.vsa.backend import Attended, Gated, Pattern
-from tileway.ops.vsa.layout import Tiling
+from tileway.ops.vsa.interface import Attended, Gated, Pattern
 
 PROGRAMS_PER_SM = 3  # of a persistent kernel; those that do not fit start late and find the queue empty
 

@@ -7,10 +7,10 @@ from support.routes import only
 from support.tensors import assert_same, coins
 from support.vdn_branch import assert_within_limits, bare, flat, prompt
 from tileway.measure.accuracy import against_limits, assert_accurate, relative_error
-from tileway.ops.vdn.branch.backend import RULES
-from tileway.ops.vdn.branch.checks import BARE, OUT_LIMIT
-from tileway.ops.vdn.branch.clips import CONVS, with_convs
-from tileway.ops.vdn.branch.peers import staged_chain
+from tileway.measure.families.vdn_branch.peers import staged_chain
+from tileway.measure.families.vdn_branch.shapes import CONVS, with_convs
+from tileway.measure.families.vdn_branch.smoke import BARE, OUT_LIMIT
+from tileway.ops.vdn.branch.interface import RULES
 
 pytestmark = pytest.mark.usefixtures("route")
 routes = only("triton", "reference")

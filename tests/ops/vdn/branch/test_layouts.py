@@ -7,8 +7,8 @@ from support.routes import only
 from support.tensors import assert_same, far_apart, spaced
 from support.vdn_branch import assert_within_limits, flat, prompt
 from tileway.measure.accuracy import relative_error
-from tileway.ops.vdn.branch.checks import OUT_LIMIT
-from tileway.ops.vdn.branch.clips import CONVS
+from tileway.measure.families.vdn_branch.shapes import CONVS
+from tileway.measure.families.vdn_branch.smoke import OUT_LIMIT
 
 pytestmark = pytest.mark.usefixtures("route")
 routes = only("triton", "reference")

@@ -8,7 +8,7 @@ import torch
 from support.routes import heavy, only
 from support.tensors import assert_same, far_apart, laid_out, noise
 from tileway.measure.accuracy import against_truth, assert_accurate
-from tileway.ops.vdn.branch.backend import Conv, backend
+from tileway.ops.vdn.branch.interface import Conv, backend
 
 pytestmark = only("triton")
 

@@ -8,7 +8,7 @@ from support.tensors import laid_out, noise
 from tileway.measure.accuracy import against_truth, assert_accurate
 from tileway.ops.vdn.bounds import Window
 from tileway.ops.vdn.branch import reference
-from tileway.ops.vdn.branch.backend import Memory, Readers, Transitions, backend
+from tileway.ops.vdn.branch.interface import Memory, Readers, Transitions, backend
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.usefixtures("deterministic")
@@ -75,7 +75,7 @@ def test_large_heads(route, dim, per_frame):
 
 
 def test_a_frame_longer_than_a_program():
-    from tileway.kernels_triton.vdn_scan_schedules import PIECE
+    from tileway.kernels_triton.vdn.vdn_scan_schedules import PIECE
 
     assert_matches(*inputs(frames=1, per_frame=PIECE + 3))
 

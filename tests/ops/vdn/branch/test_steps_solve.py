@@ -6,7 +6,7 @@ from torch.nn.functional import normalize, silu
 
 from support.routes import DEVICE
 from tileway.measure.accuracy import against_truth, assert_accurate
-from tileway.ops.vdn.branch.backend import RULES, Transitions, backend
+from tileway.ops.vdn.branch.interface import RULES, Transitions, backend
 
 pytest.importorskip("triton")
 

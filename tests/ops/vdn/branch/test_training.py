@@ -10,9 +10,9 @@ import tileway
 from support.routes import DEVICE, only
 from support.tensors import assert_same
 from support.vdn_branch import assert_within_limits, flat, prompt
-from tileway.ops.vdn.branch import arguments, layer
-from tileway.ops.vdn.branch.backend import RULES
-from tileway.ops.vdn.branch.clips import CONVS, with_convs
+from tileway.measure.families.vdn_branch.shapes import CONVS, with_convs
+from tileway.ops.vdn.branch import arguments, ops
+from tileway.ops.vdn.branch.interface import RULES
 
 pytestmark = pytest.mark.usefixtures("route")
 routes, reference = only("triton", "reference"), only("reference")
@@ -61,7 +61,7 @@ def test_one_routes_backward_takes_what_another_saved(first, second):
 def test_a_graph_exported_for_inference_saves_nothing_and_still_has_gradients():
     def exported(**given):
         inputs, settings = with_convs(arguments.linear_branch, **given)
-        out, *saved = layer.linear_branch(*inputs, *settings, False, tileway.routing.forced())
+        out, *saved = ops.linear_branch(*inputs, *settings, False, tileway.routing.forced())
         assert [x.numel() for x in saved] == [0] * 4
         return out
 
@@ -106,7 +106,7 @@ def test_weights_of_other_types_get_gradients_of_those_types():
     dtypes = dict.fromkeys([*CONVS, "norm_weight", "beta"], torch.float32) | {"text_state": torch.bfloat16}
     sample = sample.given(**{name: sample.inputs[name].to(dtype) for name, dtype in dtypes.items()})
     inputs, settings = with_convs(arguments.linear_branch, **sample.inputs, **sample.options)
-    out, *saved = layer.linear_branch(*inputs, *settings, True, tileway.routing.forced())
-    gradients = layer.linear_branch_backward(*inputs, *settings, out, *saved, tileway.routing.forced())
+    out, *saved = ops.linear_branch(*inputs, *settings, True, tileway.routing.forced())
+    gradients = ops.linear_branch_backward(*inputs, *settings, out, *saved, tileway.routing.forced())
     assert [x.dtype for x in gradients] == [x.dtype for x in inputs]  # autograd would hide another type by casting
     assert_within_limits(sample)

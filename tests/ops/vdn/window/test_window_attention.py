@@ -11,10 +11,10 @@ import tileway
 from support.routes import CHIPS, heavy, only
 from support.vdn_window import window
 from tileway import vdn
+from tileway.measure.families.vdn_window import oracle
+from tileway.ops.block_sparse import bits
 from tileway.ops.vdn.bounds import ANCHORS
-from tileway.ops.vdn.window import plain
 from tileway.ops.vdn.window.pattern import TILE, Video, pattern
-from tileway.ops.vsa import bits
 
 CALLS = {
     "one_frame": lambda: window((1, 5, 7), 0, heads=1),
@@ -51,7 +51,7 @@ def test_the_tile_mask_is_the_token_mask(prefix, frames, per_frame, chunk, radiu
     mask, tiles = bits.unpack(made.bits, made.keys.num_tiles)[0, 0], made.keys.positions() // TILE
     at = torch.arange(prefix + frames * per_frame)
     options = {"grid": (frames, 1, per_frame), "prefix": prefix, "chunk": chunk, "radius": radius, "anchors": anchors}
-    assert torch.equal(mask[tiles][:, tiles], plain.sees(at[:, None], at, **options))
+    assert torch.equal(mask[tiles][:, tiles], oracle.sees(at[:, None], at, **options))
     assert torch.equal(made.counts[0, 0], mask.sum(1, dtype=torch.int32))
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from tileway.ops import checks
+from tileway.ops import validate
+from tileway.ops.block_sparse.tiling import VOLUMES
 from tileway.ops.vsa import routes
-from tileway.ops.vsa.layout import VOLUMES
 
 from .block_sparse_attn import block_sparse_attn, block_sparse_attn_from_indices
 
@@ -18,7 +18,7 @@ _HAS_VSA_SM100A = True
 def is_supported(q: Tensor, variable_block_sizes: Tensor) -> bool:
     """Whether a fast route takes self-attention on these tensors. It reads no value."""
     sizes = variable_block_sizes
-    if not q.is_cuda or q.dim() != 4 or sizes.device != q.device or sizes.dtype not in checks.INDICES:
+    if not q.is_cuda or q.dim() != 4 or sizes.device != q.device or sizes.dtype not in validate.INDICES:
         return False
     is_tiled = any(q.shape[2] == block * sizes.numel() for block in VOLUMES)
     return is_tiled and not routes.attention_refusals(routes.facts(q, q.shape[2]))

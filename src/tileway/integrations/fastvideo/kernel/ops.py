@@ -14,10 +14,10 @@ from torch import Tensor
 
 from tileway.integrations.fastvideo.borrowing import borrower
 from tileway.integrations.fastvideo.sparse import by_token, qkv_by_token, reads_values
-from tileway.ops import checks
+from tileway.ops import validate
+from tileway.ops.block_sparse.tiling import VOLUMES
 from tileway.ops.operands import bounded
 from tileway.ops.vsa import combine
-from tileway.ops.vsa.layout import VOLUMES
 
 from .block_sparse_attn import block_sparse_attn
 from .block_sparse_attn_256 import (
@@ -96,8 +96,8 @@ def _combine_coarse_sparse(out_c: Tensor, out_s: Tensor, weight: Tensor | None, 
         raise ValueError(f"seq_dim must be 1 or 2, got {seq_dim!r}")
     coarse, sparse = by_token("out_c", out_c, seq_dim), by_token("out_s", out_s, seq_dim)
     shape = list(out_c.shape)
-    shape[seq_dim] *= checks.integer("block", block, least=1)
-    checks.shape("out_s", out_s, tuple(shape), f"{block} tokens for each row of out_c")
+    shape[seq_dim] *= validate.integer("block", block, least=1)
+    validate.shape("out_s", out_s, tuple(shape), f"{block} tokens for each row of out_c")
     gate = _gate(weight, out_s, seq_dim)
     return by_token("out", combine(coarse, sparse, gate, block=block, reuse_sparse=True), seq_dim)
 
@@ -105,8 +105,8 @@ def _combine_coarse_sparse(out_c: Tensor, out_s: Tensor, weight: Tensor | None, 
 def _gate(weight: Tensor | None, like: Tensor, seq_dim: int) -> Tensor | float:
     if weight is None:
         return 1.0
-    checks.tensor("compress_attn_weight", weight, checks.FLOATS, like.device)
-    checks.shape("compress_attn_weight", weight, like.shape, "the output's shape")
+    validate.tensor("compress_attn_weight", weight, validate.FLOATS, like.device)
+    validate.shape("compress_attn_weight", weight, like.shape, "the output's shape")
     return by_token("compress_attn_weight", weight, seq_dim)
 
 
@@ -116,18 +116,18 @@ def _checked_block(
 ) -> int:  # fmt: skip
     """Checks all arguments before the first launch, and gives the tile's volume."""
     if isinstance(block_size, (tuple, list)):
-        block = math.prod(checks.integers("block_size", block_size, least=1, length=3))
+        block = math.prod(validate.integers("block_size", block_size, least=1, length=3))
     else:
-        side = checks.integer("block_size", block_size, least=1)
+        side = validate.integer("block_size", block_size, least=1)
         block = side if side in VOLUMES else side**3
     if block not in VOLUMES:
         raise ValueError(f"block_size must give a tile of 64, 128 or 256 tokens, got {block_size} with {block}")
-    queries, keys, _ = checks.qkv(*qkv_by_token(q, k, v, seq_dim))
+    queries, keys, _ = validate.qkv(*qkv_by_token(q, k, v, seq_dim))
     for name, counts, x in (("q_variable_block_sizes", q_sizes, queries), ("variable_block_sizes", sizes, keys)):
         if x.shape[1] % block:
             raise ValueError(f"the lengths must be divisible by {block}, got {queries.shape[1]} and {keys.shape[1]}")
-        checks.tensor(name, counts, checks.INDICES, q.device)
-        checks.shape(name, counts, (x.shape[1] // block,), "one size for each tile")
+        validate.tensor(name, counts, validate.INDICES, q.device)
+        validate.shape(name, counts, (x.shape[1] // block,), "one size for each tile")
         if reads_values(counts):
             bounded(name, counts, 0, block)
     _gate(gate, q, seq_dim)

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tileway.ops import checks
-from tileway.ops.vsa.layout import VOLUMES, Tiling
+from tileway.ops import validate
+from tileway.ops.block_sparse.tiling import VOLUMES, Tiling
 
 Extents = tuple[int, int, int]
 
@@ -60,8 +60,8 @@ def build_vsa_metadata(
     dit_seq_shape: Extents, tile_size: Extents = VSA_TILE_SIZE, device: torch.device | str = "cuda"
 ) -> dict[str, Any]:
     """All of the above for a video of `(frames, height, width)` tokens."""
-    grid = checks.integers("dit_seq_shape", tuple(dit_seq_shape), least=1, length=3)
-    tile = checks.integers("tile_size", tuple(tile_size), least=1, length=3)
+    grid = validate.integers("dit_seq_shape", tuple(dit_seq_shape), least=1, length=3)
+    tile = validate.integers("tile_size", tuple(tile_size), least=1, length=3)
     volume = Tiling(grid, tile, ()).volume
     if volume not in VOLUMES:
         raise ValueError(f"Unsupported VSA tile volume {volume}: tile_size {tile} must hold 64, 128 or 256 tokens")

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from tileway.integrations.fastvideo.qat import options, reference
 from tileway.integrations.fastvideo.qat.options import Flags
-from tileway.kernels_triton.qat_schedules import TENSOR_MEMORY, Tile
+from tileway.kernels_triton.qat.qat_schedules import TENSOR_MEMORY, Tile
 from tileway.ops import library
-from tileway.ops.qat import layer, routes
-from tileway.ops.qat.backend import Settings
+from tileway.ops.qat import ops, routes
+from tileway.ops.qat.interface import Settings
 from tileway.routing import Decision, select
 from tileway.routing.devices import chip_of
 
@@ -69,7 +69,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensors:
     decision = _decide(q, k, settings, forced)
     if decision.route == "triton_long" and decision.source == "default" and not long:
         forced = "qat_attention=triton"
-    return tuple(layer.qat_attention(q, k, v, *settings, trains, forced))
+    return tuple(ops.qat_attention(q, k, v, *settings, trains, forced))
 
 
 def _attend_shapes(q: Tensor, _k: Tensor, _v: Tensor, *rest: Any) -> Tensors:
@@ -92,7 +92,7 @@ def _attend_backward(d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any)
             if (chip_of(q.device).capability or (0,))[0] in TENSOR_MEMORY:
                 tiles = Tile(*tiles[0][:2], *schedule[1:3]), Tile(*tiles[1][:2], *schedule[3:])
             return triton.attend_backward(d_out, (q, k, v), *saved, settings, tiles)
-    return tuple(layer.qat_attention_backward(d_out, q, k, v, *saved, *settings, forced))
+    return tuple(ops.qat_attention_backward(d_out, q, k, v, *saved, *settings, forced))
 
 
 _rounded = library.define(

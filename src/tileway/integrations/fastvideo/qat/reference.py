@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 from tileway.integrations.fastvideo.qat.options import BY_ROW, PLAIN, SIDE, UNROUNDED
 from tileway.ops.library import without_autocast
 from tileway.ops.operands import wide
-from tileway.ops.qat.backend import Attended, Settings
+from tileway.ops.qat.interface import Attended, Settings
 from tileway.ops.qat.reference import E2M1_MAX, E4M3_MAX, by_token, chunked_scores, quantize
 
 __all__ = ["attend", "attend_backward", "quantize", "scaled_quantize"]

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from tileway.integrations.fastvideo.qat.options import SIDE
-from tileway.kernels_triton.launch import strided
-from tileway.kernels_triton.qat_general_dkdv import qat_general_dkdv
-from tileway.kernels_triton.qat_general_forward import qat_general_forward
-from tileway.kernels_triton.qat_schedules import Tile
+from tileway.kernels_triton.common.launch import strided
+from tileway.kernels_triton.qat.qat_general_dkdv import qat_general_dkdv
+from tileway.kernels_triton.qat.qat_general_forward import qat_general_forward
+from tileway.kernels_triton.qat.qat_schedules import Tile
 from tileway.ops.operands import readable
 from tileway.ops.qat import triton as tuned
-from tileway.ops.qat.backend import Attended, Settings
+from tileway.ops.qat.interface import Attended, Settings
 
 
 def attend(qkv: Sequence[Tensor], settings: Settings, rounding: int) -> Attended:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tileway.ops.vdn.branch import arguments, layer, text
+from tileway.ops.vdn.branch import arguments, ops, text
 from tileway.routing import forced
 
 
@@ -61,7 +61,7 @@ def linear_branch(
         text_state=text_state, chunk=chunk, radius=radius, anchors=anchors, rule=rule, bridge=bridge, eps=eps,
     )  # fmt: skip
     trains = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
-    out: Tensor = layer.linear_branch(*inputs, *settings, trains, forced())[0]
+    out: Tensor = ops.linear_branch(*inputs, *settings, trains, forced())[0]
     return out
 
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from tileway.ops import checks, library
+from tileway.ops import library, validate
 from tileway.ops.vdn.bounds import ANCHORS, BRIDGES, checked_window
-from tileway.ops.vdn.branch.backend import RULES
+from tileway.ops.vdn.branch.interface import RULES
 
 
 class Inputs(NamedTuple):
@@ -45,41 +45,43 @@ def linear_branch(
     v_conv: Any = None, text_state: Any = None, chunk: Any = 5, radius: Any = 1, anchors: Any = "both",
     rule: Any = "vdn_solve", bridge: Any = "alpha", eps: Any = 1e-6,
 ) -> tuple[Inputs, Settings]:  # fmt: skip
-    q, k, v = checks.qkv(q, k, v)
-    checks.shape("k", k, q.shape, "q's shape")
+    q, k, v = validate.qkv(q, k, v)
+    validate.shape("k", k, q.shape, "q's shape")
     batch, tokens, heads, dim = q.shape
-    frames, height, width = checks.integers("grid", grid, least=1, length=3)
+    frames, height, width = validate.integers("grid", grid, least=1, length=3)
     if tokens != frames * height * width:
         raise ValueError(
             f"q must hold {frames * height * width} tokens for grid {(frames, height, width)}, "
             f"got shape {tuple(q.shape)} as [batch, seq, heads, dim]"
         )
-    exact = checks.exact(q.dtype)  # A product of a hundred decays would compound the error of a 16-bit alpha.
+    exact = validate.exact(q.dtype)  # A product of a hundred decays would compound the error of a 16-bit alpha.
     if text_state is not None:
-        checks.shaped("text_state", text_state, checks.FLOATS, q, (batch, heads, dim, dim), "batch, heads, dim, dim")
+        validate.shaped(
+            "text_state", text_state, validate.FLOATS, q, (batch, heads, dim, dim), "batch, heads, dim, dim"
+        )
     inputs = Inputs(
         q,
         k,
         v,
-        checks.shaped("alpha", alpha, exact, q, (batch, frames, heads, dim), "batch, frames, heads, dim"),
+        validate.shaped("alpha", alpha, exact, q, (batch, frames, heads, dim), "batch, frames, heads, dim"),
         _beta(beta, q),
-        checks.shaped("gate", checks.autocast(gate), (q.dtype,), q, q.shape, "q's shape"),
-        checks.shaped("norm_weight", norm_weight, checks.FLOATS, q, (dim,), "the head size"),
+        validate.shaped("gate", validate.autocast(gate), (q.dtype,), q, q.shape, "q's shape"),
+        validate.shaped("norm_weight", norm_weight, validate.FLOATS, q, (dim,), "the head size"),
         *_conv("k_conv", k_conv, q),
         *_conv("v_conv", v_conv, q),
         text_state,
     )
     chunk, radius, _ = checked_window(chunk, radius).within(frames)
-    dropped = int(checks.choice("anchors", anchors, ANCHORS) == "both")
-    rule, is_bridged = checks.choice("rule", rule, RULES), checks.choice("bridge", bridge, BRIDGES) == "alpha"
-    eps = checks.number("eps", eps, least=0)
+    dropped = int(validate.choice("anchors", anchors, ANCHORS) == "both")
+    rule, is_bridged = validate.choice("rule", rule, RULES), validate.choice("bridge", bridge, BRIDGES) == "alpha"
+    eps = validate.number("eps", eps, least=0)
     return inputs, Settings(frames, height, width, chunk, radius, dropped, rule, is_bridged, eps)
 
 
 def text_state(k: Any, v: Any, beta: Any, *, rule: Any = "vdn_solve") -> tuple[Tensor, Tensor, Tensor, str]:
-    k = checks.activation("k", checks.autocast(k))
-    v = checks.shaped("v", checks.autocast(v), (k.dtype,), k, k.shape, "k's shape")
-    return k, v, _beta(beta, k), checks.choice("rule", rule, RULES)
+    k = validate.activation("k", validate.autocast(k))
+    v = validate.shaped("v", validate.autocast(v), (k.dtype,), k, k.shape, "k's shape")
+    return k, v, _beta(beta, k), validate.choice("rule", rule, RULES)
 
 
 @library.without_autocast
@@ -97,7 +99,7 @@ text_operator = library.without_autocast(text_state)  # likewise
 
 
 def _beta(beta: Any, like: Tensor) -> Tensor:
-    return checks.shaped("beta", beta, checks.FLOATS, like, like.shape[:3], "batch, seq, heads")
+    return validate.shaped("beta", beta, validate.FLOATS, like, like.shape[:3], "batch, seq, heads")
 
 
 def _conv(name: str, conv: Any, q: Tensor) -> tuple[Tensor | None, Tensor | None]:
@@ -109,6 +111,8 @@ def _conv(name: str, conv: Any, q: Tensor) -> tuple[Tensor | None, Tensor | None
         raise ValueError(f"{name} must be a pair of tensors (spatial, temporal), got {len(conv)} entries")
     channels = q.shape[2] * q.shape[3]
     return (
-        checks.shaped(f"{name}[0]", conv[0], checks.FLOATS, q, (channels, 5, 5), "heads · dim, and the spatial taps"),
-        checks.shaped(f"{name}[1]", conv[1], checks.FLOATS, q, (channels, 5), "heads · dim, and the temporal taps"),
+        validate.shaped(
+            f"{name}[0]", conv[0], validate.FLOATS, q, (channels, 5, 5), "heads · dim, and the spatial taps"
+        ),
+        validate.shaped(f"{name}[1]", conv[1], validate.FLOATS, q, (channels, 5), "heads · dim, and the temporal taps"),
     )

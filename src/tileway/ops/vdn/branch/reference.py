@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad, silu
 
 from tileway.ops.library import without_autocast
-from tileway.ops.vdn.branch.backend import Conv, Memory, Readers, RecallGradients, Transitions
+from tileway.ops.vdn.branch.interface import Conv, Memory, Readers, RecallGradients, Transitions
 from tileway.ops.vdn.heads import FLOOR, activated, widened
 
 

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from tileway.ops.operands import copy_notes, dtype_refusals
 from tileway.ops.vdn.branch import arguments
-from tileway.ops.vdn.branch.backend import Backend, backend
+from tileway.ops.vdn.branch.interface import Backend, backend
 from tileway.ops.vdn.heads import dim_refusals
 from tileway.routing import Operation, Route, register, select
 
 MAX_TOKENS = 1 << 27  # of one sample: a token's number is 32-bit, with room to spare
-CASES = "tileway.ops.vdn.branch.cases"
+CASES = "tileway.measure.families.vdn_branch.cases"
 
 
 class Call(NamedTuple):

@@ -10,7 +10,7 @@ from torch import Tensor
 from tileway.ops import library
 from tileway.ops.operands import wide
 from tileway.ops.vdn.branch import arguments, routes
-from tileway.ops.vdn.branch.backend import Backend, Transitions
+from tileway.ops.vdn.branch.interface import Backend, Transitions
 
 SHARE = 0.5  # Both scans start from this state, and a token reads their sum.
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from tileway.ops.operands import wide
 from tileway.ops.vdn.bounds import Window
 from tileway.ops.vdn.branch.arguments import Inputs, Settings
-from tileway.ops.vdn.branch.backend import Conv, Memory, Readers, Transitions
+from tileway.ops.vdn.branch.interface import Conv, Memory, Readers, Transitions
 
 
 class Video(NamedTuple):

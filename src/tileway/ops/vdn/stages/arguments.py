@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tileway.ops import checks, inference
+from tileway.ops import inference, validate
 from tileway.ops.vdn.bounds import BRIDGES
 
 TAPS = 5
@@ -29,42 +29,42 @@ class Gather(NamedTuple):
 def temporal_conv_act(
     x: Any, weight: Any, heads: Any, head_dim: Any, l2norm: Any, frame_major: Any = False
 ) -> tuple[Tensor, Tensor, int, int, bool, bool]:
-    checks.with_axes("x", checks.tensor("x", x, checks.FLOATS), "frames", "per_frame", "channels")
-    heads, head_dim = checks.integer("heads", heads, least=0), checks.integer("head_dim", head_dim, least=1)
-    checks.shape("x", x, (*x.shape[:2], heads * head_dim), "heads * head_dim channels")
-    checks.shaped("weight", weight, checks.FLOATS, x, (x.shape[2], TAPS), "x's channels and the taps")
+    validate.with_axes("x", validate.tensor("x", x, validate.FLOATS), "frames", "per_frame", "channels")
+    heads, head_dim = validate.integer("heads", heads, least=0), validate.integer("head_dim", head_dim, least=1)
+    validate.shape("x", x, (*x.shape[:2], heads * head_dim), "heads * head_dim channels")
+    validate.shaped("weight", weight, validate.FLOATS, x, (x.shape[2], TAPS), "x's channels and the taps")
     inference.no_gradients("temporal_conv_act", x=x, weight=weight)
-    return x, weight, heads, head_dim, checks.flag("l2norm", l2norm), checks.flag("frame_major", frame_major)
+    return x, weight, heads, head_dim, validate.flag("l2norm", l2norm), validate.flag("frame_major", frame_major)
 
 
 def silu_l2norm(tokens: Any, l2norm: Any, per_frame: Any = None) -> tuple[Tensor, bool, int | None]:
     _rows("tokens", tokens, "tokens", "heads")
     if per_frame is not None:
-        per_frame = checks.integer("per_frame", per_frame, least=1)
+        per_frame = validate.integer("per_frame", per_frame, least=1)
         if tokens.shape[0] % per_frame != 0:
             raise ValueError(f"per_frame must divide the {tokens.shape[0]} tokens, got {per_frame}")
     inference.no_gradients("silu_l2norm", tokens=tokens)
-    return tokens, checks.flag("l2norm", l2norm), per_frame
+    return tokens, validate.flag("l2norm", l2norm), per_frame
 
 
 def frame_stats_prep(
     key: Any, value: Any, beta: Any, frames: Any, per_frame: Any
 ) -> tuple[Tensor, Tensor, Tensor, int, int]:
     _rows("key", key, "tokens", "heads")
-    frames, per_frame = checks.integer("frames", frames, least=0), checks.integer("per_frame", per_frame, least=0)
-    checks.shape("key", key, (frames * per_frame, *key.shape[1:]), "frames * per_frame tokens")
-    checks.shaped("value", value, (key.dtype,), key, key.shape, "key's shape")
-    checks.shaped("beta", beta, checks.FLOATS, key, key.shape[:2], "key's tokens and heads")
+    frames, per_frame = validate.integer("frames", frames, least=0), validate.integer("per_frame", per_frame, least=0)
+    validate.shape("key", key, (frames * per_frame, *key.shape[1:]), "frames * per_frame tokens")
+    validate.shaped("value", value, (key.dtype,), key, key.shape, "key's shape")
+    validate.shaped("beta", beta, validate.FLOATS, key, key.shape[:2], "key's tokens and heads")
     inference.no_gradients("frame_stats_prep", key=key, value=value, beta=beta)
     return key, value, beta, frames, per_frame
 
 
 def linear_epilogue(readout: Any, weight: Any, gate: Any, eps: Any) -> tuple[Tensor, Tensor, Tensor, float]:
     frames, heads, per_frame, dim = _rows("readout", readout, "frames", "heads", "per_frame").shape
-    checks.shaped("weight", weight, checks.FLOATS, readout, (dim,), "readout's dim")
+    validate.shaped("weight", weight, validate.FLOATS, readout, (dim,), "readout's dim")
     shape = frames * per_frame, heads, dim
-    checks.shaped("gate", gate, (readout.dtype,), readout, shape, "readout's tokens, heads and dim")
-    eps = checks.number("eps", eps, least=0)
+    validate.shaped("gate", gate, (readout.dtype,), readout, shape, "readout's tokens, heads and dim")
+    eps = validate.number("eps", eps, least=0)
     inference.no_gradients("linear_epilogue", readout=readout, weight=weight, gate=gate)
     return readout, weight, gate, eps
 
@@ -74,9 +74,9 @@ def gather_linear_state(
     out_dtype: Any = None,
 ) -> Gather:  # fmt: skip
     _states(prefix, suffix, alpha, text_state)
-    if out_dtype is not None and not (isinstance(out_dtype, torch.dtype) and out_dtype in checks.FLOATS):
-        raise TypeError(f"out_dtype must be {' or '.join([str(each) for each in checks.FLOATS])}, got {out_dtype!r}")
-    ends, is_bridged = _ends(bounds, prefix.shape[0]), checks.choice("bridge", bridge, BRIDGES) == "alpha"
+    if out_dtype is not None and not (isinstance(out_dtype, torch.dtype) and out_dtype in validate.FLOATS):
+        raise TypeError(f"out_dtype must be {' or '.join([str(each) for each in validate.FLOATS])}, got {out_dtype!r}")
+    ends, is_bridged = _ends(bounds, prefix.shape[0]), validate.choice("bridge", bridge, BRIDGES) == "alpha"
     inference.no_gradients("gather_linear_state", prefix=prefix, suffix=suffix, alpha=alpha, text_state=text_state)
     return Gather(prefix, suffix, alpha, text_state, ends, is_bridged, prefix.dtype if out_dtype is None else out_dtype)
 
@@ -84,21 +84,21 @@ def gather_linear_state(
 def gather_operator(gather: Gather) -> None:
     """An exported or traced graph calls the operator with whatever it is given, and a kernel trusts the shapes."""
     _states(*gather[:4])
-    checks.shape("prefix", gather.prefix, (len(gather.ends) // 2, *gather.prefix.shape[1:]), "a frame for each bound")
+    validate.shape("prefix", gather.prefix, (len(gather.ends) // 2, *gather.prefix.shape[1:]), "a frame for each bound")
 
 
 def _states(prefix: Any, suffix: Any, alpha: Any, text_state: Any) -> None:
     frames, heads, _, dim = _rows("prefix", prefix, "frames", "heads", "dim").shape
-    checks.shape("prefix", prefix, (frames, heads, dim, dim), "square states")
-    checks.shaped("suffix", suffix, (prefix.dtype,), prefix, prefix.shape, "prefix's shape")
-    checks.shaped("alpha", alpha, checks.FLOATS, prefix, (frames, heads, dim), "prefix's frames, heads and dim")
+    validate.shape("prefix", prefix, (frames, heads, dim, dim), "square states")
+    validate.shaped("suffix", suffix, (prefix.dtype,), prefix, prefix.shape, "prefix's shape")
+    validate.shaped("alpha", alpha, validate.FLOATS, prefix, (frames, heads, dim), "prefix's frames, heads and dim")
     if text_state is not None:
-        checks.shaped("text_state", text_state, checks.FLOATS, prefix, (heads, dim, dim), "one frame of prefix")
+        validate.shaped("text_state", text_state, validate.FLOATS, prefix, (heads, dim, dim), "one frame of prefix")
 
 
 def _rows(name: str, value: Any, *axes: str) -> Tensor:
     """A floating-point tensor with these axes and then a head's channels."""
-    x = checks.with_axes(name, checks.tensor(name, value, checks.FLOATS), *axes, "dim")
+    x = validate.with_axes(name, validate.tensor(name, value, validate.FLOATS), *axes, "dim")
     if x.shape[-1] == 0:
         raise ValueError(f"{name} must have dim > 0, got shape {tuple(x.shape)}")
     return x

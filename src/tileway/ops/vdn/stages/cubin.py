@@ -112,4 +112,8 @@ def _byte_stride(x: Tensor, axis: int) -> int:
 
 
 def _kernel(cubin: str, *typed: Tensor) -> Kernel:
-    return kernel(cubin, "_".join((cubin, *(TYPE_NAMES[x.dtype] for x in typed))), typed[0].device)
+    return kernel(
+        f"portable/vdn/{cubin.removeprefix('vdn_')}",
+        "_".join((cubin, *(TYPE_NAMES[x.dtype] for x in typed))),
+        typed[0].device,
+    )

@@ -9,7 +9,7 @@ from torch import Tensor
 from tileway.ops import library
 from tileway.ops.vdn.stages import arguments, routes
 from tileway.ops.vdn.stages.arguments import Gather
-from tileway.ops.vdn.stages.backend import backend
+from tileway.ops.vdn.stages.interface import backend
 from tileway.routing import select
 
 

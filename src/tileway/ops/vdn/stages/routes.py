@@ -14,7 +14,7 @@ from tileway.ops.vdn.stages import arguments
 from tileway.routing import Operation, Route, register
 
 MAX_ROWS = 2**31 - 1  # tokens times heads: a kernel numbers its rows in 32 bits, and only their addresses in 64
-CASES = "tileway.ops.vdn.stages.cases"
+CASES = "tileway.measure.families.vdn_stages.cases"
 
 
 class Call(NamedTuple):
@@ -107,8 +107,8 @@ def _stage(name: str, cubin: str, describe: Callable[..., tuple[Call, torch.devi
 
 _GATHER_ROUTES: tuple[Route[Call], ...] = (Route("triton", _gather_refusals, _copies, triton=True), Route("reference"))
 
-TEMPORAL_CONV_ACT = _stage("temporal_conv_act", "vdn_temporal_conv", _describe_conv)
-SILU_L2NORM = _stage("silu_l2norm", "vdn_silu", _describe_silu)
-FRAME_STATS_PREP = _stage("frame_stats_prep", "vdn_stats_prep", _describe_prep)
-LINEAR_EPILOGUE = _stage("linear_epilogue", "vdn_epilogue", _describe_epilogue)
+TEMPORAL_CONV_ACT = _stage("temporal_conv_act", "portable/vdn/temporal_conv", _describe_conv)
+SILU_L2NORM = _stage("silu_l2norm", "portable/vdn/silu", _describe_silu)
+FRAME_STATS_PREP = _stage("frame_stats_prep", "portable/vdn/stats_prep", _describe_prep)
+LINEAR_EPILOGUE = _stage("linear_epilogue", "portable/vdn/epilogue", _describe_epilogue)
 GATHER_LINEAR_STATE = register(Operation("gather_linear_state", _GATHER_ROUTES, _describe_gather, CASES))

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from tileway.kernels_triton import vdn_epilogue, vdn_gather, vdn_silu, vdn_stats_prep, vdn_temporal_conv
-from tileway.kernels_triton.launch import Strided, launch, strided
+from tileway.kernels_triton.common.launch import Strided, launch, strided
+from tileway.kernels_triton.vdn import vdn_epilogue, vdn_gather, vdn_silu, vdn_stats_prep, vdn_temporal_conv
 from tileway.ops.operands import readable
 from tileway.ops.vdn.stages.arguments import Gather
 from tileway.runtime import constants

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from tileway.ops.vdn.window import arguments, layer
+from tileway.ops.vdn.window import arguments, ops
 from tileway.routing import forced
 
 
@@ -39,5 +39,5 @@ def window_attention(
     qkv, video, scale = arguments.window_attention(
         q, k, v, grid=grid, prefix=prefix, chunk=chunk, radius=radius, anchors=anchors, scale=scale
     )
-    out: Tensor = layer.window_attention(*qkv, *video, scale, forced())[0]
+    out: Tensor = ops.window_attention(*qkv, *video, scale, forced())[0]
     return out

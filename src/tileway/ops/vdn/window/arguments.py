@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
-from tileway.ops import checks, library
+from tileway.ops import library, validate
+from tileway.ops.block_sparse.tiling import checked_tiling
 from tileway.ops.vdn.bounds import ANCHORS, checked_window
 from tileway.ops.vdn.window.pattern import BOX, Video
 from tileway.ops.vsa import arguments
-from tileway.ops.vsa.layout import checked_tiling
 
 
 def window_attention(
@@ -19,14 +19,14 @@ def window_attention(
 ) -> tuple[tuple[Tensor, Tensor, Tensor], Video, float]:  # fmt: skip
     tiling, window = checked_tiling(grid, BOX, prefix), checked_window(chunk, radius)
     qkv, (frames, height, width) = arguments.video(q, k, v, tiling), tiling.grid
-    (chunk, radius, _), anchors = window.within(frames), checks.choice("anchors", anchors, ANCHORS)
-    return qkv, Video(sum(tiling.prefix), frames, height * width, chunk, radius, anchors), checks.scale(scale, qkv[0])
+    (chunk, radius, _), anchors = window.within(frames), validate.choice("anchors", anchors, ANCHORS)
+    return qkv, Video(sum(tiling.prefix), frames, height * width, chunk, radius, anchors), validate.scale(scale, qkv[0])
 
 
 @library.without_autocast
 def operator(q: Tensor, k: Tensor, v: Tensor, video: Video) -> None:
     """An exported or traced graph calls the operator with whatever it is given, and a kernel trusts the shapes."""
-    q, k, _ = checks.qkv(q, k, v)
+    q, k, _ = validate.qkv(q, k, v)
     tokens = video.prefix + video.frames * video.per_frame
-    checks.shape("q", q, (q.shape[0], tokens, *q.shape[2:]), "the tokens of the prefix and the grid")
-    checks.shape("k", k, q.shape, "q's shape")
+    validate.shape("q", q, (q.shape[0], tokens, *q.shape[2:]), "the tokens of the prefix and the grid")
+    validate.shape("k", k, q.shape, "q's shape")

@@ -13,10 +13,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tileway.ops.block_sparse import bits
+from tileway.ops.block_sparse.tiling import Tiling
 from tileway.ops.vdn.bounds import Window
-from tileway.ops.vsa import bits
-from tileway.ops.vsa.backend import Pattern
-from tileway.ops.vsa.layout import Tiling
+from tileway.ops.vsa.interface import Pattern
 from tileway.runtime.constants import on_device
 
 TILE = 256  # the largest, which has the smallest mask. A short tile costs only what it holds.

@@ -13,7 +13,7 @@ from tileway.ops.vdn.window.pattern import TILE, Video, tiling_of
 from tileway.ops.vsa import routes as sparse
 from tileway.routing import Operation, register
 
-CASES = "tileway.ops.vdn.window.cases"
+CASES = "tileway.measure.families.vdn_window.cases"
 
 
 def facts(q: Tensor, video: Video) -> sparse.Call:

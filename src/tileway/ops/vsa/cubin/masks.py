@@ -7,8 +7,8 @@ from ctypes import Structure, c_float, c_int, c_int64, c_void_p
 import torch
 from torch import Tensor
 
+from tileway.ops.block_sparse.bits import WORD, words
 from tileway.ops.operands import readable
-from tileway.ops.vsa.bits import WORD, words
 from tileway.runtime.kernel import LANES, TYPE_NAMES, Rows, kernel
 
 _SIDE, _STEP = 128, 16  # a block's queries and keys, and the keys of one store; see tile_scores.cu
@@ -66,7 +66,7 @@ def choose(q_mean: Tensor, k_mean: Tensor, scale: float, topk: int, always: int,
     (batch, queries, heads, dim), keys = q_mean.shape, k_mean.shape[1]
     pitch = -(-keys // _STEP) * _STEP
     scores = q_mean.new_empty(batch, heads, queries, pitch, dtype=torch.float32)
-    kernel("tile_scores", f"tile_scores_{TYPE_NAMES[q_mean.dtype]}_{dim}", q_mean.device).launch(
+    kernel("portable/tiles/scores", f"tile_scores_{TYPE_NAMES[q_mean.dtype]}_{dim}", q_mean.device).launch(
         batch * heads * -(-queries // _SIDE) * -(-keys // _SIDE),
         _Scores(Rows.of(q_mean), Rows.of(k_mean), scores.data_ptr(), heads, queries, keys, pitch, scale),
     )
@@ -78,7 +78,7 @@ def choose(q_mean: Tensor, k_mean: Tensor, scale: float, topk: int, always: int,
 def _launch_topk(form: str, scores: Tensor, params: _Topk) -> None:
     needed = words(params.always % WORD + params.length)
     size = next((held for held in _HELD if held >= needed), "long")
-    function = kernel("topk", f"topk_{form}_{TYPE_NAMES[scores.dtype]}_{size}", scores.device)
+    function = kernel("portable/tiles/topk", f"topk_{form}_{TYPE_NAMES[scores.dtype]}_{size}", scores.device)
     if size == "long":
         threads = min(-(-needed // _LONG_HELD) * LANES, function.threads)
         function._replace(threads=threads).launch(params.rows, params)
@@ -90,7 +90,9 @@ def pack(mask: Tensor) -> Tensor:
     batch, heads, rows, columns = mask.shape
     bits = mask.new_empty(batch, heads, rows, words(columns), dtype=torch.int32)
     params = _Pack(mask.data_ptr(), bits.data_ptr(), *mask.stride(), batch, heads, rows, columns)
-    kernel("mask_bits", "mask_bits", mask.device).launch_threads(batch * heads * rows * LANES, params)
+    kernel("portable/block_sparse/mask_bits", "mask_bits", mask.device).launch_threads(
+        batch * heads * rows * LANES, params
+    )
     return bits
 
 
@@ -102,5 +104,7 @@ def transpose(bits: Tensor, columns: int) -> tuple[Tensor, Tensor]:
     batch, heads, rows, strips = bits.shape
     transposed, counts = bits.new_empty(batch, heads, columns, words(rows)), bits.new_empty(batch, heads, columns)
     params = _Transpose(bits.data_ptr(), transposed.data_ptr(), counts.data_ptr(), batch * heads, rows, columns)
-    kernel("mask_transpose", "mask_transpose", bits.device).launch_threads(batch * heads * strips * LANES, params)
+    kernel("portable/block_sparse/mask_transpose", "mask_transpose", bits.device).launch_threads(
+        batch * heads * strips * LANES, params
+    )
     return transposed, counts

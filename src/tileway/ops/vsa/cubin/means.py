@@ -7,10 +7,10 @@ from ctypes import Structure, c_float, c_int, c_int64, c_void_p
 
 from torch import Tensor
 
+from tileway.ops.block_sparse import tables
+from tileway.ops.block_sparse.tiling import Tiling
 from tileway.ops.operands import readable
-from tileway.ops.vsa import tables
-from tileway.ops.vsa.backend import Gated
-from tileway.ops.vsa.layout import Tiling
+from tileway.ops.vsa.interface import Gated
 from tileway.runtime.kernel import TYPE_NAMES, Rows, kernel
 
 _COLUMN, _TURNS = 8, 4  # values in a column and threads that share it; see tile_columns.cuh
@@ -81,4 +81,6 @@ def _launch(cubin: str, params: Structure, per_tile: Tensor, tiling: Tiling, siz
     tokens, counts = tables.members(tiling, device)
     addresses = tokens.data_ptr(), counts.data_ptr(), (counts if sizes is None else sizes).data_ptr()
     params.tiles = _Tiles(*addresses, columns, *tokens.shape, *per_tile.shape[-2:])
-    kernel(cubin, f"{cubin}_{TYPE_NAMES[per_tile.dtype]}", device).launch_threads(columns * _TURNS, params)
+    kernel(
+        f"portable/tiles/{cubin.removeprefix('tile_')}", f"{cubin}_{TYPE_NAMES[per_tile.dtype]}", device
+    ).launch_threads(columns * _TURNS, params)

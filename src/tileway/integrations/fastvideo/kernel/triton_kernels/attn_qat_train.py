@@ -14,7 +14,7 @@ from torch.autograd.function import once_differentiable
 
 from tileway.integrations.fastvideo.qat import layer, options
 from tileway.integrations.fastvideo.sparse import qkv_by_token
-from tileway.kernels_triton import qat_schedules
+from tileway.kernels_triton.qat import qat_schedules
 from tileway.ops.qat import arguments, switches
 from tileway.routing import forced, variables
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tileway.integrations.fastvideo import sparse
-from tileway.ops import checks
+from tileway.ops import validate
 from tileway.ops.operands import wide
 from tileway.ops.vsa import arguments, stages
 
@@ -21,8 +21,8 @@ def block_means(x: Tensor, sizes: Tensor, block: int, seq_dim: int) -> Tensor:
 
     Only PyTorch's own sum adds in the order that FastVideo's replays do. On a GPU it reads `x` once, with no fp32 copy.
     """
-    tokens, block = sparse.by_token("x", x, seq_dim).shape[1], checks.integer("block_elements", block, least=1)
-    if checks.tensor("variable_block_sizes", sizes, checks.INDICES, x.device).numel() * block != tokens:
+    tokens, block = sparse.by_token("x", x, seq_dim).shape[1], validate.integer("block_elements", block, least=1)
+    if validate.tensor("variable_block_sizes", sizes, validate.INDICES, x.device).numel() * block != tokens:
         raise ValueError(
             f"variable_block_sizes must hold one size for each block of {block} in {tokens} tokens, got {sizes.numel()}"
         )

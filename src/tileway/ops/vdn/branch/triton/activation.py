@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tileway.kernels_triton.launch import launch, strided
-from tileway.kernels_triton.vdn_conv import ROWS, TAPS
-from tileway.kernels_triton.vdn_conv_backward import vdn_conv_backward
-from tileway.kernels_triton.vdn_features import vdn_features
-from tileway.kernels_triton.vdn_features_bare import vdn_features_bare
+from tileway.kernels_triton.common.launch import launch, strided
+from tileway.kernels_triton.vdn.vdn_conv import ROWS, TAPS
+from tileway.kernels_triton.vdn.vdn_conv_backward import vdn_conv_backward
+from tileway.kernels_triton.vdn.vdn_features import vdn_features
+from tileway.kernels_triton.vdn.vdn_features_bare import vdn_features_bare
 from tileway.ops.operands import readable
-from tileway.ops.vdn.branch.backend import Conv
+from tileway.ops.vdn.branch.interface import Conv
 
 Grid = tuple[int, int, int]
 

@@ -5,18 +5,18 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from tileway.kernels_triton import vdn_scan_schedules as schedules
-from tileway.kernels_triton.launch import form, launch, strided
-from tileway.kernels_triton.vdn_readout import vdn_readout
-from tileway.kernels_triton.vdn_readout_backward import vdn_readout_backward
-from tileway.kernels_triton.vdn_readout_dq import vdn_readout_dq
-from tileway.kernels_triton.vdn_scan import vdn_scan
-from tileway.kernels_triton.vdn_scan_gradients import vdn_scan_gradients
-from tileway.kernels_triton.vdn_states_backward import vdn_states_backward
-from tileway.kernels_triton.vdn_states_decay import vdn_states_decay
+from tileway.kernels_triton.common.launch import form, launch, strided
+from tileway.kernels_triton.vdn import vdn_scan_schedules as schedules
+from tileway.kernels_triton.vdn.vdn_readout import vdn_readout
+from tileway.kernels_triton.vdn.vdn_readout_backward import vdn_readout_backward
+from tileway.kernels_triton.vdn.vdn_readout_dq import vdn_readout_dq
+from tileway.kernels_triton.vdn.vdn_scan import vdn_scan
+from tileway.kernels_triton.vdn.vdn_scan_gradients import vdn_scan_gradients
+from tileway.kernels_triton.vdn.vdn_states_backward import vdn_states_backward
+from tileway.kernels_triton.vdn.vdn_states_decay import vdn_states_decay
 from tileway.ops.operands import dense, readable
 from tileway.ops.vdn.bounds import Window
-from tileway.ops.vdn.branch.backend import Memory, Readers, RecallGradients, Transitions
+from tileway.ops.vdn.branch.interface import Memory, Readers, RecallGradients, Transitions
 from tileway.routing.devices import major_of
 
 EVERY_FRAME = Window(1, 0)

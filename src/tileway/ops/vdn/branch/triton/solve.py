@@ -7,13 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tileway.kernels_triton.launch import launch, strided
-from tileway.kernels_triton.vdn_inverse import vdn_inverse
-from tileway.kernels_triton.vdn_inverse_backward import vdn_inverse_backward
-from tileway.kernels_triton.vdn_statistics import vdn_statistics
-from tileway.kernels_triton.vdn_statistics_backward import vdn_statistics_backward
+from tileway.kernels_triton.common.launch import launch, strided
+from tileway.kernels_triton.vdn.vdn_inverse import vdn_inverse
+from tileway.kernels_triton.vdn.vdn_inverse_backward import vdn_inverse_backward
+from tileway.kernels_triton.vdn.vdn_statistics import vdn_statistics
+from tileway.kernels_triton.vdn.vdn_statistics_backward import vdn_statistics_backward
 from tileway.ops.operands import readable
-from tileway.ops.vdn.branch.backend import Transitions
+from tileway.ops.vdn.branch.interface import Transitions
 from tileway.routing.devices import major_of
 
 

@@ -1,0 +1,50 @@
+// From each tile's row of tiles to each group's row of pieces, which is what an attention kernel plans from.
+//
+// A warp owns eight groups by 256 pieces of one mask, and uses no shared memory. Each bit is gathered by itself, so
+// the count of loads bounds its speed. The attention kernels' producers have too few warps to hide such loads.
+#include "indices.cuh"
+#include "schedule.cuh"
+
+constexpr int kGroups = kLanes / 4, kWords = 8;
+
+// The piece's tile, or -1 if it is not in use: with `sizes`, the table lists each 64 rows as a whole and as quarters.
+__device__ int tile_of(const Schedule& s, int piece) {
+  const int listed = min(piece, s.piece_count - 1), tile = __ldg(s.piece_tiles + listed);
+  bool is_used = piece == listed;
+  if (s.sizes) {
+    const int rank = __ldg(&s.pieces[listed].rank), size = min(uint32_t(__ldg(s.sizes + tile)), s.volume);
+    const bool is_whole = piece < s.wholes, is_full = size > (rank | 63);
+    is_used &= (is_whole == is_full) & (size > rank);
+  }
+  return is_used ? tile : -1;
+}
+
+extern "C" __global__ __launch_bounds__(128) void sparse_select(const Schedule s) {
+  const int lane = lane_index();
+  int64_t mask = warp_in_grid();
+  const int first_word = kWords * peel(mask, s.selected_words / kWords);
+  const int first_turn = kGroups * peel(mask, ceil_div(s.turns, kGroups));
+  if (mask >= s.masks) return;
+
+  // Each quad looks after a group, and each of its lanes after one quarter's row and two of the words.
+  const int turn = first_turn + lane / 4;
+  const int row = turn < s.turns ? __ldg(s.tiles + 4 * s.group(mask, turn) + quad_lane()) : -1;
+  const bool is_repeat = (__shfl_up_sync(kAllLanes, row, 1) == row) & (quad_lane() != 0);
+  int tiles[kWords];
+#pragma unroll
+  for (int i = 0; i < kWords; ++i) tiles[i] = tile_of(s, (first_word + i) * kLanes + lane);
+
+  uint32_t mine[2] = {};
+  for (uint32_t owners = __ballot_sync(kAllLanes, row >= 0 && !is_repeat); owners; owners &= owners - 1) {
+    const int owner = __ffs(owners) - 1;
+    const uint32_t* bits = s.bits + (mask * s.rows + __shfl_sync(kAllLanes, row, owner)) * s.words;
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) {
+      const uint32_t word = __ldg(bits + max(tiles[i], 0) / 32u);
+      const uint32_t found = __ballot_sync(kAllLanes, (tiles[i] >= 0) & (word >> tiles[i] % 32u));
+      if (lane == owner / 4 * 4 + i / 2) mine[i % 2] |= found;
+    }
+  }
+  uint32_t* selected = s.selected + (mask * s.turns + turn) * s.selected_words + first_word;
+  if (turn < s.turns) reinterpret_cast<uint2*>(selected)[quad_lane()] = {mine[0], mine[1]};
+}

@@ -1,0 +1,1 @@
+"""The block-sparse engine: the forward, dq, and dk with dv."""

@@ -1,0 +1,1 @@
+"""Attention for quantisation-aware training in NVFP4."""

@@ -1,0 +1,1 @@
+"""Tile means, their scores, top-k and the gate."""

@@ -1,0 +1,1 @@
+"""VDN's linear branch and its stages."""

@@ -1,0 +1,1 @@
+"""Each family's oracle, smoke checks, shapes, benchmarks and peers."""

@@ -1,0 +1,112 @@
+"""The family's benchmarks, and the targets that `decode_attention` is held to on an H100."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+import tileway
+from tileway.measure.accuracy import Deviation, against_truth
+from tileway.measure.cases import Benchmark, Mode, Target, Workload, bar_and_goal
+from tileway.measure.families.decode import oracle
+from tileway.measure.families.decode.peers import (
+    BF16_CACHE,
+    CONTIGUOUS,
+    CUDNN,
+    FLASH,
+    KEY_COPY,
+    MERGE_CHAIN,
+    SDPA,
+    TEN_CACHES,
+)
+from tileway.measure.site import has_targets
+
+PAGE_SIZE = 16
+WRONG = 1e-2  # bf16 errs by about 2e-3.
+
+
+@dataclass(frozen=True)
+class Shape:
+    """One new token for each sequence, against a full cache."""
+
+    batch: int
+    heads: int
+    kv_heads: int
+    keys: int
+    head_dim: int = 128
+
+    def __str__(self) -> str:
+        return f"batch {self.batch} {self.heads}/{self.kv_heads} heads {self.keys} keys D{self.head_dim}"
+
+
+SHORT = (Shape(1, 8, 8, 128, 64), Shape(1, 128, 1, 64), Shape(1, 8, 8, 64, 256))
+LONG, BUSY = Shape(1, 32, 8, 32_768), Shape(64, 32, 8, 4096)
+MILLION = Shape(1, 8, 2, 1_000_000)
+
+_SDPA = (CUDNN.name, FLASH.name)
+HOST_TARGETS = (Target("bar", "cubin", Mode.HOST, 1.0, _SDPA), Target("goal", "cubin", Mode.HOST, 12.0))
+PAGED_TARGETS = bar_and_goal("cubin", Mode.GRAPH, 1 / 1.10, 1 / 1.03, (CONTIGUOUS.name,))
+TARGETS = {
+    **dict.fromkeys(SHORT, (*bar_and_goal("cubin", Mode.GRAPH, 1.0, 1.4, _SDPA), *HOST_TARGETS)),
+    LONG: bar_and_goal("cubin", Mode.GRAPH, 0.95, 1.1, _SDPA),
+    BUSY: (Target("bar", "cubin", Mode.GRAPH, 0.95, _SDPA), Target("goal", "cubin", Mode.GRAPH, 1.0, (KEY_COPY.name,))),
+}
+
+
+def decode_attention(device: torch.device) -> list[Benchmark]:
+    """Each shape beside SDPA. Then in shuffled pages, and the long ones in fp8, beside the plain call."""
+    if device.type != "cuda":
+        return [Benchmark("small", "independent", partial(_contiguous, SHORT[0]), [SDPA], (Mode.FORWARD, Mode.HOST))]
+    benchmarks = []
+    for shape, targets in TARGETS.items():
+        peers = [CUDNN, FLASH, KEY_COPY] if shape == BUSY else [CUDNN, FLASH]
+        modes = (Mode.GRAPH, Mode.HOST) if shape in SHORT else (Mode.GRAPH,)
+        paged = partial(_paged, shape)
+        benchmarks += [
+            Benchmark(str(shape), "independent", partial(_contiguous, shape), peers, modes, targets),
+            Benchmark(f"{shape} paged", "independent", paged, [CONTIGUOUS], (Mode.GRAPH,), PAGED_TARGETS),
+        ]
+        if shape not in SHORT:
+            fp8 = partial(_contiguous, shape, cache=torch.float8_e4m3fn)
+            benchmarks.append(Benchmark(f"{shape} fp8", "independent", fp8, [BF16_CACHE], (Mode.GRAPH,)))
+    million = partial(_contiguous, MILLION)
+    benchmarks.append(Benchmark(str(MILLION), "independent", million, [TEN_CACHES], (Mode.GRAPH,)))
+    return benchmarks if has_targets(device) else [replace(each, targets=()) for each in benchmarks]
+
+
+def merge_attention(device: torch.device) -> list[Benchmark]:
+    """A batch's results from 8 shards of its cache."""
+    if device.type != "cuda":
+        return [Benchmark("small", "independent", partial(_parts, 2), [MERGE_CHAIN])]
+    return [Benchmark("8 parts batch 64", "independent", partial(_parts, 64), [MERGE_CHAIN], (Mode.GRAPH, Mode.HOST))]
+
+
+def _contiguous(shape: Shape, device: torch.device, cache: torch.dtype = torch.bfloat16) -> Workload:
+    noise = partial(torch.randn, dtype=torch.bfloat16, device=device)
+    q = noise(shape.batch, 1, shape.heads, shape.head_dim)
+    k, v = (noise(shape.batch, shape.keys, shape.kv_heads, shape.head_dim).to(cache) for _ in range(2))
+    truth, _ = oracle.decode_attention(q[-1:].double(), k[-1:], v[-1:], return_lse=True)
+
+    def check(out: Tensor) -> Deviation:
+        return against_truth("out", out[-1].flatten(), truth.flatten(), WRONG)  # With one token, SDPA's order is ours.
+
+    return Workload({"q": q, "k": k, "v": v}, tileway.decode_attention, check)
+
+
+def _paged(shape: Shape, device: torch.device) -> Workload:
+    whole = _contiguous(shape, device)
+    order = torch.randperm(shape.batch * shape.keys // PAGE_SIZE, device=device)
+    pools = {name: whole.inputs[name].view(-1, PAGE_SIZE, shape.kv_heads, shape.head_dim)[order] for name in "kv"}
+    table = order.argsort().int().view(shape.batch, -1)
+    lengths = torch.full((shape.batch,), shape.keys, dtype=torch.int32, device=device)
+    return replace(whole, inputs={"q": whole.inputs["q"], **pools, "page_table": table, "lengths": lengths})
+
+
+def _parts(batch: int, device: torch.device) -> Workload:
+    outs = torch.randn(8, batch, 1, BUSY.heads, BUSY.head_dim, dtype=torch.bfloat16, device=device)
+    lses = torch.randn(outs.shape[:4], device=device)
+    check = partial(against_truth, "out", truth=oracle.merge_attention(outs.double(), lses.double())[0], limit=WRONG)
+    return Workload({"outs": outs, "lses": lses}, lambda outs, lses: tileway.merge_attention(outs, lses)[0], check)

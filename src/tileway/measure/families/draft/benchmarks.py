@@ -1,0 +1,60 @@
+"""The family's benchmarks, and the targets that it is held to on an H100."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+import tileway
+from tileway.measure.accuracy import Deviation, against_truth
+from tileway.measure.cases import Benchmark, Mode, Workload, bar_and_goal
+from tileway.measure.families.draft import oracle, shapes
+from tileway.measure.families.draft.peers import ATTENTION_CHAIN, MARKOV_BF16, MARKOV_FP32
+from tileway.measure.site import has_targets
+
+TOKENS, HEADS, VOCABULARY = 5, 32, 129_280
+SAMPLED = 2  # requests
+WRONG = 2e-2  # The bf16 chains err by up to 6e-3.
+
+ATTENTION_TARGETS = bar_and_goal("cubin", Mode.GRAPH, 3.5, 6.0, (ATTENTION_CHAIN.name,))
+MARKOV_TARGETS = bar_and_goal("cubin", Mode.GRAPH, 1.2, 1.5, (MARKOV_BF16.name,))
+
+
+def draft_attention(device: torch.device) -> list[Benchmark]:
+    """Full rings. The chain is handed its keys already gathered."""
+    peers = [ATTENTION_CHAIN]
+    if device.type != "cuda":
+        return [Benchmark("small", "independent", partial(_attention, 1), peers)]
+    targets = ATTENTION_TARGETS if has_targets(device) else ()
+    return [
+        Benchmark(f"draft batch {batch}", "independent", partial(_attention, batch), peers, modes, targets)
+        for batch, modes in ((2, (Mode.GRAPH, Mode.HOST)), (64, (Mode.GRAPH,)))
+    ]
+
+
+def markov_logits(device: torch.device) -> list[Benchmark]:
+    """A batch of 8, where reading the weights is nearly all of the work."""
+    peers = [MARKOV_FP32, MARKOV_BF16]
+    if device.type != "cuda":
+        return [Benchmark("small", "independent", partial(_markov, 1000), peers)]
+    name, targets = f"batch 8 {VOCABULARY} words", MARKOV_TARGETS if has_targets(device) else ()
+    return [Benchmark(name, "independent", partial(_markov, VOCABULARY), peers, (Mode.GRAPH, Mode.HOST), targets)]
+
+
+def _attention(batch: int, device: torch.device) -> Workload:
+    tensors = shapes.attention(range(1000, 1000 + batch), TOKENS, HEADS, device)
+    sampled = {name: tensors[name][-SAMPLED:] for name in ("q", "slots", "lo", "last", "block")}
+    truth = oracle.draft_attention(**(tensors | sampled))
+
+    def check(out: Tensor) -> Deviation:
+        return against_truth("out", out[-SAMPLED:], truth, WRONG)
+
+    return Workload(tensors, tileway.draft_attention, check)
+
+
+def _markov(vocabulary: int, device: torch.device) -> Workload:
+    tensors = shapes.markov(8, vocabulary, device)
+    check = partial(against_truth, "out", truth=oracle.markov_logits(**tensors), limit=WRONG)
+    return Workload(tensors, tileway.markov_logits, check)

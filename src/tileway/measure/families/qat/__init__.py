@@ -1,0 +1,1 @@
+"""What `routes`, `smoke` and `bench` run for 4-bit attention."""

@@ -1,0 +1,79 @@
+"""The family's benchmarks, and the targets that `qat_attention` is held to on an H100."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+import tileway
+from tileway.measure.accuracy import Deviation, against_truth
+from tileway.measure.cases import Benchmark, Mode, Workload, bar_and_goal
+from tileway.measure.dense import dense_attention
+from tileway.measure.families.qat import oracle
+from tileway.measure.families.qat.peers import COPY, FASTVIDEO
+from tileway.measure.site import has_targets
+
+SAMPLED_ROWS = 64
+WRONG = 2e-2  # bf16 errs by about 3e-3, and weights that are not rounded by about 1e-1.
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Self-attention on one sample."""
+
+    name: str
+    tokens: int
+    heads: int
+    head_dim: int = 128
+    dtype: torch.dtype = torch.bfloat16
+
+    def noise(self, device: torch.device) -> Tensor:
+        """A random activation, stored heads first: every contender can read that in place."""
+        return torch.randn(1, self.heads, self.tokens, self.head_dim, dtype=self.dtype, device=device).transpose(1, 2)
+
+
+VIDEO = Shape("6 heads of 31200", 31_200, 6)
+SMALL = Shape("small", 600, 2, head_dim=64, dtype=torch.float64)
+
+MODES = (Mode.FORWARD, Mode.TRAINING_FORWARD, Mode.BACKWARD)
+TARGETS = (
+    *bar_and_goal("cubin", Mode.TRAINING_FORWARD, 4.5, 6.0, (FASTVIDEO.name,)),
+    *bar_and_goal("cubin", Mode.BACKWARD, 2.7, 3.5, (FASTVIDEO.name,)),
+)
+
+
+def qat_attention(device: torch.device) -> list[Benchmark]:
+    """The call that video models train with. Its time includes the rounding of q, k and v."""
+    if device.type != "cuda":
+        return [Benchmark(SMALL.name, "independent", partial(_attention, SMALL), [dense_attention(device)], MODES)]
+    targets = TARGETS if has_targets(device) else ()
+    peers = [FASTVIDEO, dense_attention(device)]
+    return [Benchmark(VIDEO.name, "independent", partial(_attention, VIDEO), peers, MODES, targets)]
+
+
+def nvfp4_fake_quantize(device: torch.device) -> list[Benchmark]:
+    """One of attention's operands, beside a copy, which moves as many bytes."""
+    shape = VIDEO if device.type == "cuda" else SMALL
+    return [Benchmark(shape.name, "independent", partial(_quantize, shape), [COPY])]
+
+
+def _attention(shape: Shape, device: torch.device) -> Workload:
+    q, k, v = (shape.noise(device) for _ in range(3))
+    sampled = q[:, -SAMPLED_ROWS:, -1:].double(), k[:, :, -1:].double(), v[:, :, -1:].double()
+    # FastVideo walks the keys 32 at a time on most chips, which is no less right.
+    truths = [oracle.qat_attention(*sampled, kv_tile=kv_tile, return_lse=True)[0] for kv_tile in (128, 32)]
+
+    def check(out: Tensor) -> Deviation:
+        deviations = (against_truth("out", out[:, -SAMPLED_ROWS:, -1:], truth, WRONG) for truth in truths)
+        return min(deviations, key=lambda deviation: deviation.error)
+
+    return Workload({"q": q, "k": k, "v": v}, tileway.qat_attention, check)
+
+
+def _quantize(shape: Shape, device: torch.device) -> Workload:
+    x = shape.noise(device).contiguous()
+    check = partial(against_truth, "out", truth=oracle.nvfp4_fake_quantize(x), limit=0)
+    return Workload({"x": x}, tileway.nvfp4_fake_quantize, check)

@@ -1,0 +1,1 @@
+"""What `routes`, `smoke` and `bench` run for the stages of VDN's linear branch."""

@@ -1,0 +1,26 @@
+"""What the `routes`, `smoke` and `bench` commands know of the stages."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from tileway.measure.cases import Cases
+from tileway.measure.families.vdn_stages import benchmarks, shapes, smoke
+from tileway.measure.families.vdn_stages.shapes import H3
+from tileway.ops.vdn import stages
+
+
+def _example(stage: str, dtype: torch.dtype, head_dim: int, seq: int) -> dict[str, Any]:
+    """The benchmarks' frames, and as many of them as hold `seq` tokens."""
+    clip = replace(H3, frames=-(-seq // H3.per_frame), dim=head_dim, dtype=dtype)
+    arguments: dict[str, Any] = getattr(shapes, stage)(clip, torch.device("meta"))
+    return arguments
+
+
+CASES = {
+    stage: Cases(partial(_example, stage), smoke.of(stage), partial(benchmarks.of, stage)) for stage in stages.__all__
+}
