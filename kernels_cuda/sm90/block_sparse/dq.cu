@@ -60,7 +60,7 @@ __device__ void differentiate(Reader<Ring>& reader, int item, const Schedule& sc
   for (; reader.next(); reader.release(reader.at)) {
     float weights[32], d_weights[32];
     uint32_t d_scores[16];
-    if constexpr (D == 64) wgmma::keep(q, schedule.items >> 31), wgmma::keep(d_out, schedule.items >> 31);
+    if constexpr (D == 64) wgmma::keep(q, schedule.work_tiles >> 31), wgmma::keep(d_out, schedule.work_tiles >> 31);
     wgmma::start_scores<T>(weights, q, reader.tile(0));
     wgmma::start_scores<T>(d_weights, d_out, reader.tile(1));
     reader.read_step();

@@ -9,11 +9,11 @@
 
 constexpr int kStages = 7;
 
-// Mirrors `Forward` in ops/vsa/cubin/attention.py. `gate`, `coarse` and `bare` may be null.
+// Mirrors `Forward` in ops/vsa/cubin/attention.py. `gate`, `coarse` and `ungated` may be null.
 struct Params {
-  Rows q, out, lse, gate, coarse, bare;
+  Rows q, out, lse, gate, coarse, ungated;
   float scale, gate_number;
-  int is_bare_fp32;
+  int is_ungated_fp32;
 };
 
 template <class T, int N>
@@ -73,8 +73,8 @@ __device__ void attend(Reader<Ring>& reader, int item, const Schedule& schedule,
 #pragma unroll
   for (int row = 0; row < 2; ++row)
     store_if(at.tokens[row] >= 0 && quad_lane() == 0, row_start<float, float>(p.lse, at, row), lse[row]);
-  if (p.is_bare_fp32) store_fragment_fp32(p.bare, at, out);
-  else if (p.bare.data) store_fragment<T>(p.bare, at, out);
+  if (p.is_ungated_fp32) store_fragment_fp32(p.ungated, at, out);
+  else if (p.ungated.data) store_fragment<T>(p.ungated, at, out);
   if (p.coarse.data) add_gated<T>(out, p, at);
   store_fragment<T>(p.out, at, out);
 }

@@ -120,7 +120,7 @@ class Plan {
       const uint32_t all = __shfl_sync(kAllLanes, row_, 4 * consumer) < 0 ? 0 : ~0u;
       return {all, all, all, all};
     }
-    const int64_t row = int64_t(mask_) * s_.turns + turn_ + consumer;
+    const int64_t row = int64_t(mask_) * s_.launch_groups + turn_ + consumer;
     return __ldg(reinterpret_cast<const uint4*>(s_.selected + row * s_.selected_words) +
                  uint32_t(min(piece, s_.piece_count - 1)) / kRun);
   }

@@ -13,7 +13,7 @@ class Producer {
 
   template <class... Still>
   __device__ void run(const Still&... still) {
-    for (int index = blockIdx.x; index < s_.items; index = take_item()) {
+    for (int index = blockIdx.x; index < s_.work_tiles; index = take_item()) {
       const Item item(s_, index);
       Plan plan(s_, item);
       prefetch(item, still...);
@@ -37,7 +37,7 @@ class Producer {
   static __device__ int warp() { return warp_index() % 4; }
 
   __device__ int take_item() {
-    if (threadIdx.x % kWarpgroup == 0) ring_.item = gridDim.x + atomicInc(s_.counter, s_.items - 1);
+    if (threadIdx.x % kWarpgroup == 0) ring_.item = gridDim.x + atomicInc(s_.counter, s_.work_tiles - 1);
     sync_warpgroup(kConsumers);
     return uniform(ring_.item);
   }

@@ -78,7 +78,7 @@ class Reader {
     is_plain_ = __all_sync(kAllLanes, (step.chosen >> 4 * warp_ & 15) == 15 && (step.rows[0] & step.rows[1]) == ~0u);
   }
 
-  // Ends the basic block with a loop that never turns. ptxas would move the work that follows ahead of the matmuls
+  // Ends the basic block with a loop that never launch_groups. ptxas would move the work that follows ahead of the matmuls
   // just started, and not let it run beside them.
   __device__ void keep_order() const {
     asm volatile("{.reg .pred p; setp.eq.u32 p, %0, -1; again: @p nanosleep.u32 0; @p bra.uni again;}" ::"r"(link_));

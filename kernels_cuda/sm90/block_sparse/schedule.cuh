@@ -24,23 +24,23 @@ struct Streams {
 
 // Mirrors `Schedule` in ops/vsa/cubin/schedule.py.
 struct Schedule {
-  uint32_t* counter;       // of items finished, modulo `items`: zero before and after
+  uint32_t* counter;       // of items finished, modulo `work_tiles`: zero before and after
   const int* tokens;       // [groups, 64]
   const int* tiles;        // [groups, 4]
   const int* order;        // [masks, groups], or null for 0, 1, 2, …
   const uint32_t* bits;    // [masks, rows, words], or null to select everything
-  uint32_t* selected;      // [masks, turns, selected_words]: from sparse_select.cu, and null if `bits` is
+  uint32_t* selected;      // [masks, launch_groups, selected_words]: from sparse_select.cu, and null if `bits` is
   const Piece* pieces;     // wholes, then quarters
   const int* piece_tiles;  // their `tile` again, dense for sparse_select.cu
   const int* sizes;        // of the streamed tiles, if they are known only on the GPU
   const float* stats;      // [batch * heads, slots, width] to stream along, or null
-  int items, heads, groups;
-  int first_turn, turns;  // the stretch of `order` that this launch takes
+  int work_tiles, heads, groups;
+  int first_group, launch_groups;  // the stretch of `order` that this launch takes
   int masks, mask_batch, mask_head, rows, words, selected_words;
   int piece_count, wholes, volume, slots;
 
   __device__ int group(int mask, int turn) const {
-    return order ? __ldg(order + int64_t(mask) * groups + first_turn + turn) : first_turn + turn;
+    return order ? __ldg(order + int64_t(mask) * groups + first_group + turn) : first_group + turn;
   }
 };
 
@@ -49,8 +49,8 @@ struct Item {
 
   __device__ Item(const Schedule& s, uint32_t index) {
     // Heads follow each other, for L2. The last two share their turn, or the last one's long items would end alone.
-    const uint32_t pairs = s.turns / kConsumers, late = index - (s.items - 2 * pairs);
-    if (s.items > pairs && late < 2 * pairs) index += late % 2 * pairs + late / 2 - late;
+    const uint32_t pairs = s.launch_groups / kConsumers, late = index - (s.work_tiles - 2 * pairs);
+    if (s.work_tiles > pairs && late < 2 * pairs) index += late % 2 * pairs + late / 2 - late;
     pair = index % pairs, head = index / pairs % s.heads, batch = index / pairs / s.heads;
     mask = batch * s.mask_batch + head * s.mask_head;
   }

@@ -19,16 +19,17 @@ __device__ int tile_of(const Schedule& s, int piece) {
   return is_used ? tile : -1;
 }
 
-extern "C" __global__ __launch_bounds__(128) void sparse_select(const Schedule s) {
+extern "C" __global__ __launch_bounds__(128) void sparse_select(const Schedule schedule) {
+  const Schedule& s = schedule;
   const int lane = lane_index();
   int64_t mask = warp_in_grid();
   const int first_word = kWords * peel(mask, s.selected_words / kWords);
-  const int first_turn = kGroups * peel(mask, ceil_div(s.turns, kGroups));
+  const int first_group = kGroups * peel(mask, ceil_div(s.launch_groups, kGroups));
   if (mask >= s.masks) return;
 
   // Each quad looks after a group, and each of its lanes after one quarter's row and two of the words.
-  const int turn = first_turn + lane / 4;
-  const int row = turn < s.turns ? __ldg(s.tiles + 4 * s.group(mask, turn) + quad_lane()) : -1;
+  const int turn = first_group + lane / 4;
+  const int row = turn < s.launch_groups ? __ldg(s.tiles + 4 * s.group(mask, turn) + quad_lane()) : -1;
   const bool is_repeat = (__shfl_up_sync(kAllLanes, row, 1) == row) & (quad_lane() != 0);
   int tiles[kWords];
 #pragma unroll
@@ -45,6 +46,6 @@ extern "C" __global__ __launch_bounds__(128) void sparse_select(const Schedule s
       if (lane == owner / 4 * 4 + i / 2) mine[i % 2] |= found;
     }
   }
-  uint32_t* selected = s.selected + (mask * s.turns + turn) * s.selected_words + first_word;
-  if (turn < s.turns) reinterpret_cast<uint2*>(selected)[quad_lane()] = {mine[0], mine[1]};
+  uint32_t* selected = s.selected + (mask * s.launch_groups + turn) * s.selected_words + first_word;
+  if (turn < s.launch_groups) reinterpret_cast<uint2*>(selected)[quad_lane()] = {mine[0], mine[1]};
 }

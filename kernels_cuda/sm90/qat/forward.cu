@@ -1,7 +1,7 @@
 // The forward of 4-bit attention: bf16, head size 128, a key tile of 128, and q, k and v already quantised.
 //
 // It runs on the block-sparse schedule with everything selected. A block stays resident and owns 128 queries of one
-// head at a time: 64 to a consumer warpgroup, with `out` and, for training, `smooth` in registers. Shared memory holds
+// head at a time: 64 to a consumer warpgroup, with `out` and, for training, `high_precision` in registers. Shared memory holds
 // their q and a ring of keys and values; two steps make one key tile. The tensor cores bound it.
 // Keys come padded to whole tiles and interleaved (see nvfp4_quantize.cu), so that a lane's 16 scores of a row are one
 // group, and its scale needs no shuffle.
@@ -12,7 +12,7 @@ constexpr int kStages = 6;
 
 // Mirrors `Forward` in ops/qat/cubin.py.
 struct Params {
-  Rows q, out, smooth, lse, row_max;  // smooth: null unless training
+  Rows q, out, high_precision, lse, row_max;  // high_precision: null unless training
   float scale;                        // not negative
   int keys;                           // without padding
 };
@@ -28,7 +28,7 @@ template <int N, bool kTrains>
 struct Sums {
   const float scale;
   float top[2] = {kNoKey, kNoKey};  // in base 2
-  float total[2] = {}, out[N] = {}, smooth[kTrains ? N : 1] = {};
+  float total[2] = {}, out[N] = {}, high_precision[kTrains ? N : 1] = {};
 
   __device__ void follow_maximum(const float (&largest)[2][2]) {
     float raised[2];
@@ -45,7 +45,7 @@ struct Sums {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       out[i] *= shrink[i / 2 % 2];
-      if constexpr (kTrains) smooth[i] *= shrink[i / 2 % 2];
+      if constexpr (kTrains) high_precision[i] *= shrink[i / 2 % 2];
     }
   }
 
@@ -67,7 +67,7 @@ struct Sums {
       if constexpr (kTrains) plain[i] = pack<bf16>(low, high);
     }
     wgmma::start_sum<bf16>(out, rounded, values);
-    if constexpr (kTrains) wgmma::start_sum<bf16>(smooth, plain, values);
+    if constexpr (kTrains) wgmma::start_sum<bf16>(high_precision, plain, values);
   }
 
   __device__ void store(const Params& p, const Place& at) {
@@ -83,10 +83,10 @@ struct Sums {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       out[i] *= inverse[i / 2 % 2];
-      if constexpr (kTrains) smooth[i] *= inverse[i / 2 % 2];
+      if constexpr (kTrains) high_precision[i] *= inverse[i / 2 % 2];
     }
     store_fragment<bf16>(p.out, at, out);
-    if constexpr (kTrains) store_fragment<bf16>(p.smooth, at, smooth);
+    if constexpr (kTrains) store_fragment<bf16>(p.high_precision, at, high_precision);
   }
 };
 
@@ -126,7 +126,7 @@ __device__ void attend(Reader<Ring>& reader, int item, Shared<D>& shared, const 
     sums.start(scores[0], largest[0], rounded[0], plain[0], reader.tile(1, first));
     reader.keep_order(), wgmma::pin(scores[1]);
     sums.start(scores[1], largest[1], rounded[1], plain[1], reader.tile(1));
-    wgmma::wait(sums.out, sums.smooth);
+    wgmma::wait(sums.out, sums.high_precision);
     reader.release(first), reader.release(reader.at);
   }
   sums.store(p, Place::of(schedule, opaque(item)));
