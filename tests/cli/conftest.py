@@ -44,8 +44,8 @@ def cubins(monkeypatch, tmp_path):
     folder, entries = tmp_path / "cubins", []
     folder.mkdir()
     for name in sorted({name for op in operations().values() for route in op.routes for name in route.cubins}):
-        for arch in ["sm90a"] if name.startswith(("sparse", "qat")) else ["sm90a", "sm100f"]:
-            file = f"{name}.{arch}.cubin"
+        for arch in ("sm90a",) if name.startswith("sm90") else ("sm90a", "sm100f"):
+            file = f"{name.replace('/', '-')}.{arch}.cubin"
             (folder / file).write_text(file)
             entries.append(
                 {"name": name, "arch": arch, "file": file, "sha256": hashlib.sha256(file.encode()).hexdigest()}

@@ -10,7 +10,7 @@ from tileway.kernels_triton.qat import qat_schedules as schedules
 from tileway.ops.qat import switches
 from tileway.ops.qat import triton as route
 
-RESULTS = "out", "smooth", "lse", "row_max", "dq", "dk", "dv"
+RESULTS = "out", "high_precision", "lse", "row_max", "dq", "dk", "dv"
 # Batch, heads, queries, keys.
 SHORT = (1, 1, 70, 256), (1, 1, 40, 273)
 LONG = (

@@ -53,6 +53,6 @@ def test_each_chips_schedule_is_right(monkeypatch, major, dim, settings):
         for steps in (route, reference)
         for attended in [steps.attend(qkv, settings, True)]
     )
-    limits = {"out": 8e-3, "smooth": 8e-3, "lse": 1e-6, "row_max": 1e-6, "dq": 8e-3, "dk": 8e-3, "dv": 4e-2}
+    limits = {"out": 8e-3, "high_precision": 8e-3, "lse": 1e-6, "row_max": 1e-6, "dq": 8e-3, "dk": 8e-3, "dv": 4e-2}
     errors = dict(zip(limits, map(relative_error, ours, truth), strict=True))
     assert {name: error for name, error in errors.items() if error > limits[name]} == {}

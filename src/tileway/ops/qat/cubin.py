@@ -33,7 +33,7 @@ class Forward(ctypes.Structure):
     """Mirrors `Params` in qat_forward.cu."""
 
     _fields_ = (
-        *((name, Rows) for name in ("q", "out", "smooth", "lse", "row_max")),
+        *((name, Rows) for name in ("q", "out", "high_precision", "lse", "row_max")),
         *(("scale", c_float), ("keys", c_int)),
     )
 
@@ -73,10 +73,10 @@ def attend(qkv: Sequence[Tensor], settings: Settings, trains: bool) -> Attended:
 
 
 def attend_backward(
-    d_out: Tensor, qkv: Sequence[Tensor], smooth: Tensor, lse: Tensor, row_max: Tensor, settings: Settings
+    d_out: Tensor, qkv: Sequence[Tensor], high_precision: Tensor, lse: Tensor, row_max: Tensor, settings: Settings
 ) -> tuple[Tensor, Tensor, Tensor]:
     q, k, v = map(_quantized, qkv)
-    pattern, result = sparse.Pattern(_blocks(q), _blocks(k)), sparse.Attended(smooth, lse)
+    pattern, result = sparse.Pattern(_blocks(q), _blocks(k)), sparse.Attended(high_precision, lse)
     unit = row_max if settings.dv == "row_max" else lse
     return attention.attend_backward(d_out, (q, k, v), result, pattern, settings.scale, row_max=unit)
 

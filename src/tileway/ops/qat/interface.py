@@ -25,7 +25,7 @@ class Attended(NamedTuple):
     """The output, and what the backward needs on any route."""
 
     out: Tensor
-    smooth: Tensor | None  # O', the output with unquantised weights; made only for training
+    high_precision: Tensor | None  # O', the output with unquantised weights; made only for training
     lse: Tensor  # fp32 [B, S, H], natural log
     row_max: Tensor  # fp32 [B, S, H]: m, the largest visible score, scale included
 
@@ -38,7 +38,13 @@ class Backend(Protocol):
     def attend(self, qkv: Sequence[Tensor], settings: Settings, trains: bool) -> Attended: ...
 
     def attend_backward(
-        self, d_out: Tensor, qkv: Sequence[Tensor], smooth: Tensor, lse: Tensor, row_max: Tensor, settings: Settings
+        self,
+        d_out: Tensor,
+        qkv: Sequence[Tensor],
+        high_precision: Tensor,
+        lse: Tensor,
+        row_max: Tensor,
+        settings: Settings,
     ) -> tuple[Tensor, Tensor, Tensor]: ...
 
 

@@ -42,8 +42,8 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, 
     if q.numel() == 0 or k.numel() == 0:
         out, unrounded, lse, row_max = _attention_shapes(q, k, v, *options)
         return out.zero_(), unrounded.zero_(), lse.fill_(-math.inf), row_max.fill_(-math.inf)
-    out, smooth, lse, row_max = steps.attend((q, k, v), settings, trains)
-    return out, q.new_empty(0) if smooth is None else smooth, lse, row_max
+    out, high_precision, lse, row_max = steps.attend((q, k, v), settings, trains)
+    return out, q.new_empty(0) if high_precision is None else high_precision, lse, row_max
 
 
 def _attention_shapes(q: Tensor, _k: Tensor, _v: Tensor, *options: Any) -> tuple[Tensor, ...]:
@@ -53,15 +53,15 @@ def _attention_shapes(q: Tensor, _k: Tensor, _v: Tensor, *options: Any) -> tuple
 
 
 def _attention_backward(
-    d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, smooth: Tensor, lse: Tensor, row_max: Tensor, *options: Any
+    d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, high_precision: Tensor, lse: Tensor, row_max: Tensor, *options: Any
 ) -> tuple[Tensor, ...]:
     if q.numel() == 0 or k.numel() == 0:
         return tuple(x.new_zeros(x.shape) for x in (q, k, v))
     *fields, forced = options
     settings = Settings(*fields)
-    if smooth.numel() == 0:  # vmap, or a trace made without gradients, hid from the forward that it trains
-        _, smooth, lse, row_max = _attention(q, k, v, *fields, True, forced)
-    return _steps(q, k, settings, forced).attend_backward(d_out, (q, k, v), smooth, lse, row_max, settings)
+    if high_precision.numel() == 0:  # vmap, or a trace made without gradients, hid from the forward that it trains
+        _, high_precision, lse, row_max = _attention(q, k, v, *fields, True, forced)
+    return _steps(q, k, settings, forced).attend_backward(d_out, (q, k, v), high_precision, lse, row_max, settings)
 
 
 def _attention_save(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:

@@ -32,7 +32,7 @@ def quantize(x: Tensor) -> Tensor:
 def attend(qkv: Sequence[Tensor], settings: Settings, trains: bool) -> Attended:
     """All key tiles of a row at once: the running maximum is a cumulative one."""
     q, k, v = (_by_head(quantize(x)) for x in qkv)
-    out, smooth = torch.empty_like(q), torch.empty_like(q) if trains else None
+    out, high_precision = torch.empty_like(q), torch.empty_like(q) if trains else None
     lse, row_max = q.new_empty(q.shape[:3]), q.new_empty(q.shape[:3])
     for rows, scores in chunked_scores(q, k, settings):
         tiles = _split(scores, settings.kv_tile, -math.inf)
@@ -42,12 +42,12 @@ def attend(qkv: Sequence[Tensor], settings: Settings, trains: bool) -> Attended:
         total = weights.sum(-1, keepdim=True)
         rounded = quantize((tiles - running).exp()) * (running - final[..., None]).exp()
         out[:, :, rows] = rounded.flatten(-2)[..., : k.shape[2]] @ v / total
-        if smooth is not None:
-            smooth[:, :, rows] = weights @ v / total
+        if high_precision is not None:
+            high_precision[:, :, rows] = weights @ v / total
         lse[:, :, rows], row_max[:, :, rows] = (final + total.log())[..., 0], final[..., 0]
     return Attended(
         by_token(out, qkv[0].dtype),
-        None if smooth is None else by_token(smooth, qkv[0].dtype),
+        None if high_precision is None else by_token(high_precision, qkv[0].dtype),
         by_token(lse, torch.float32),
         by_token(row_max, torch.float32),
     )
@@ -55,7 +55,7 @@ def attend(qkv: Sequence[Tensor], settings: Settings, trains: bool) -> Attended:
 
 @without_autocast
 def attend_backward(
-    d_out: Tensor, qkv: Sequence[Tensor], smooth: Tensor, lse: Tensor, row_max: Tensor, settings: Settings
+    d_out: Tensor, qkv: Sequence[Tensor], high_precision: Tensor, lse: Tensor, row_max: Tensor, settings: Settings
 ) -> tuple[Tensor, Tensor, Tensor]:
     """dq, dk and dv, straight through. The kernels reuse O' and the statistics; the definition recomputes them."""
     (q, k, v), d_out = (_by_head(quantize(x)) for x in qkv), _by_head(d_out)

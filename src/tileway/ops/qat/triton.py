@@ -34,24 +34,24 @@ def attend(qkv: Sequence[Tensor], settings: Settings, trains: bool, long: bool =
     if settings.scale < 0:
         quantized[0].neg_()
     (batch, tokens, heads, dim), major = q.shape, major_of(q.device)
-    out, smooth = q.new_empty(q.shape), q.new_empty(q.shape) if trains else None
+    out, high_precision = q.new_empty(q.shape), q.new_empty(q.shape) if trains else None
     lse, row_max = (q.new_empty(batch, tokens, heads, dtype=torch.float32) for _ in range(2))
     tile, lanes = qat_schedules.forward(major, dim, settings.kv_tile), qat_schedules.lanes(major, settings.kv_tile)
     blocks = -(-tokens // tile.queries) * -(-dim // qat_forward.WIDTH.value)
-    results = strided(out), None if smooth is None else strided(smooth), lse, row_max
+    results = strided(out), None if high_precision is None else strided(high_precision), lse, row_max
     by_blocks(qat_forward.qat_forward, tile, blocks, quantized, results, settings, LANES=lanes, LONG=long)
-    return Attended(out, smooth, lse, row_max)
+    return Attended(out, high_precision, lse, row_max)
 
 
 def attend_backward(
-    d_out: Tensor, qkv: Sequence[Tensor], smooth: Tensor, lse: Tensor, row_max: Tensor, settings: Settings,
+    d_out: Tensor, qkv: Sequence[Tensor], high_precision: Tensor, lse: Tensor, row_max: Tensor, settings: Settings,
     tiles: tuple[Tile, Tile] | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """`tiles` replaces the choice of `backward_tiles`."""
     quantized, (_, q_tokens, _, dim), k_tokens = _by_heads(qkv), d_out.shape, qkv[1].shape[1]
     wide = switches.wide_backward(q_tokens, k_tokens, dim, qkv[0].dtype, settings.causal)
     of_queries, tile = tiles or backward_tiles(d_out.device, dim, wide)
-    dq, shared = query_gradient(d_out, quantized, smooth, lse, row_max, settings, of_queries)
+    dq, shared = query_gradient(d_out, quantized, high_precision, lse, row_max, settings, of_queries)
     dk, dv = (x.new_empty(x.shape) for x in qkv[1:])
     of_keys, axis = (*shared, strided(dk), strided(dv)), qat_schedules.key_axis(major_of(d_out.device))
     by_blocks(qat_dkdv.qat_dkdv, tile, -(-k_tokens // tile.keys), quantized, of_keys, settings, KEY_AXIS=axis)
@@ -64,11 +64,17 @@ def backward_tiles(device: torch.device, dim: int, wide: bool) -> tuple[Tile, Ti
 
 
 def query_gradient(
-    d_out: Tensor, rows: Sequence[Tensor], smooth: Tensor, lse: Tensor, row_max: Tensor, settings: Settings, tile: Tile
+    d_out: Tensor,
+    rows: Sequence[Tensor],
+    high_precision: Tensor,
+    lse: Tensor,
+    row_max: Tensor,
+    settings: Settings,
+    tile: Tile,
 ) -> tuple[Tensor, tuple[object, ...]]:
     """dq, and the operands that a dk/dv kernel takes after `rows`: q, k and v as `_by_heads` lays them out."""
     d_out, dq = readable(d_out), rows[0].new_empty(d_out.shape)
-    shared = strided(d_out), _notes(d_out, smooth, lse, row_max if settings.dv == "row_max" else lse)
+    shared = strided(d_out), _notes(d_out, high_precision, lse, row_max if settings.dv == "row_max" else lse)
     by_blocks(qat_dq.qat_dq, tile, -(-dq.shape[1] // tile.queries), rows, (*shared, strided(dq)), settings)
     return dq, shared
 
@@ -78,11 +84,20 @@ def _by_heads(qkv: Sequence[Tensor]) -> list[Tensor]:
     return [quantize(x.transpose(1, 2)) for x in qkv]
 
 
-def _notes(d_out: Tensor, smooth: Tensor, lse: Tensor, unit: Tensor) -> Tensor:
+def _notes(d_out: Tensor, high_precision: Tensor, lse: Tensor, unit: Tensor) -> Tensor:
     (batch, tokens, heads, dim), size = d_out.shape, qat_notes.QUERIES.value
     blocks = -(-tokens // size)
     notes = lse.new_empty(batch, heads, blocks, qat_notes.NOTES.value, size)
-    operands = strided(d_out), strided(readable(smooth)), lse.contiguous(), unit.contiguous(), notes, heads, tokens, dim
+    operands = (
+        strided(d_out),
+        strided(readable(high_precision)),
+        lse.contiguous(),
+        unit.contiguous(),
+        notes,
+        heads,
+        tokens,
+        dim,
+    )
     launch(qat_notes.qat_notes, notes.device, batch * heads * blocks, *operands, enable_fp_fusion=False)
     return notes
 

@@ -33,7 +33,7 @@ def scaled_quantize(x: Tensor, rows: int, columns: int) -> Tensor:
 @without_autocast
 def attend(qkv: Sequence[Tensor], settings: Settings, rounding: int) -> Attended:
     q, k, v = map(_by_head, qkv)
-    out, smooth = torch.empty_like(q), torch.empty_like(q)
+    out, high_precision = torch.empty_like(q), torch.empty_like(q)
     lse, row_max = q.new_empty(q.shape[:3]), q.new_empty(q.shape[:3])
     keys, tile = k.shape[2], settings.kv_tile
     for rows, scores in chunked_scores(q, k, settings, least=SIDE, multiple=SIDE):
@@ -41,21 +41,21 @@ def attend(qkv: Sequence[Tensor], settings: Settings, rounding: int) -> Attended
         running = peaks.cummax(-1).values.repeat_interleave(tile, -1)[..., :keys]
         level = scores.logsumexp(-1, keepdim=True)
         out[:, :, rows] = _rounded((scores - running).exp(), rounding) * (running - level).exp() @ v
-        smooth[:, :, rows] = (scores - level).exp() @ v
+        high_precision[:, :, rows] = (scores - level).exp() @ v
         lse[:, :, rows], row_max[:, :, rows] = level[..., 0], running[..., -1]
-    out, smooth = (by_token(x, qkv[0].dtype) for x in (out, smooth))
-    return Attended(out, smooth, by_token(lse, torch.float32), by_token(row_max, torch.float32))
+    out, high_precision = (by_token(x, qkv[0].dtype) for x in (out, high_precision))
+    return Attended(out, high_precision, by_token(lse, torch.float32), by_token(row_max, torch.float32))
 
 
 @without_autocast
 def attend_backward(
-    d_out: Tensor, qkv: Sequence[Tensor], smooth: Tensor, lse: Tensor, row_max: Tensor, settings: Settings,
+    d_out: Tensor, qkv: Sequence[Tensor], high_precision: Tensor, lse: Tensor, row_max: Tensor, settings: Settings,
     rounding: int,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     """Nothing is recomputed: the flags may pair these operands with the statistics and the output of others."""
-    q, k, v, d_out, smooth = map(_by_head, (*qkv, d_out, smooth))
+    q, k, v, d_out, high_precision = map(_by_head, (*qkv, d_out, high_precision))
     level, unit = (x.mT[..., None].to(q.dtype) for x in (lse, row_max if settings.dv == "row_max" else lse))
-    delta, gain = (d_out * smooth).sum(-1, keepdim=True), (level - unit).exp()
+    delta, gain = (d_out * high_precision).sum(-1, keepdim=True), (level - unit).exp()
     dq, dk, dv = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
     for rows, scores in chunked_scores(q, k, settings, least=SIDE, multiple=SIDE):
         weights = (scores - level[:, :, rows]).exp()

@@ -19,20 +19,20 @@ from tileway.ops.qat.interface import Attended, Settings
 
 def attend(qkv: Sequence[Tensor], settings: Settings, rounding: int) -> Attended:
     q = qkv[0]
-    out, smooth = q.new_empty(q.shape), q.new_empty(q.shape)
+    out, high_precision = q.new_empty(q.shape), q.new_empty(q.shape)
     lse, row_max = (q.new_empty(q.shape[:3], dtype=torch.float32) for _ in range(2))
-    operands = strided(out), strided(smooth), lse, row_max, rounding
+    operands = strided(out), strided(high_precision), lse, row_max, rounding
     tile, blocks = Tile(SIDE, settings.kv_tile, 4, 1), -(-q.shape[1] // SIDE)
     tuned.by_blocks(qat_general_forward, tile, blocks, _by_heads(qkv), operands, settings)
-    return Attended(out, smooth, lse, row_max)
+    return Attended(out, high_precision, lse, row_max)
 
 
 def attend_backward(
-    d_out: Tensor, qkv: Sequence[Tensor], smooth: Tensor, lse: Tensor, row_max: Tensor, settings: Settings,
+    d_out: Tensor, qkv: Sequence[Tensor], high_precision: Tensor, lse: Tensor, row_max: Tensor, settings: Settings,
     rounding: int,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     rows, (tile, _) = _by_heads(qkv), tuned.backward_tiles(d_out.device, d_out.shape[3], wide=False)
-    dq, shared = tuned.query_gradient(d_out, rows, smooth, lse, row_max, settings, tile)
+    dq, shared = tuned.query_gradient(d_out, rows, high_precision, lse, row_max, settings, tile)
     dk, dv = (x.new_empty(x.shape) for x in qkv[1:])
     operands = *shared, strided(dk), strided(dv), rounding
     tuned.by_blocks(qat_general_dkdv, Tile(SIDE, SIDE, 4, 1), -(-dk.shape[1] // SIDE), rows, operands, settings)
