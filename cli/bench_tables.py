@@ -31,7 +31,7 @@ def print_rows(rows: Sequence[Row]) -> None:
 def _print_times(rows: Sequence[Row], title: str) -> None:
     peers = list(dict.fromkeys(peer for row in rows for peer in row.speedup))
     has_memory = any(row.peak_bytes is not None for row in rows)
-    is_short = all(row.mode in ("graph", "host") for row in rows)
+    is_short = all(row.mode in ("graph", "host", "host+backward") for row in rows)
     unit, factor = ("us", 1e3) if is_short else ("ms", 1)
     numbers = [unit, *(f"vs {peer}" for peer in peers), *(["peak MiB", "x output"] if has_memory else [])]
     lines = []

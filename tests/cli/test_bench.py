@@ -35,7 +35,7 @@ def test_one_run_gives_the_tables_and_the_json(cli, tmp_path):
     assert {row["mode"] for row in rows} == {mode.value for mode in Mode if mode is not Mode.GRAPH}
     for row in rows:
         assert (row["ok"], row["device"], row["peak_bytes"]) == (True, "cpu", None)
-        assert f"{row['ms']:.3f}" in done.out
+        assert any(f"{row['ms'] * factor:.3f}" in done.out for factor in (1, 1e3))
         assert not row["route"] or (row["error"] < (1e-2 if row["op"] in IN_BF16 else 1e-5) and row["speedup"])
     assert "\n[1/" in done.err
 
@@ -47,6 +47,17 @@ def test_filters_narrow_the_rows_and_the_sweep(cli, tmp_path):
     assert {(row["mode"], row["contender"]) for row in rows} == {("forward", "tileway reference")}
     assert [row["values"] for row in rows[:3]] == ["smooth", "sparsity 0", "sparsity 0.5"]
     assert "tileway reference" in (tmp_path / "times.svg").read_text()
+
+
+def test_the_host_times_can_be_run_alone(cli):
+    rows = cli("bench", "vsa,decode_attention", "--shape", "512,growing", "--budget", 0, "--json").json
+    assert all(row["ok"] for row in rows)
+    assert [(row["shape"], row["mode"], list(row["speedup"])) for row in rows if row["route"]] == [
+        ("512 tokens", "host", ["SDPA"]),
+        ("512 tokens", "host+backward", ["SDPA"]),
+        ("growing slice", "host", ["SDPA"]),
+        ("growing DynamicCache", "host", ["SDPA"]),
+    ]
 
 
 def test_no_peer_costs_another_its_row(cli, with_cases):

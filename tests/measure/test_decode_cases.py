@@ -7,9 +7,12 @@ import pytest
 import torch
 
 from support.benchmarks import on_an_h100
+from tileway.measure.accuracy import relative_error
 from tileway.measure.bench import _warm_up
-from tileway.measure.cases import Mode
+from tileway.measure.cases import Mode, Peer
+from tileway.measure.dense import FLASH
 from tileway.measure.families.decode import benchmarks, peers
+from tileway.measure.timing import MAX_HOST_CALLS
 
 CPU = torch.device("cpu")
 SHAPE = benchmarks.Shape(batch=3, heads=8, kv_heads=2, keys=64)
@@ -18,7 +21,7 @@ SHAPE = benchmarks.Shape(batch=3, heads=8, kv_heads=2, keys=64)
 @pytest.mark.parametrize("op", ["decode_attention", "merge_attention", "draft_attention", "markov_logits"])
 def test_the_gpu_records_reach_a_child(op):
     for benchmark in on_an_h100(op):
-        assert Mode.GRAPH in benchmark.modes
+        assert (Mode.HOST if benchmark.shape.startswith("growing") else Mode.GRAPH) in benchmark.modes
         assert "," not in benchmark.shape  # `--shape` could not name it
         for target in benchmark.targets:
             assert target.mode in benchmark.modes
@@ -28,9 +31,9 @@ def test_the_gpu_records_reach_a_child(op):
 @pytest.mark.skipif(torch.__version__ < "2.9", reason="torch 2.8 has no flash attention for grouped heads on a CPU")
 def test_sdpa_gets_its_own_layout_and_the_same_work():
     workload = benchmarks._contiguous(SHAPE, CPU)
-    assert peers.FLASH.arrange(**workload.inputs)["k"].is_contiguous()
-    with peers.FLASH.setting():
-        assert _warm_up(peers.FLASH, workload, Mode.GRAPH)[1] < benchmarks.WRONG
+    assert FLASH.arrange(**workload.inputs)["k"].is_contiguous()
+    with FLASH.setting():
+        assert _warm_up(FLASH, workload, Mode.GRAPH)[1] < benchmarks.WRONG
     assert _warm_up(peers.KEY_COPY, workload, Mode.GRAPH)[2] == workload.inputs["k"].nbytes
 
 
@@ -55,3 +58,27 @@ def test_ten_caches_hold_the_keys_of_the_long_one():
     q, k, v = workload.inputs.values()
     out = workload.call(**peers.TEN_CACHES.arrange(q=q, k=k, v=v))
     torch.testing.assert_close(out[-1:], workload.call(q, k[:, -7:], v[:, -7:]))
+
+
+@pytest.mark.parametrize("name", ["growing slice", "growing DynamicCache"])
+def test_a_growing_cache_gives_both_sides_one_more_key_on_every_call(name):
+    (benchmark,) = (each for each in benchmarks.decode_attention(CPU) if each.shape == name)
+    workload, (sdpa,) = benchmark.prepare(CPU), benchmark.peers
+    ours, first = Peer("ours", workload.call), benchmarks.SMALL_GROWING.keys
+    for contender, axis in ((ours, 1), (sdpa, 2)):
+        spy = replace(contender, call=lambda q, k, v: k, yardstick=True)
+        call = _warm_up(spy, workload, Mode.HOST)[0]
+        caches = [call() for _ in range(MAX_HOST_CALLS)]
+        assert [k.shape[axis] for k in caches] == list(range(first + 1, first + 1 + MAX_HOST_CALLS))
+        assert {k.data_ptr() for k in caches} == {workload.inputs["k"].data_ptr()}
+        assert len({k.stride() for k in caches}) == (1 if name == "growing slice" else MAX_HOST_CALLS)
+    assert sdpa.arrange(**workload.steps[5])["k"].is_contiguous() == (name == "growing DynamicCache")
+    out, expected = (_warm_up(contender, workload, Mode.HOST)[0]().flatten() for contender in (ours, sdpa))
+    assert relative_error(out, expected) < benchmarks.WRONG
+
+
+def test_the_growing_caches_have_their_targets():
+    growing = [each for each in on_an_h100("decode_attention") if each.shape.startswith("growing")]
+    assert [[(target.value, target.time) for target in each.targets] for each in growing] == [
+        [(1.2, True), (0.8, True)]
+    ] * 2

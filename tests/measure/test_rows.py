@@ -1,4 +1,4 @@
-from tileway.measure.cases import Benchmark, Mode, Peer, Target
+from tileway.measure.cases import Benchmark, Mode, Peer, Target, bar_and_goal
 from tileway.measure.rows import Entry, Measurement, distinct, rows_of
 
 PEERS = Peer("slow", print), Peer("quick", print), Peer("dense", print, yardstick=True)
@@ -72,3 +72,11 @@ def test_a_memory_target_is_held_against_the_peers_peak():
     measured[dense.key] = Measurement(ok=True, ms=2.0, peak_bytes=100)
     outcomes = rows_of([ours, dense], measured, "gpu")[0].targets
     assert [(each.measured, each.met) for each in outcomes] == [(1.1, True), (1.1, False)]
+
+
+def test_a_time_target_is_held_against_the_faster_peer():
+    targets = bar_and_goal("cubin", Mode.HOST, 5.0, 3.0, ("slow", "quick"), time=True)
+    benchmark = Benchmark("clip", "noise", print, PEERS[:2], (Mode.HOST,), targets)
+    ours, *_ = timed([Entry("op", benchmark, Mode.HOST, each) for each in ("cubin", *PEERS[:2])], 8.0, 4.0, 2.0)
+    assert [(each.measured, each.met) for each in ours.targets] == [(4.0, True), (4.0, False)]
+    assert ours.targets[0].of == "time over the faster of slow and quick, at most"

@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 
@@ -19,10 +21,12 @@ def test_the_peak_counts_the_result_and_temporaries_and_nothing_older():
     assert result.ms > 0
 
 
-def test_the_host_time_is_of_calls_in_a_row():
+@pytest.mark.parametrize(("slow", "in_a_row"), [(math.inf, timing.HOST_CALLS), (0, 1)])
+def test_the_host_time_is_of_calls_in_a_row_unless_they_are_slow(monkeypatch, slow, in_a_row):
+    monkeypatch.setattr(timing, "SLOW_CALL_SECONDS", slow)
     calls = []
     result = timing.time_host(lambda: calls.append(None), torch.device("cpu"), budget=0)
-    assert (result.runs, len(calls)) == (timing.MIN_RUNS, timing.MIN_RUNS * timing.HOST_CALLS)
+    assert (result.runs, len(calls)) == (timing.MIN_RUNS, timing.MIN_RUNS * in_a_row)
 
 
 @pytest.mark.gpu

@@ -19,7 +19,7 @@ from tileway.measure.site import default_device
 from tileway.measure.timing import time_call, time_graph, time_host
 from tileway.routing import RouteError
 
-_TIMERS = {Mode.GRAPH: time_graph, Mode.HOST: time_host}
+_TIMERS = {Mode.GRAPH: time_graph, Mode.HOST: time_host, Mode.HOST_TRAINING: time_host}
 
 
 @dataclass(frozen=True)
@@ -89,6 +89,10 @@ def _warm_up(contender: Peer, workload: Workload, mode: Mode) -> tuple[Callable[
     if deviation and not deviation.ok:
         raise _WrongResultError(f"wrong result: {deviation}")
     error = deviation.error if deviation else None
+    if workload.steps:
+        # A step is never taken twice, so no cache of plans can have seen it.
+        steps = iter([contender.arrange(**step) for step in workload.steps])
+        return lambda: contender.call(**next(steps)), error, out.nbytes
     if mode is Mode.TRAINING_FORWARD or not mode.trains:
         return forward, error, out.nbytes
 

@@ -32,6 +32,7 @@ class Mode(enum.Enum):
 
     `TRAINING_FORWARD` and `BACKWARD` are the two halves of `TRAINING`. In `FORWARD` nothing requires grad.
     `GRAPH` is a forward inside a CUDA graph, and `HOST` is the time that an eager forward takes to return.
+    `HOST_TRAINING` is the time that an eager forward and its backward take to return.
     """
 
     FORWARD = "forward"
@@ -41,6 +42,7 @@ class Mode(enum.Enum):
     BACKWARD = "backward"
     GRAPH = "graph"
     HOST = "host"
+    HOST_TRAINING = "host+backward"
 
     @property
     def trains(self) -> bool:
@@ -67,11 +69,15 @@ class Peer:
 
 @dataclass(frozen=True)
 class Workload:
-    """A benchmark's tensors, the operation's `call(**inputs)`, and the `check` of a result before it is timed."""
+    """A benchmark's tensors, the operation's `call(**inputs)`, and the `check` of a result before it is timed.
+
+    The timed calls take `inputs` too, unless there are `steps`: then each timed forward takes the next of those.
+    """
 
     inputs: Mapping[str, Tensor]
     call: Callable[..., Tensor]
     check: Callable[[Tensor], Deviation]
+    steps: Sequence[Mapping[str, Tensor]] = ()
 
 
 @dataclass(frozen=True)
@@ -82,7 +88,8 @@ class Target:
     `Mode.HOST` it then bounds the time: at most `value` microseconds.
 
     With `over` it bounds the time by the route's own in that mode: at most `value` times as long. With `memory` it
-    bounds the peak by the peers': at most `value` times the lowest of theirs.
+    bounds the peak by the peers': at most `value` times the lowest of theirs. With `time` it bounds the time by the
+    peers': at most `value` times the shortest of theirs.
     """
 
     kind: Literal["bar", "goal"]
@@ -92,11 +99,14 @@ class Target:
     peers: tuple[str, ...] = ()
     over: Mode | None = None
     memory: bool = False
+    time: bool = False
 
 
-def bar_and_goal(route: str, mode: Mode, bar: float, goal: float, peers: tuple[str, ...]) -> tuple[Target, ...]:
+def bar_and_goal(
+    route: str, mode: Mode, bar: float, goal: float, peers: tuple[str, ...], *, time: bool = False
+) -> tuple[Target, ...]:
     """Two targets against the same peers."""
-    return Target("bar", route, mode, bar, peers), Target("goal", route, mode, goal, peers)
+    return Target("bar", route, mode, bar, peers, time=time), Target("goal", route, mode, goal, peers, time=time)
 
 
 @dataclass(frozen=True)

@@ -153,8 +153,11 @@ def _outcome(
         peak = result.peak_per_output
         met = None if peak is None else peak <= target.value
         return Outcome(target.kind, "peak memory over the output, at most", target.value, peak, met)
-    of = f"speed over {'the faster of ' if len(target.peers) > 1 else ''}{' and '.join(target.peers)}"
+    rivals = f"{'the faster of ' if len(target.peers) > 1 else ''}{' and '.join(target.peers)}"
+    of = f"time over {rivals}, at most" if target.time else f"speed over {rivals}"
     if any(peer not in speedup for peer in target.peers):
         return Outcome(target.kind, of, target.value, None, None)
-    measured = min(speedup[peer] for peer in target.peers)
-    return Outcome(target.kind, of, target.value, measured, measured >= target.value)
+    speed = min(speedup[peer] for peer in target.peers)
+    if target.time:
+        return Outcome(target.kind, of, target.value, 1 / speed, 1 / speed <= target.value)
+    return Outcome(target.kind, of, target.value, speed, speed >= target.value)

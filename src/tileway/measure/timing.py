@@ -15,6 +15,8 @@ MIN_RUNS = 3
 MAX_RUNS = 200
 GRAPH_CALLS = 20
 HOST_CALLS = 50  # in a row: too few to fill the launch queue, which would make the host wait
+MAX_HOST_CALLS = MAX_RUNS * HOST_CALLS
+SLOW_CALL_SECONDS = 0.005  # A call that takes the host this long is timed alone, so that its row stays short.
 FLUSH_BYTES = 256 * 2**20  # Twice the largest L2, a B200's 126 MB.
 
 
@@ -65,9 +67,11 @@ def time_host(call: Callable[[], object], device: torch.device, budget: float = 
         if device.type == "cuda":
             torch.cuda.synchronize()
         start = time.perf_counter()
-        for _ in range(HOST_CALLS):
+        call()
+        calls = HOST_CALLS if time.perf_counter() - start < SLOW_CALL_SECONDS else 1
+        for _ in range(calls - 1):
             call()
-        return (time.perf_counter() - start) * 1e3 / HOST_CALLS
+        return (time.perf_counter() - start) * 1e3 / calls
 
     times = _repeat(lambda runs: [run() for _ in range(runs)], budget)
     return Timing(statistics.median(times), len(times), None)

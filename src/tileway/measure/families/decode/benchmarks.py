@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -11,18 +12,11 @@ from torch import Tensor
 import tileway
 from tileway.measure.accuracy import Deviation, against_truth
 from tileway.measure.cases import Benchmark, Mode, Target, Workload, bar_and_goal
+from tileway.measure.dense import CUDNN, FLASH, SDPA, SDPA_NAMES, heads_first_views, sdpa_backends
 from tileway.measure.families.decode import oracle
-from tileway.measure.families.decode.peers import (
-    BF16_CACHE,
-    CONTIGUOUS,
-    CUDNN,
-    FLASH,
-    KEY_COPY,
-    MERGE_CHAIN,
-    SDPA,
-    TEN_CACHES,
-)
+from tileway.measure.families.decode.peers import BF16_CACHE, CONTIGUOUS, KEY_COPY, MERGE_CHAIN, TEN_CACHES
 from tileway.measure.site import has_targets
+from tileway.measure.timing import MAX_HOST_CALLS
 
 PAGE_SIZE = 16
 WRONG = 1e-2  # bf16 errs by about 2e-3.
@@ -45,21 +39,26 @@ class Shape:
 SHORT = (Shape(1, 8, 8, 128, 64), Shape(1, 128, 1, 64), Shape(1, 8, 8, 64, 256))
 LONG, BUSY = Shape(1, 32, 8, 32_768), Shape(64, 32, 8, 4096)
 MILLION = Shape(1, 8, 2, 1_000_000)
+GROWING, SMALL_GROWING = Shape(1, 32, 8, 1024), Shape(1, 4, 2, 16, 64)  # These are the keys of the first call.
 
-_SDPA = (CUDNN.name, FLASH.name)
-HOST_TARGETS = (Target("bar", "cubin", Mode.HOST, 1.0, _SDPA), Target("goal", "cubin", Mode.HOST, 12.0))
+HOST_TARGETS = (Target("bar", "cubin", Mode.HOST, 1.0, SDPA_NAMES), Target("goal", "cubin", Mode.HOST, 12.0))
+GROWING_TARGETS = bar_and_goal("cubin", Mode.HOST, 1.2, 0.8, SDPA_NAMES, time=True)
 PAGED_TARGETS = bar_and_goal("cubin", Mode.GRAPH, 1 / 1.10, 1 / 1.03, (CONTIGUOUS.name,))
 TARGETS = {
-    **dict.fromkeys(SHORT, (*bar_and_goal("cubin", Mode.GRAPH, 1.0, 1.4, _SDPA), *HOST_TARGETS)),
-    LONG: bar_and_goal("cubin", Mode.GRAPH, 0.95, 1.1, _SDPA),
-    BUSY: (Target("bar", "cubin", Mode.GRAPH, 0.95, _SDPA), Target("goal", "cubin", Mode.GRAPH, 1.0, (KEY_COPY.name,))),
+    **dict.fromkeys(SHORT, (*bar_and_goal("cubin", Mode.GRAPH, 1.0, 1.4, SDPA_NAMES), *HOST_TARGETS)),
+    LONG: bar_and_goal("cubin", Mode.GRAPH, 0.95, 1.1, SDPA_NAMES),
+    BUSY: (
+        Target("bar", "cubin", Mode.GRAPH, 0.95, SDPA_NAMES),
+        Target("goal", "cubin", Mode.GRAPH, 1.0, (KEY_COPY.name,)),
+    ),
 }
 
 
 def decode_attention(device: torch.device) -> list[Benchmark]:
     """Each shape beside SDPA. Then in shuffled pages, and the long ones in fp8, beside the plain call."""
     if device.type != "cuda":
-        return [Benchmark("small", "independent", partial(_contiguous, SHORT[0]), [SDPA], (Mode.FORWARD, Mode.HOST))]
+        small = Benchmark("small", "independent", partial(_contiguous, SHORT[0]), [SDPA], (Mode.FORWARD, Mode.HOST))
+        return [small, *_growing_caches(SMALL_GROWING, device, ())]
     benchmarks = []
     for shape, targets in TARGETS.items():
         peers = [CUDNN, FLASH, KEY_COPY] if shape == BUSY else [CUDNN, FLASH]
@@ -74,6 +73,7 @@ def decode_attention(device: torch.device) -> list[Benchmark]:
             benchmarks.append(Benchmark(f"{shape} fp8", "independent", fp8, [BF16_CACHE], (Mode.GRAPH,)))
     million = partial(_contiguous, MILLION)
     benchmarks.append(Benchmark(str(MILLION), "independent", million, [TEN_CACHES], (Mode.GRAPH,)))
+    benchmarks += _growing_caches(GROWING, device, GROWING_TARGETS)
     return benchmarks if has_targets(device) else [replace(each, targets=()) for each in benchmarks]
 
 
@@ -84,10 +84,46 @@ def merge_attention(device: torch.device) -> list[Benchmark]:
     return [Benchmark("8 parts batch 64", "independent", partial(_parts, 64), [MERGE_CHAIN], (Mode.GRAPH, Mode.HOST))]
 
 
+def _growing_caches(shape: Shape, device: torch.device, targets: tuple[Target, ...]) -> list[Benchmark]:
+    """The host's time in a generation loop, where every call has one more key. SDPA reads the same memory."""
+    peers = [replace(peer, arrange=heads_first_views) for peer in sdpa_backends(device)]
+    return [
+        Benchmark(f"growing {name}", "independent", partial(_growing, shape, view), peers, (Mode.HOST,), targets)
+        for name, view in (("slice", _slice), ("DynamicCache", _dynamic_cache))
+    ]
+
+
+def _slice(buffer: Tensor, keys: int) -> Tensor:
+    """The filled part of a preallocated cache, whose strides never change."""
+    return buffer[:, :keys]
+
+
+def _dynamic_cache(buffer: Tensor, keys: int) -> Tensor:
+    """A contiguous `[B, H, N, D]` seen through a transpose, as transformers gives it. Its strides change with N."""
+    batch, _, heads, dim = buffer.shape
+    return buffer.as_strided((batch, keys, heads, dim), (heads * keys * dim, dim, keys * dim, 1))
+
+
+def _growing(shape: Shape, view: Callable[[Tensor, int], Tensor], device: torch.device) -> Workload:
+    lengths = range(shape.keys, shape.keys + 1 + MAX_HOST_CALLS)
+    q, k, v = _noise(replace(shape, keys=lengths[-1]), device)
+    first, *steps = ({"q": q, "k": view(k, keys), "v": view(v, keys)} for keys in lengths)
+    return replace(_workload(**first), steps=steps)
+
+
 def _contiguous(shape: Shape, device: torch.device, cache: torch.dtype = torch.bfloat16) -> Workload:
+    q, k, v = _noise(shape, device)
+    return _workload(q, k.to(cache), v.to(cache))
+
+
+def _noise(shape: Shape, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     noise = partial(torch.randn, dtype=torch.bfloat16, device=device)
     q = noise(shape.batch, 1, shape.heads, shape.head_dim)
-    k, v = (noise(shape.batch, shape.keys, shape.kv_heads, shape.head_dim).to(cache) for _ in range(2))
+    k, v = (noise(shape.batch, shape.keys, shape.kv_heads, shape.head_dim) for _ in range(2))
+    return q, k, v
+
+
+def _workload(q: Tensor, k: Tensor, v: Tensor) -> Workload:
     truth, _ = oracle.decode_attention(q[-1:].double(), k[-1:], v[-1:], return_lse=True)
 
     def check(out: Tensor) -> Deviation:

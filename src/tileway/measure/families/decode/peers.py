@@ -2,31 +2,14 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
 
 import tileway
 from tileway.measure.cases import Peer
 from tileway.measure.families.decode import oracle
-
-
-def _sdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    return scaled_dot_product_attention(q, k, v, enable_gqa=True)
-
-
-def _heads_first(**inputs: Tensor) -> dict[str, Tensor]:
-    # `contiguous` would leave the strides of an axis of length 1 as they are, and cuDNN reads those too.
-    views = {name: x.transpose(1, 2) for name, x in inputs.items()}
-    return {name: x.new_empty(x.shape).copy_(x) for name, x in views.items()}
-
-
-def _only(backend: str) -> AbstractContextManager[object]:
-    return sdpa_kernel(getattr(SDPBackend, backend))
 
 
 def _unpaged(k: Tensor, v: Tensor, page_table: Tensor, **others: Tensor) -> dict[str, Tensor]:
@@ -49,9 +32,6 @@ def _merge(outs: Tensor, lses: Tensor) -> Tensor:
     return oracle.merge_attention(outs, lses)[0]
 
 
-SDPA = Peer("SDPA", _sdpa, arrange=_heads_first)
-CUDNN = replace(SDPA, name="SDPA cuDNN", setting=partial(_only, "CUDNN_ATTENTION"))
-FLASH = replace(SDPA, name="SDPA FlashAttention", setting=partial(_only, "FLASH_ATTENTION"))
 CONTIGUOUS = Peer(
     "contiguous cubin", tileway.decode_attention, partial(tileway.use_route, decode_attention="cubin"), arrange=_unpaged
 )

@@ -12,10 +12,10 @@ from torch import Tensor
 import tileway
 from tileway.measure.accuracy import Deviation, against_truth
 from tileway.measure.cases import Benchmark, Mode, Peer, Sweep, Target, Workload, bar_and_goal
-from tileway.measure.dense import dense_attention
+from tileway.measure.dense import SDPA_NAMES, dense_attention, sdpa_backends
 from tileway.measure.families.vsa import oracle
 from tileway.measure.families.vsa.peers import FASTVIDEO_CUDA, FASTVIDEO_TRITON, fastvideo_layers, ten_clips
-from tileway.measure.families.vsa.shapes import H3, LONG, SMALL, WAN_1_3B, WAN_14B, WRONG, Clip, typical_clip
+from tileway.measure.families.vsa.shapes import H3, LONG, SMALL, TINY, WAN_1_3B, WAN_14B, WRONG, Clip, typical_clip
 from tileway.measure.site import has_targets
 
 BOTH_PASSES = (Mode.FORWARD, Mode.TRAINING)
@@ -38,6 +38,10 @@ def _targets(forward_bar: float) -> list[Target]:
 TARGETS = {WAN_1_3B: _targets(forward_bar=1.7), WAN_14B: _targets(forward_bar=1.6)}
 # At 756,000 tokens, all the tiles' scores would take more than three times the output's memory.
 LONG_TARGETS = [Target("bar", route, Mode.FORWARD, 1.6) for route in ("cubin", "triton")]
+HOST_TARGETS = [
+    *bar_and_goal("cubin", Mode.HOST, 5.0, 3.0, SDPA_NAMES, time=True),
+    *bar_and_goal("cubin", Mode.HOST_TRAINING, 3.0, 2.0, SDPA_NAMES, time=True),
+]
 
 
 def vsa(device: torch.device) -> list[Benchmark]:
@@ -54,7 +58,15 @@ def vsa(device: torch.device) -> list[Benchmark]:
     for values in ("independent", "smooth") if on_gpu else ():
         prepare, peer = partial(_vsa, LONG, values == "smooth"), ten_clips(LONG.grid, LONG.topk, values)
         benchmarks.append(Benchmark(LONG.name, values, prepare, [peer], BOTH_PASSES, LONG_TARGETS))
-    return benchmarks
+    return [*benchmarks, _host_time(device)]
+
+
+def _host_time(device: torch.device) -> Benchmark:
+    """The host's time for a warm eager call, beside SDPA's."""
+    clip = TINY if device.type == "cuda" else replace(TINY, dtype=SMALL.dtype)
+    peers = [replace(peer, yardstick=True) for peer in sdpa_backends(device)]
+    modes, targets = (Mode.HOST, Mode.HOST_TRAINING), HOST_TARGETS if has_targets(device) else []
+    return Benchmark(clip.name, "independent", partial(_vsa, clip, False), peers, modes, targets)
 
 
 def vsa_sweep(device: torch.device) -> Sweep:

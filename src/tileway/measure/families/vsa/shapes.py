@@ -90,6 +90,7 @@ WAN_1_3B = Clip("Wan 1.3B", (21, 30, 52), heads=12, sparsity=0.8)
 WAN_14B = Clip("Wan 14B", (21, 45, 80), heads=40, sparsity=0.9)
 H3 = Clip("H3", (37, 24, 42), heads=56, sparsity=0.9)
 LONG = Clip("10x Wan 14B, 2 heads", (210, 45, 80), heads=2, sparsity=0.9887)  # as many tiles a query as Wan 14B
+TINY = Clip("512 tokens", (8, 8, 8), heads=2, sparsity=0.8)  # The GPU waits for the host at this size.
 SMALL = Clip("small", (9, 14, 18), heads=2, sparsity=0.8, head_dim=64, dtype=torch.float32)
 
 
