@@ -1,13 +1,14 @@
-// The warp-wide tensor core product that every chip from sm80 on has.
+// `mma.sync` and `movmatrix`: the warp-wide matrix instructions that every chip from sm80 on has.
 #pragma once
 #include "numbers.cuh"
 
-// c[16 x 8] += a[16 x 16] b[16 x 8]. With g = lane / 4 and p = 2 (lane % 4), a lane holds
+// c[16 x 8] += a[16 x 16] b[16 x 8]. With g = lane / 4 and p = 2 (lane % 4), a lane's fragments are
 //   a: pairs along k from (g, p), (g + 8, p), (g, p + 8), (g + 8, p + 8)
 //   b: pairs along k from (p, g), (p + 8, g)
 //   c: (g, p), (g, p + 1), (g + 8, p), (g + 8, p + 1)
 template <class T>
 __device__ inline void mma(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
+  static_assert(kIsBf16OrFp16<T>, "mma takes bf16 or fp16");
 #define TW_MMA(type)                                                                  \
   asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
                ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
@@ -18,7 +19,7 @@ __device__ inline void mma(float (&c)[4], const uint32_t (&a)[4], const uint32_t
 #undef TW_MMA
 }
 
-// Of an 8 x 8 matrix of 16-bit values, of which a lane holds (g, p) and (g, p + 1).
+// Transposes an 8 x 8 matrix of 16-bit values, of which a lane holds (g, p) and (g, p + 1).
 __device__ inline uint32_t transpose(uint32_t pair) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
   return pair;

@@ -14,8 +14,15 @@ constexpr bool kIsBf16 = false;
 template <>
 constexpr bool kIsBf16<bf16> = true;
 
-constexpr float kLog2e = 1.4426950408889634f, kLn2 = 0.6931471805599453f;
-// Where a running maximum of scores starts. It is finite, so that a row that sees no key gives zeros and not NaN.
+// A template that picks its instruction by `kIsBf16` asserts this, or any other type would be taken for fp16.
+template <class T>
+constexpr bool kIsBf16OrFp16 = kIsBf16<T>;
+template <>
+constexpr bool kIsBf16OrFp16<fp16> = true;
+
+constexpr float kLog2e = 1.4426950408889634f;
+constexpr float kLn2 = 0.6931471805599453f;
+// The first row_max of an online softmax. It is finite, so that a row that sees no key gives zeros and not NaN.
 constexpr float kNoKey = -3e38f;
 
 __device__ inline float infinity() { return __int_as_float(0x7f800000); }
@@ -23,6 +30,7 @@ __device__ inline float not_a_number() { return __int_as_float(0x7fffffff); }
 
 template <class T>
 __device__ inline uint32_t pack(float low, float high) {
+  static_assert(kIsBf16OrFp16<T>, "pack takes bf16 or fp16");
   uint32_t pair;
   if constexpr (kIsBf16<T>) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -31,18 +39,20 @@ __device__ inline uint32_t pack(float low, float high) {
 
 template <class T>
 __device__ inline float2 unpack(uint32_t pair) {
+  static_assert(kIsBf16OrFp16<T>, "unpack takes bf16 or fp16");
   if constexpr (kIsBf16<T>) return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
   else return __half22float2(reinterpret_cast<const __half2&>(pair));
 }
 
-// Eight values, the width of one 16-byte access.
+// Eight values fill one 16-byte access.
 template <class T>
 __device__ inline void unpack8(const uint4& from, float (&to)[8]) {
   const uint32_t pairs[4] = {from.x, from.y, from.z, from.w};
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const float2 pair = unpack<T>(pairs[i]);
-    to[2 * i] = pair.x, to[2 * i + 1] = pair.y;
+    to[2 * i] = pair.x;
+    to[2 * i + 1] = pair.y;
   }
 }
 

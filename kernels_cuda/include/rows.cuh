@@ -2,14 +2,14 @@
 #pragma once
 #include <cstdint>
 
-// In elements. Mirrors `Strides` in runtime/replay.py.
+// Strides count elements.
 struct Strides {
   int64_t batch, token, head;
 
   __device__ int64_t of(int b, int t, int h) const { return b * batch + t * token + h * head; }
 };
 
-// Mirrors `Rows` in runtime/kernel.py.
+// A tensor. `at` points to the row of one head of one token.
 struct Rows {
   void* data;
   Strides strides;

@@ -3,14 +3,14 @@
 #include "loads.cuh"
 #include "numbers.cuh"
 
-// Mirrors `Scalars` in runtime/replay.py.
+// The stride, in elements, and the dtype of a vector. Its pointer is a parameter of its own.
 struct Scalars {
   enum Type { kInt32, kInt64, kFp32, kBf16, kFp16, kFp64 };
 
   int64_t stride;
   Type type;
 
-  // A value that does not fit in an int stays out of any range.
+  // An int64 saturates, so a value that does not fit in an int still fails every range check.
   __device__ int integer(const void* data, int64_t index, int64_t offset = 0) const {
     index = index * stride + offset;
     if (type == kInt32) return static_cast<const int*>(data)[index];
@@ -25,21 +25,23 @@ struct Scalars {
   }
 };
 
-// An int32 or int64 element. Reading it takes no branch, so several can be under way at once.
+// An element of an int32 or int64 tensor. Loading it takes no branch, so several loads can be in flight at once.
 struct Index {
   const int* words;
-  int is_wide, low = 0, high = 0;
+  int is_int64;
+  int low = 0, high = 0;
 
   Index() = default;
 
-  __device__ Index(const void* data, const Scalars& how, int64_t index) : is_wide(how.type == Scalars::kInt64) {
-    words = static_cast<const int*>(data) + index * (how.stride * (1 + is_wide));
+  __device__ Index(const void* data, const Scalars& layout, int64_t index) : is_int64(layout.type == Scalars::kInt64) {
+    words = static_cast<const int*>(data) + index * (layout.stride * (1 + is_int64));
   }
 
-  __device__ void load(bool is_wanted = true, int64_t offset = 0) {
-    const int* from = words + offset * (1 + is_wide);
-    load_if(is_wanted, low, from), load_if(is_wanted & is_wide, high, from + 1);
+  __device__ void load(bool predicate = true, int64_t offset = 0) {
+    const int* from = words + offset * (1 + is_int64);
+    ld_global_if(predicate, low, from);
+    ld_global_if(predicate & is_int64, high, from + 1);
   }
 
-  __device__ int64_t value() const { return uint64_t(is_wide ? high : low >> 31) << 32 | uint32_t(low); }
+  __device__ int64_t value() const { return uint64_t(is_int64 ? high : low >> 31) << 32 | uint32_t(low); }
 };

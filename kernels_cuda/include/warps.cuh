@@ -1,4 +1,4 @@
-// Where a thread is in its warp. A quad is the four lanes that share a row of a matmul's result.
+// Where a thread is in its warp, and reductions over a quad: the four lanes that share a row of an mma accumulator.
 #pragma once
 #include <cstdint>
 
@@ -8,7 +8,7 @@ constexpr unsigned kAllLanes = 0xffffffffu;
 __device__ inline int lane_index() { return threadIdx.x % kLanes; }
 __device__ inline int quad_lane() { return threadIdx.x % 4; }
 
-// For kernels whose warps work alone, so that the grid is just a row of warps.
+// Numbers the warps of the whole grid, for kernels whose warps work alone.
 __device__ inline int64_t warp_in_grid() { return int64_t{blockIdx.x} * (blockDim.x / kLanes) + threadIdx.x / kLanes; }
 
 // Tells the compiler that every lane has the same `x`. Loops and addresses that follow from it use uniform registers.

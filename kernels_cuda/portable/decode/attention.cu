@@ -1,168 +1,211 @@
-// Attention of a few new tokens over a KV cache, in one launch.
+// Attention of a few new tokens over a KV cache: online softmax and split-KV, in one launch.
 //
-// A block owns up to 16 rows that share a KV head, and a run of their keys. Its warps take 16 keys at a time in turn,
-// straight from global memory into registers, and ask for the next 16 as soon as they have used these. A warp covers
+// A block owns up to 16 rows that share a KV head, and one split of their keys. Its warps take 16 keys at a time in
+// turn, straight from global memory into registers, and load the next 16 as soon as they have used these. A warp covers
 // at most 128 channels; for wider heads a team of warps shares the keys and adds up its scores.
 // Shared memory holds only those scores and the warps' results. Memory bounds long calls, and latency short ones.
-#include "cache.cuh"
-#include "merge.cuh"
+#include "operands.cuh"
 #include "ordering.cuh"
-#include "queries.cuh"
+#include "split_kv.cuh"
 
-// A warp's softmax over rows g and g + 8, and its sums. These are transposed, as [channels, rows], so that 8 rows
-// or fewer need half of the matmuls.
+// A warp's online softmax. Half 0 is rows 0 to 7, and half 1 is rows 8 to 15. The accumulator is transposed, as
+// [channels, rows], so that 8 rows or fewer need half of the matmuls.
 template <class T, int kWidth>
-struct Sums {
-  // Weights are at most 1. In fp16 they go in larger, or those far below the row's maximum would be lost.
-  static constexpr float kBoost = kIsBf16<T> ? 1 : 1 << 15;
+struct OnlineSoftmax {
+  // Probabilities are at most 1. In fp16 they are scaled up, or those far below the row's maximum would underflow.
+  static constexpr float kProbScale = kIsBf16<T> ? 1 : 1 << 15;
 
-  float top[2] = {kNoKey, kNoKey}, total[2] = {};
-  float sums[2][kWidth / 16][4] = {};
+  float row_max[2] = {kNoKey, kNoKey};
+  float row_sum[2] = {};  // over this lane's keys only
+  float acc[2][kWidth / 16][4] = {};
 
   template <class Values>
-  __device__ void add(int half, const float (&scores)[4], const Values& values) {
-    float largest = fmaxf(fmaxf(scores[0], scores[1]), fmaxf(scores[2], scores[3]));
-    if (__any_sync(kAllLanes, largest > top[half])) {
-      largest = fmaxf(quad_max(largest), top[half]);
-      const float shrink = exp2_approx(top[half] - largest);
-      top[half] = largest, total[half] *= shrink;
-      const float shrinks[2] = {__shfl_sync(kAllLanes, shrink, 8 * quad_lane()),
-                                __shfl_sync(kAllLanes, shrink, 8 * quad_lane() + 4)};
+  __device__ void update(int half, const float (&scores)[4], const Values& values) {
+    // Rescale only if some row's maximum grows. A lane has the scores of one row, but the acc of two others.
+    float new_max = fmaxf(fmaxf(scores[0], scores[1]), fmaxf(scores[2], scores[3]));
+    if (__any_sync(kAllLanes, new_max > row_max[half])) {
+      new_max = fmaxf(quad_max(new_max), row_max[half]);
+      const float rescale = exp2_approx(row_max[half] - new_max);
+      row_max[half] = new_max;
+      row_sum[half] *= rescale;
+      const float acc_rescale[2] = {__shfl_sync(kAllLanes, rescale, 8 * quad_lane()),
+                                    __shfl_sync(kAllLanes, rescale, 8 * quad_lane() + 4)};
 #pragma unroll
-      for (int i = 0; i < kWidth / 4; ++i) sums[half][i / 4][i % 4] *= shrinks[i % 2];
+      for (int i = 0; i < kWidth / 4; ++i) acc[half][i / 4][i % 4] *= acc_rescale[i % 2];
     }
-    // A weight goes in as the sum of two 16-bit terms. One alone would be the largest error of the whole call.
+
+    // P = exp2(S - row_max), as the sum of two 16-bit terms. One alone would be the largest error of the whole call.
     uint32_t high[2], low[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      float2 weights = {exp2_approx(scores[2 * i] - top[half]), exp2_approx(scores[2 * i + 1] - top[half])};
-      total[half] += weights.x + weights.y;
-      if constexpr (kBoost != 1) weights = {weights.x * kBoost, weights.y * kBoost};
-      high[i] = pack<T>(weights.x, weights.y);
-      low[i] = pack<T>(weights.x - unpack<T>(high[i]).x, weights.y - unpack<T>(high[i]).y);
+      float2 probs = {exp2_approx(scores[2 * i] - row_max[half]), exp2_approx(scores[2 * i + 1] - row_max[half])};
+      row_sum[half] += probs.x + probs.y;
+      if constexpr (kProbScale != 1) probs = {probs.x * kProbScale, probs.y * kProbScale};
+      high[i] = pack<T>(probs.x, probs.y);
+      low[i] = pack<T>(probs.x - unpack<T>(high[i]).x, probs.y - unpack<T>(high[i]).y);
     }
+
+    // acc += V^T P^T.
 #pragma unroll
     for (int tile = 0; tile < kWidth / 16; ++tile) {
       uint32_t a[4];
-      values.operand(a, tile);
-      mma<T>(sums[half][tile], a, low), mma<T>(sums[half][tile], a, high);
+      values.fragment(a, tile);
+      mma<T>(acc[half][tile], a, low);
+      mma<T>(acc[half][tile], a, high);
     }
   }
 
-  __device__ void store(int half, float* rows, int count) const {
-    constexpr int kStride = kWidth + Partial::kExtra;
-    const int g = threadIdx.x % 32 / 4;
-    const float2 stats = {top[half], quad_sum(total[half])};
-    if (8 * half + g < count && quad_lane() == 0)
-      *reinterpret_cast<float2*>(rows + (8 * half + g) * kStride + kWidth) = stats;
+  // Stores this half's share of the first `rows` rows, in the layout that `combine` reads.
+  __device__ void store(int half, float* results, int rows) const {
+    constexpr int kStride = kWidth + kRowStats;
+    const int g = threadIdx.x % kLanes / 4;
+    const float2 stats = {row_max[half], quad_sum(row_sum[half])};
+    if (8 * half + g < rows && quad_lane() == 0)
+      *reinterpret_cast<float2*>(results + (8 * half + g) * kStride + kWidth) = stats;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int row = 8 * half + 2 * quad_lane() + i;
 #pragma unroll
       for (int tile = 0; tile < kWidth / 16; tile += 2) {
-        const float(&a)[4] = sums[half][tile], (&b)[4] = sums[half][tile + 1];
-        float* to = rows + row * kStride + tile / 4 * 64 + 8 * g + tile % 4 * 2;
-        const float4 four = {a[i] / kBoost, a[i + 2] / kBoost, b[i] / kBoost, b[i + 2] / kBoost};
-        if (row < count) *reinterpret_cast<float4*>(to) = four;
+        const float(&a)[4] = acc[half][tile];
+        const float(&b)[4] = acc[half][tile + 1];
+        float* to = results + row * kStride + tile / 4 * 64 + 8 * g + tile % 4 * 2;
+        const float4 channels = {a[i] / kProbScale, a[i + 2] / kProbScale, b[i] / kProbScale, b[i + 2] / kProbScale};
+        if (row < rows) *reinterpret_cast<float4*>(to) = channels;
       }
     }
   }
 };
 
-// Leaves every warp of a team with the sum of their scores. `buffer` alternates, so one barrier a step is enough.
-__device__ inline void add_across_team(float (&scores)[2][4], float4 (&buffer)[2][kThreads], int team_bits) {
-  const int team = threadIdx.x / 32 >> team_bits;
+// Leaves every warp of a team with the sum of their scores. The caller alternates two buffers, so one barrier a step is
+// enough.
+__device__ inline void team_all_reduce(float (&scores)[2][4], float4 (&buffer)[2][kThreads], int team_bits) {
+  const int team = threadIdx.x / kLanes >> team_bits;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     float(&s)[4] = scores[half];
-    buffer[half][threadIdx.x] = {s[0], s[1], s[2], s[3]}, s[0] = s[1] = s[2] = s[3] = 0;
+    buffer[half][threadIdx.x] = {s[0], s[1], s[2], s[3]};
+    s[0] = s[1] = s[2] = s[3] = 0;
   }
   __syncthreads();
   for (int warp = team << team_bits; warp < (team + 1) << team_bits; ++warp) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float4 part = buffer[half][32 * warp + threadIdx.x % 32];
-      scores[half][0] += part.x, scores[half][1] += part.y, scores[half][2] += part.z, scores[half][3] += part.w;
+      const float4 part = buffer[half][kLanes * warp + threadIdx.x % kLanes];
+      scores[half][0] += part.x;
+      scores[half][1] += part.y;
+      scores[half][2] += part.z;
+      scores[half][3] += part.w;
     }
   }
 }
 
-// To base 2, with -inf for the keys that a row does not see. `ahead` is how far its own position lies past the first.
-__device__ inline void finish_scores(float (&scores)[4], const Params& p, float scale, int ahead, uint32_t present,
-                                     uint32_t poisoned) {
+__device__ inline void apply_scale_and_softcap(float (&scores)[4], const Params& p, float scale) {
 #pragma unroll
   for (float& score : scores) score *= scale;
   if (__builtin_expect(p.softcap > 0, false)) {
 #pragma unroll
     for (float& score : scores) score = p.softcap * tanhf(__fdividef(score, p.softcap));
   }
+}
+
+// Applies the causal sliding window, and takes the scores to base 2. `position` is the row's own, counted from the
+// step's first key. The product must be rounded before row_max is subtracted: fused, the two would leave a residual
+// that overflows exp2 when a score is huge.
+__device__ inline void apply_mask(float (&scores)[4], const Params& p, int position, uint32_t valid,
+                                  uint32_t poisoned) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const int key = 4 * quad_lane() + i;
-    const bool is_in_view = uint32_t(ahead - key) < p.window;
-    scores[i] = is_in_view && present >> key & 1 ? scores[i] * kLog2e : -infinity();
-    if (is_in_view && poisoned >> key & 1) scores[i] = not_a_number();
+    const bool is_in_window = uint32_t(position - key) < p.window;
+    scores[i] = is_in_window && valid >> key & 1 ? scores[i] * kLog2e : -infinity();
+    if (is_in_window && poisoned >> key & 1) scores[i] = not_a_number();
   }
 }
 
+// T is the type of the queries and the output, C that of the cache, and kWidth the channels of a warp.
 template <class T, class C, int kWidth, bool kTransposed>
 __device__ void decode(const Params& p) {
+  static_assert(kIsBf16OrFp16<T>, "queries are bf16 or fp16");
+  static_assert(std::is_same_v<C, T> || kIsFp8<C>, "the cache is fp8, or of the queries' type");
+  static_assert(kWidth == 64 || kWidth == 128, "a warp covers 64 or 128 channels");
   extern __shared__ float4 shared[];
-  const int warp = threadIdx.x / 32, first_channel = (warp & ((1 << p.team_bits) - 1)) * kWidth;
-  const int stride = kStep * kWarps >> p.team_bits, warp_floats = p.block_rows * (kWidth + Partial::kExtra);
+  const int warp = threadIdx.x / kLanes;
+  const int first_channel = (warp & ((1 << p.team_bits) - 1)) * kWidth;
+  const int key_stride = kStep * kWarps >> p.team_bits;
+  const int warp_floats = p.block_rows * (kWidth + kRowStats);
   float* results = reinterpret_cast<float*>(shared);
-  auto* exchange = reinterpret_cast<float4(*)[2][kThreads]>(results + kWarps * warp_floats);
-  Block block(p);
-  follow_previous_kernel();
+  auto* team_buffers = reinterpret_cast<float4(*)[2][kThreads]>(results + kWarps * warp_floats);
+  WorkTile work(p);
+  griddepcontrol_launch_and_wait();
 
-  block.find_keys(p);
-  if (block.split >= block.splits) return;
-  const C *k = static_cast<const C*>(p.k) + first_channel, *v = static_cast<const C*>(p.v);
-  int first = block.from + kStep * (warp >> p.team_bits);
-  Spots spots(p, block, first);
+  work.find_keys(p);
+  if (work.split >= work.splits) return;
+
+  // Prologue: load the first K and V. Q comes last, since ptxas waits for it at once.
+  const C* k = static_cast<const C*>(p.k) + first_channel;
+  const C* v = static_cast<const C*>(p.v);
+  int first_key = work.begin + kStep * (warp >> p.team_bits);
+  KvOffsets offsets(p, work, first_key);
   Keys<C, kWidth> keys;
   Values<C, kWidth, kTransposed> values;
-  keys.load(k, spots), values.load(v, first_channel, p.v_channel, spots);
-  Queries<T, C, kWidth> queries(p, block, first_channel);  // last, since ptxas waits for them at once
+  keys.load(k, offsets);
+  values.load(v, first_channel, p.v_channel, offsets);
+  Queries<T, C, kWidth> queries(p, work, first_channel);
   const float scale = p.k_scale ? p.scale * p.k_scale_type.real(p.k_scale, 0) : p.scale;
-  queries.convert(block.rows);
+  queries.convert(work.rows);
 
-  Sums<Operand<C>, kWidth> sums;
-  // Teams meet at the block's barrier, so all take as many steps as the first. Keys past the end count as hidden.
-  const int end = block.to + (kWidth == 128 && p.team_bits ? first - block.from : 0);
-  for (int turn = 0; first < end; first += stride, turn ^= 1) {
-    const uint32_t present = spots.present, poisoned = spots.poisoned;
-    // Under a branch ptxas would wait for fp8 loads as soon as it made them, so after the last step these load zeros.
-    const bool has_next = sizeof(C) == 1 || first + stride < end;
-    if (has_next) spots = Spots(p, block, first + stride);
+  OnlineSoftmax<MmaType<C>, kWidth> softmax;
+  // Teams meet at the block's barrier, so all take as many steps as the first. Keys past the end are masked.
+  const int end = work.end + (kWidth == 128 && p.team_bits ? first_key - work.begin : 0);
+  for (int buffer = 0; first_key < end; first_key += key_stride) {
+    // Look up the next step's pages. Under a branch, ptxas would wait for fp8 loads as soon as it issued them, so with
+    // fp8 the last step goes on to load zeros.
+    const uint32_t valid = offsets.valid;
+    const uint32_t poisoned = offsets.poisoned;
+    const bool has_next = kIsFp8<C> || first_key + key_stride < end;
+    if (has_next) offsets = KvOffsets(p, work, first_key + key_stride);
+
+    // S = Q K^T, which frees the registers for the next K.
     float scores[2][4];
-    queries.multiply(scores, keys);
-    if (has_next) keys.load(k, spots);
-    // With fp8 too few bytes are in flight, so the values set out early: 187 µs against 207 at batch 64 on an H100.
-    if (sizeof(C) == 1 && !kTransposed && spots.present >> lane_index() & 1) prefetch_line(v + first_channel + spots.v);
-    if (kWidth == 128 && p.team_bits) add_across_team(scores, exchange[turn], p.team_bits);
+    queries.gemm_qk(scores, keys);
+    if (has_next) keys.load(k, offsets);
+
+    // With fp8 too few bytes are in flight, so prefetch the next V: 187 µs against 207 at batch 64 on an H100.
+    if (kIsFp8<C> && !kTransposed && offsets.valid >> lane_index() & 1) prefetch_line(v + first_channel + offsets.v);
+
+    // In a team, each warp has only its own channels' part of S.
+    if (kWidth == 128 && p.team_bits) team_all_reduce(scores, team_buffers[buffer], p.team_bits);
+
+    // Online softmax and acc += P V, which frees the registers for the next V.
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (half && block.rows <= 8) break;
-      finish_scores(scores[half], p, scale, block.length - p.tokens + queries.tokens[half] - first, present, poisoned);
-      sums.add(half, scores[half], values);
+      if (half && work.rows <= 8) break;
+      const int position = work.length - p.tokens + queries.tokens[half] - first_key;
+      apply_scale_and_softcap(scores[half], p, scale);
+      apply_mask(scores[half], p, position, valid, poisoned);
+      softmax.update(half, scores[half], values);
     }
-    if (has_next) values.load(v, first_channel, p.v_channel, spots);
+    if (has_next) values.load(v, first_channel, p.v_channel, offsets);
+    buffer ^= 1;
   }
-  sums.store(0, results + warp * warp_floats, block.rows);
-  if (block.rows > 8) sums.store(1, results + warp * warp_floats, block.rows);
+
+  // Epilogue: combine the warps through shared memory, and then the splits.
+  softmax.store(0, results + warp * warp_floats, work.rows);
+  if (work.rows > 8) softmax.store(1, results + warp * warp_floats, work.rows);
   __syncthreads();
-  merge<T, kWidth>(p, block, results);
+  combine<T, kWidth>(p, work, results);
 }
 
-#define KERNEL(T, C, width, layout, transposed)                                                                  \
+#define KERNEL(T, C, width, layout, transposed)                                                                     \
   extern "C" __global__ __launch_bounds__(kThreads, 1) void decode_##T##_##C##_##width##_##layout(const Params p) { \
-    decode<T, C, width, transposed>(p);                                                                          \
+    decode<T, C, width, transposed>(p);                                                                             \
   }
-#define KERNELS(T, C)            \
-  KERNEL(T, C, 64, rows, false)  \
-  KERNEL(T, C, 128, rows, false) \
-  KERNEL(T, C, 64, columns, true) KERNEL(T, C, 128, columns, true)
+#define KERNELS(T, C)             \
+  KERNEL(T, C, 64, rows, false)   \
+  KERNEL(T, C, 128, rows, false)  \
+  KERNEL(T, C, 64, columns, true) \
+  KERNEL(T, C, 128, columns, true)
 KERNELS(bf16, bf16)
 KERNELS(bf16, fp8)
 KERNELS(fp16, fp16)

@@ -1,44 +1,52 @@
-// What a decode call is, and which part of it a block owns.
+// The parameters of a decode call, and the work tile that a block owns.
 #pragma once
 #include "indices.cuh"
 #include "rows.cuh"
 #include "scalars.cuh"
 #include "warps.cuh"
 
-constexpr int kWarps = 8, kThreads = kLanes * kWarps;
-constexpr int kRows = 16;  // of a block: (token, query head) pairs that read one KV head
-constexpr int kStep = 16;  // keys
+constexpr int kWarps = 8;
+constexpr int kThreads = kLanes * kWarps;
+constexpr int kStep = 16;  // the keys that a warp takes in one iteration
 
-// Mirrors `POINTERS` and `Layout` in ops/decode/cubin.py. Pointers from `lse` on may be null.
+// A row is a (token, query head) pair. A unit is `block_rows` rows, at most 16, of one sequence and one KV head.
+// The pointers from `lse` on may be null.
 struct Params {
   const void *q, *k, *v;
   void* out;
   float* lse;
   const void *lengths, *starts, *pages, *sinks, *k_scale, *v_scale;
   float* partials;  // [units, splits, block_rows, dim + 4]
-  int* counters;    // [units]: zero before and after
+  int* counters;    // [units]: zero before and after the call
 
   Strides q_strides, k_strides, v_strides, out_strides;
-  int64_t v_channel, pages_row;  // strides; v_channel: of a transposed v
+  int64_t v_channel, pages_row;  // the strides of a transposed v's channels, and of the page table's rows
   Scalars length_type, start_type, page_type, sink_type, k_scale_type, v_scale_type;
-  Divisor row_tiles, kv_heads, splits, group, page_size, chunk_count, quads;  // quads: dim / 4
+  // `group` is the query heads of a KV head, and `quads` is dim / 4. Split-KV launches `splits` blocks for a unit, and
+  // cuts its keys into at most `chunk_count` runs of at least `least_chunk`.
+  Divisor row_tiles, kv_heads, splits, group, page_size, chunk_count, quads;
+  // A team of 2^team_bits warps covers the channels of one head.
   int tokens, block_rows, capacity, page_count, window, least_chunk, team_bits;
   float scale, softcap, v_factor;
 };
 
-// A unit is up to kRows rows of one sequence and KV head. A long one is split over blocks, by its own length alone.
-struct Block {
+// One split of one unit. How a unit's keys are split depends on no other sequence's length.
+struct WorkTile {
   int batch, kv_head, first_row, rows, unit, split;
   int length, first_key;  // no query sees a key outside [first_key, length)
-  int from, to, splits;   // this block's keys, and how many blocks have any
-  bool is_poisoned;       // by a length or a start out of range
+  int begin, end;         // this split's keys
+  int splits;             // how many of the unit's splits have any keys
+  bool is_poisoned;       // the length or the start is out of range, so the output is NaN
 
-  __device__ explicit Block(const Params& p) {
+  // This reads no global memory, so it may run before the PDL wait.
+  __device__ explicit WorkTile(const Params& p) {
     batch = blockIdx.x;
-    const int tile = p.row_tiles.peel(batch);
-    kv_head = p.kv_heads.peel(batch), split = p.splits.peel(batch);
-    unit = (batch * p.kv_heads.value + kv_head) * p.row_tiles.value + tile;
-    first_row = tile * p.block_rows, rows = min(p.tokens * int(p.group.value) - first_row, p.block_rows);
+    const int row_tile = p.row_tiles.peel(batch);
+    kv_head = p.kv_heads.peel(batch);
+    split = p.splits.peel(batch);
+    unit = (batch * p.kv_heads.value + kv_head) * p.row_tiles.value + row_tile;
+    first_row = row_tile * p.block_rows;
+    rows = min(p.tokens * int(p.group.value) - first_row, p.block_rows);
   }
 
   __device__ void find_keys(const Params& p) {
@@ -47,11 +55,18 @@ struct Block {
     is_poisoned = uint32_t(length) > p.capacity || uint32_t(start) > p.capacity;
     if (is_poisoned) length = 0;
     first_key = is_poisoned ? 0 : max(start, length - p.tokens + 1 - p.window);
-    from = first_key & -kStep, to = length, splits = 1;
+    begin = first_key & -kStep;
+    end = length;
+    splits = 1;
     if (p.splits.value == 1) return;
+
+    // The keys of a split are rounded up to a whole step for every warp.
     constexpr int kRound = kStep * kWarps;
-    const int keys = max(to - from, 1), chunk = max((p.chunk_count.divide(keys - 1) + kRound) & -kRound, p.least_chunk);
-    splits = (keys - 1) / chunk + 1, from += min(split, splits) * chunk, to = min(to, from + chunk);
+    const int keys = max(end - begin, 1);
+    const int split_keys = max((p.chunk_count.divide(keys - 1) + kRound) & -kRound, p.least_chunk);
+    splits = (keys - 1) / split_keys + 1;
+    begin += min(split, splits) * split_keys;
+    end = min(end, begin + split_keys);
   }
 
   struct Query {
@@ -60,7 +75,7 @@ struct Block {
 
   __device__ Query query(const Params& p, int row) const {
     int token = first_row + row;
-    const int member = p.group.peel(token);
-    return {token, int(kv_head * p.group.value + member)};
+    const int head_in_group = p.group.peel(token);
+    return {token, int(kv_head * p.group.value + head_in_group)};
   }
 };

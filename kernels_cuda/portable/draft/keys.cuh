@@ -1,28 +1,34 @@
-// A request's keys in the registers of a block.
+// Finds a request's keys, and holds them in the registers of a block.
 //
-// With g = lane / 4, tile t < 8 has keys 32 (t / 2) + 4g + 2 (t % 2) in its row g and the key after it in row g + 8.
-// That gives a lane the scores of four successive keys. The last tile has key 128 + g in row g, and zeros below.
+// With g = lane / 4, key tile t < 8 has key 32 (t / 2) + 4g + 2 (t % 2) in row g, and the next key in row g + 8.
+// That gives a lane the scores of four successive keys. The tail tile has key 128 + g in row g, and zeros below.
 #pragma once
 #include "loads.cuh"
 #include "mma.cuh"
 #include "params.cuh"
 
-// The first `entries` vectors of the ring, then the drafted ones.
+// A request's keys are the first `entries` vectors of its ring buffer, and then the drafted ones.
 struct KeyList {
   const uint16_t *ring, *block;
   Index slot, lo, last, positions[kRuns];
   int entries;
-  bool is_poisoned;  // by a slot or a `last` out of range
+  bool is_poisoned;  // the slot or `last` is out of range, so the output is NaN
 
   __device__ KeyList(const Params& p, int batch)
       : slot(p.slots, p.slot_type, batch), lo(p.lo, p.lo_type, batch), last(p.last, p.last_type, batch) {
-    ring = p.ring + first_channel(), block = p.block + batch * p.block_batch + first_channel();
+    ring = p.ring + first_channel();
+    block = p.block + batch * p.block_batch + first_channel();
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) positions[run] = Index(p.positions, p.position_type, 32 * run + lane_index());
   }
 
-  __device__ void load_request() { slot.load(), last.load(), lo.load(); }
+  __device__ void load_request() {
+    slot.load();
+    last.load();
+    lo.load();
+  }
 
+  // Checks what `load_request` loaded, and moves `ring` to the request's slot.
   __device__ void open_slot(const Params& p) {
     is_poisoned = uint64_t(slot.value()) >= uint64_t(p.slot_count) || last.value() < -1;
     entries = is_poisoned ? 0 : min(last.value(), int64_t{kWindow - 1}) + 1;
@@ -33,7 +39,7 @@ struct KeyList {
     positions[run].load(!is_poisoned, uint32_t(slot.low) * p.positions_slot);
   }
 
-  // Past the end of the list, its last vector.
+  // Keys past the end of the list repeat its last vector.
   __device__ const uint16_t* vector(const Params& p, int key) const {
     const bool is_in_ring = key < entries;
     const uint64_t row = uint32_t(is_in_ring ? key : min(key - entries, p.tokens - 1));
@@ -41,7 +47,7 @@ struct KeyList {
     return reinterpret_cast<const uint16_t*>(first + row * (is_in_ring ? p.ring_entry_bytes : p.block_token_bytes));
   }
 
-  // A bit for each key of a run.
+  // Returns a bit for each key of a run. A ring entry is visible if its position is in [lo, last].
   __device__ uint32_t visible(const Params& p, int run) const {
     const int key = 32 * run + lane_index();
     const int64_t position = positions[run].value();
@@ -52,56 +58,60 @@ struct KeyList {
   __device__ bool has_tail(const Params& p, int index) const { return kWindow + index < entries + p.tokens; }
 };
 
-// A warp's channels of 16 keys. A hidden one is read like the rest, which saves waiting for its position.
+// A warp's channels of 16 keys, as they are loaded. A masked key is read like the rest, which saves waiting for
+// its position.
 struct LoadedTile {
   Chunk chunks[2][2];
 
   __device__ void load(const Params& p, const KeyList& list, int tile) {
     const int g = lane_index() / 4;
 #pragma unroll
-    for (int half = 0; half < (tile == kTail ? 1 : 2); ++half) {
-      const uint16_t* from = list.vector(p, tile == kTail ? kWindow + g : tile / 2 * 32 + 4 * g + tile % 2 * 2 + half);
-      chunks[half][0].load(from), chunks[half][1].load(from + 32);
+    for (int half = 0; half < (tile == kTailTile ? 1 : 2); ++half) {
+      const int key = tile == kTailTile ? kWindow + g : tile / 2 * 32 + 4 * g + tile % 2 * 2 + half;
+      const uint16_t* from = list.vector(p, key);
+      chunks[half][0].ld_global(from);
+      chunks[half][1].ld_global(from + 32);
     }
   }
 };
 
-// Of two values that T holds exactly. It is volatile, or the compiler would put it off and keep both in registers.
+// Packs two values that T holds exactly. It is volatile, or the compiler would put it off and keep both in registers.
 template <class T>
 __device__ inline uint32_t pack_exact(float low, float high) {
+  static_assert(kIsBf16OrFp16<T>, "pack_exact takes bf16 or fp16");
   uint32_t pair;
   if constexpr (kIsBf16<T>) asm volatile("prmt.b32 %0, %1, %2, 0x7632;" : "=r"(pair) : "f"(low), "f"(high));
   else asm volatile("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
   return pair;
 }
 
-// The same as left operands: first as keys, [keys, channels], and after `turn` as values, [channels, keys].
+// A loaded tile as A operands: first as keys, [keys, channels], and after `transpose` as values, [channels, keys].
 template <class T>
 struct KeyTile {
-  uint32_t steps[kSteps][4];
+  uint32_t fragments[kSteps][4];
 
-  // `visible` has a bit for each of this lane's two keys.
-  __device__ void take(const LoadedTile& loaded, uint32_t visible) {
+  // `visible` has a bit for each of this lane's two keys. A masked key becomes zeros.
+  __device__ void set_masked(const LoadedTile& loaded, uint32_t visible) {
 #pragma unroll
     for (int i = 0; i < 4 * kSteps; ++i)
-      steps[i / 4][i % 4] = visible >> i % 2 & 1 ? loaded.chunks[i % 2][i / 8].at[i / 2 % 4] : 0;
+      fragments[i / 4][i % 4] = visible >> i % 2 & 1 ? loaded.chunks[i % 2][i / 8].at[i / 2 % 4] : 0;
   }
 
-  __device__ void multiply(float (&scores)[4], const Chunk (&query)[2]) const {
+  __device__ void gemm_qk(float (&scores)[4], const Chunk (&query)[2]) const {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       const uint32_t* pairs = query[step / 2].at + step % 2 * 2;
-      mma<T>(scores, steps[step], {pairs[0], pairs[1]});
+      mma<T>(scores, fragments[step], {pairs[0], pairs[1]});
     }
   }
 
-  // A product with the identity transposes, and leaves the path to shared memory free. Lane p of a quad is left with
-  // the keys that quads 2p and 2p + 1 had.
-  __device__ void turn() {
+  // An mma with the identity transposes, and leaves the path to shared memory free. Lane p of a quad is left with the
+  // keys that quads 2p and 2p + 1 had.
+  __device__ void transpose() {
     const int g = lane_index() / 4;
     const uint32_t diagonal = g / 2 == quad_lane() ? pack<T>(1 - g % 2, g % 2) : 0;
 #pragma unroll
-    for (auto& a : steps) {
+    for (auto& a : fragments) {
       float c[2][4] = {};
 #pragma unroll
       for (int i = 0; i < 2; ++i) mma<T>(c[i], {diagonal, 0, 0, diagonal}, {a[2 * i], a[2 * i + 1]});

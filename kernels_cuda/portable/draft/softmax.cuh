@@ -1,9 +1,13 @@
-// From the warps' shares of a row tile's scores to its weights. Each warp takes one row, and each lane four keys of
-// the first 128 and one of the tail. The recurrence's groups of 64 are thus the two half warps and the tail.
+// Turns the warps' partial scores of a row tile into its probabilities.
+//
+// The result is that of an online softmax over three groups of keys: the first 64, the second 64 and the tail. Each
+// group's probabilities are relative to the running maximum after it, and are rounded to 16 bits as such. Each warp
+// takes one row, and each lane four keys of the first 128 and one of the tail, so the first two groups are half warps.
 #pragma once
 #include "params.cuh"
 
-struct Shares {
+// Each warp's scores of one row tile, summed over its own channels only. They lie in shared memory.
+struct PartialScores {
   float4 runs[kWarps][kRows][kLanes + 1];  // padded against bank conflicts
   float tail[kWarps][2 * kLanes];
 
@@ -16,73 +20,85 @@ struct Shares {
   __device__ void store_tail(const float (&a)[4]) { reinterpret_cast<float2*>(tail)[threadIdx.x] = {a[0], a[1]}; }
 };
 
-// What the sums of a row are multiplied by before the second and the third group, and what divides them at last.
-struct alignas(16) Factors {
-  float shrinks[2], total, inverse;
+struct alignas(16) RowStats {
+  float rescale[2];  // multiplies acc before the second and the third group
+  float row_sum, inverse_sum;
 
-  // The second step makes it a correctly rounded division.
-  __device__ float divide(float sum) const {
-    const float estimate = sum * inverse;
-    return fmaf(fmaf(-estimate, total, sum), inverse, estimate);
+  // Returns acc / row_sum. The second step makes it a correctly rounded division.
+  __device__ float normalise(float acc) const {
+    const float estimate = acc * inverse_sum;
+    return fmaf(fmaf(-estimate, row_sum, acc), inverse_sum, estimate);
   }
 };
 
-// Of a row tile, in 16-bit pairs. A tail key has a pair to itself.
-struct Weights {
+// The probabilities of one row tile, in shared memory, as 16-bit pairs. A tail key has a pair to itself.
+struct Probs {
   uint2 runs[kRuns][kRows][8];
   uint32_t tail[kRows][8];
-  Factors factors[kRows];
+  RowStats stats[kRows];
 };
 
 struct RowSoftmax {
-  float s[5], weights[5];
-  float first, second, third;  // the maximum after each group
-  Factors factors;
+  float scores[5], probs[5];  // the last of each belongs to the tail
+  float row_max[3];           // the running maximum after each group
+  RowStats stats;
 
   // `visible` has a bit for each of this lane's five keys.
-  __device__ RowSoftmax(const Shares& shares, float scale, uint32_t visible) {
-    const int row = threadIdx.x / kLanes, lane = lane_index();
+  __device__ RowSoftmax(const PartialScores& partial, float scale, uint32_t visible) {
+    const int row = threadIdx.x / kLanes;
+    const int lane = lane_index();
+    // Add up the warps' partial scores.
 #pragma unroll
     for (int warp = 0; warp < kWarps; ++warp) {
-      const float4 run = shares.runs[warp][row][lane];
-      const float share[5] = {run.x, run.y, run.z, run.w, shares.tail[warp][lane % 8 * kRows + row]};
+      const float4 run = partial.runs[warp][row][lane];
+      const float part[5] = {run.x, run.y, run.z, run.w, partial.tail[warp][lane % 8 * kRows + row]};
 #pragma unroll
-      for (int i = 0; i < 5; ++i) s[i] = warp ? s[i] + share[i] : share[i];
+      for (int i = 0; i < 5; ++i) scores[i] = warp ? scores[i] + part[i] : part[i];
     }
-#pragma unroll
-    for (int i = 0; i < 5; ++i) s[i] = visible >> i & 1 ? __fmul_rn(s[i], scale) : -infinity();
 
-    float own = fmaxf(fmaxf(fmaxf(s[0], s[1]), fmaxf(s[2], s[3])), kNoKey), tail = s[4];
+    // Scale and mask. __fmul_rn keeps the product from being fused into the subtraction of row_max.
+#pragma unroll
+    for (int i = 0; i < 5; ++i) scores[i] = visible >> i & 1 ? __fmul_rn(scores[i], scale) : -infinity();
+
+    // Find each group's maximum.
+    float half_max = fmaxf(fmaxf(fmaxf(scores[0], scores[1]), fmaxf(scores[2], scores[3])), kNoKey);
+    float tail_max = scores[4];
 #pragma unroll
     for (int distance = 1; distance < 16; distance *= 2) {
-      own = fmaxf(own, __shfl_xor_sync(kAllLanes, own, distance));
-      if (distance < 8) tail = fmaxf(tail, __shfl_xor_sync(kAllLanes, tail, distance));
+      half_max = fmaxf(half_max, __shfl_xor_sync(kAllLanes, half_max, distance));
+      if (distance < 8) tail_max = fmaxf(tail_max, __shfl_xor_sync(kAllLanes, tail_max, distance));
     }
-    const float other = __shfl_xor_sync(kAllLanes, own, 16);
-    first = lane < 16 ? own : other, second = fmaxf(own, other), third = fmaxf(second, tail);
+    const float other_half_max = __shfl_xor_sync(kAllLanes, half_max, 16);
+    row_max[0] = lane < 16 ? half_max : other_half_max;
+    row_max[1] = fmaxf(half_max, other_half_max);
+    row_max[2] = fmaxf(row_max[1], tail_max);
   }
 
-  // `sink` is to base 2.
-  __device__ void weigh(float sink) {
+  // Computes the probabilities and their sum. `sink` is to base 2.
+  __device__ void exponentiate(float sink) {
     const int lane = lane_index();
-    const float top = lane < 16 ? first : second;
+    const float group_max = lane < 16 ? row_max[0] : row_max[1];
 #pragma unroll
-    for (int i = 0; i < 5; ++i) weights[i] = exp2_approx(s[i] - (i < 4 ? top : third));
+    for (int i = 0; i < 5; ++i) probs[i] = exp2_approx(scores[i] - (i < 4 ? group_max : row_max[2]));
 
-    float total = ((weights[0] + weights[1]) + (weights[2] + weights[3])) * exp2_approx(top - third);
-    total = __fadd_rn(total, lane < 8 ? weights[4] : 0);
+    float row_sum = ((probs[0] + probs[1]) + (probs[2] + probs[3])) * exp2_approx(group_max - row_max[2]);
+    row_sum = __fadd_rn(row_sum, lane < 8 ? probs[4] : 0);
 #pragma unroll
-    for (int distance = 1; distance < kLanes; distance *= 2) total += __shfl_xor_sync(kAllLanes, total, distance);
-    total += exp2_approx(sink - third > 127 ? 127 : sink - third);  // `divide` needs it finite
-    factors = {{exp2_approx(first - second), exp2_approx(second - third)}, total, __fdividef(1, total)};
+    for (int distance = 1; distance < kLanes; distance *= 2) row_sum += __shfl_xor_sync(kAllLanes, row_sum, distance);
+    row_sum += exp2_approx(sink - row_max[2] > 127 ? 127 : sink - row_max[2]);  // `normalise` needs it finite
+    stats.rescale[0] = exp2_approx(row_max[0] - row_max[1]);
+    stats.rescale[1] = exp2_approx(row_max[1] - row_max[2]);
+    stats.row_sum = row_sum;
+    stats.inverse_sum = __fdividef(1, row_sum);
   }
 
-  // Lanes that share an address hold the same value.
+  // Lanes that store to the same address hold the same value.
   template <class T>
-  __device__ void store(Weights& to) const {
-    const int row = threadIdx.x / kLanes, lane = lane_index();
-    to.runs[lane / 8][row][lane % 8] = {pack<T>(weights[0], weights[1]), pack<T>(weights[2], weights[3])};
-    to.tail[row][lane % 8] = pack<T>(weights[4], 0);
-    to.factors[row] = factors;
+  __device__ void store(Probs& to) const {
+    const int row = threadIdx.x / kLanes;
+    const int lane = lane_index();
+    to.runs[lane / 8][row][lane % 8] = {pack<T>(probs[0], probs[1]), pack<T>(probs[2], probs[3])};
+    to.tail[row][lane % 8] = pack<T>(probs[4], 0);
+    to.stats[row] = stats;
   }
 };

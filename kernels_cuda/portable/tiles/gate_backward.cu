@@ -1,6 +1,6 @@
 // The gradients of `gate * coarse`, in one pass: d_coarse sums `d_out * gate` over a tile; d_gate is `d_out * coarse`.
 //
-// A block owns 32 columns (see tile_columns.cuh), keeps their coarse rows and sums in registers, and uses no shared
+// A block owns 32 columns (see columns.cuh), keeps their coarse rows and sums in registers, and uses no shared
 // memory. Reading d_out and the gate, and writing d_gate, bounds its speed.
 #include "columns.cuh"
 
@@ -12,7 +12,7 @@ struct Params {
   float gate_number;  // stands for a null gate
 };
 
-struct Loaded {
+struct Inputs {
   uint4 d_out, gate;
 };
 
@@ -21,15 +21,16 @@ __device__ void gate_backward(const Params& p) {
   const Column column(p.tiles);
   if (column.index >= p.tiles.columns) return;
 
-  float coarse[8] = {}, sum[8] = {};
+  float coarse[8] = {};
+  float sum[8] = {};
   if (p.d_gate.data) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) coarse[i] = __ldg(p.coarse + 8 * column.index + i);
   }
   const auto load = [&](int token) {
-    return Loaded{__ldg(column.in<T>(p.d_out, token)), kHasGate ? __ldg(column.in<T>(p.gate, token)) : uint4{}};
+    return Inputs{__ldg(column.at<T>(p.d_out, token)), kHasGate ? __ldg(column.at<T>(p.gate, token)) : uint4{}};
   };
-  const auto use = [&](int, int token, const Loaded& loaded) {
+  const auto use = [&](int, int token, const Inputs& loaded) {
     float d_out[8], gate[8], d_gate[8];
     unpack8<T>(loaded.d_out, d_out);
     unpack8<T>(loaded.gate, gate);
@@ -38,11 +39,11 @@ __device__ void gate_backward(const Params& p) {
       sum[i] += d_out[i] * (kHasGate ? gate[i] : p.gate_number);
       d_gate[i] = d_out[i] * coarse[i];
     }
-    if (p.d_gate.data) *column.in<T>(p.d_gate, token) = pack8<T>(d_gate);
+    if (p.d_gate.data) *column.at<T>(p.d_gate, token) = pack8<T>(d_gate);
   };
-  column.walk<kHasGate ? 4 : 8>(__ldg(p.tiles.counts + column.tile), load, use);
-  sum_turns(sum);
-  if (column.turn == 0) p.d_coarse[column.index] = pack8<T>(sum);
+  column.for_each_token<kHasGate ? 4 : 8>(__ldg(p.tiles.counts + column.tile), load, use);
+  column_sum(sum);
+  if (column.lane == 0) p.d_coarse[column.index] = pack8<T>(sum);
 }
 
 #define KERNEL(T)                                                                            \

@@ -1,6 +1,6 @@
 // The mean of each tile's tokens, for up to three tensors, read in the model's own token order.
 //
-// A block owns 32 columns (see tile_columns.cuh), sums them in registers and uses no shared memory. Reading each input
+// A block owns 32 columns (see columns.cuh), sums them in registers and uses no shared memory. Reading each input
 // once bounds its speed, so every lane keeps eight 16-byte loads in flight.
 #include "columns.cuh"
 
@@ -20,16 +20,16 @@ __device__ void tile_mean(const Params& p) {
   const int size = __ldg(p.tiles.sizes + column.tile);
 
   float sum[8] = {};
-  column.walk<8>(
-      min(size, __ldg(p.tiles.counts + column.tile)), [&](int token) { return __ldg(column.in<T>(x, token)); },
-      [&](int, int, const uint4& loaded) {
-        float values[8];
-        unpack8<T>(loaded, values);
+  const auto load = [&](int token) { return __ldg(column.at<T>(x, token)); };
+  const auto add = [&](int, int, const uint4& loaded) {
+    float values[8];
+    unpack8<T>(loaded, values);
 #pragma unroll
-        for (int i = 0; i < 8; ++i) sum[i] += values[i];
-      });
-  sum_turns(sum);
-  if (column.turn == 0) p.means[column.index] = per_token<T>(sum, size, p.tiles.volume);
+    for (int i = 0; i < 8; ++i) sum[i] += values[i];
+  };
+  column.for_each_token<8>(min(size, __ldg(p.tiles.counts + column.tile)), load, add);
+  column_sum(sum);
+  if (column.lane == 0) p.means[column.index] = divide_by_size<T>(sum, size, p.tiles.volume);
 }
 
 #define KERNEL(T)                                                                                          \

@@ -8,7 +8,10 @@
 #include "rows.cuh"
 #include "warps.cuh"
 
-constexpr int kThreads = 128, kSide = 128, kWarpQueries = 32, kStep = 16;
+constexpr int kThreads = 128;
+constexpr int kSide = 128;  // queries and keys of a block
+constexpr int kWarpQueries = 32;
+constexpr int kStep = 16;  // keys of one iteration
 
 struct Params {
   Rows q, k;
@@ -18,51 +21,57 @@ struct Params {
   float scale;
 };
 
-// A lane's quarter of a row: every fourth run of 16 bytes.
-template <class T, int kRuns>
-__device__ void load_quarter(uint4 (&runs)[kRuns], const T* row) {
+// Loads this lane's quarter of a row: every fourth chunk of 16 bytes.
+template <class T, int kChunks>
+__device__ void load_quarter(uint4 (&chunks)[kChunks], const T* row) {
 #pragma unroll
-  for (int i = 0; i < kRuns; ++i) runs[i] = __ldg(reinterpret_cast<const uint4*>(row) + 4 * i + lane_index() % 4);
+  for (int i = 0; i < kChunks; ++i) chunks[i] = __ldg(reinterpret_cast<const uint4*>(row) + 4 * i + lane_index() % 4);
 }
 
 template <class T, int kDim>
 __device__ void tile_scores(const Params& p) {
-  constexpr int kRuns = kDim / 32;
-  const int group = lane_index() / 4;
+  static_assert(kDim % 32 == 0, "a quad loads 32 channels at a time");
+  constexpr int kChunks = kDim / 32;
+  const int quad = lane_index() / 4;
   int64_t sample = blockIdx.x;
   const int first_key = kSide * peel(sample, ceil_div(p.keys, kSide));
   const int first_query = kSide * peel(sample, ceil_div(p.queries, kSide)) + threadIdx.x / kLanes * kWarpQueries;
   const int head = peel(sample, p.heads);
   if (first_query >= p.queries) return;
 
-  const int query = first_query + group;  // and every eighth after it
-  uint4 q[4][kRuns];
+  // A lane holds `query`, and every eighth query after it.
+  const int query = first_query + quad;
+  uint4 q[4][kChunks];
 #pragma unroll
   for (int m = 0; m < 4; ++m) load_quarter(q[m], p.q.at<T>(sample, min(query + 8 * m, p.queries - 1), head));
   float* scores = p.scores + ((sample * p.heads + head) * p.queries + query) * p.pitch + lane_index() % 4 * 4;
 
   for (int key = first_key; key < min(first_key + kSide, p.keys); key += kStep) {
-    // The two products take alternate pairs of keys, which leaves each lane with four scores in a row.
-    uint4 k[2][kRuns];
+    // Load K. The two mma tiles take alternate pairs of keys, which leaves each lane with four consecutive scores.
+    uint4 k[2][kChunks];
 #pragma unroll
     for (int n = 0; n < 2; ++n)
-      load_quarter(k[n], p.k.at<T>(sample, min(key + group / 2 * 4 + 2 * n + group % 2, p.keys - 1), head));
+      load_quarter(k[n], p.k.at<T>(sample, min(key + quad / 2 * 4 + 2 * n + quad % 2, p.keys - 1), head));
 
-    float sums[2][2][4] = {};
+    // S = Q K^T.
+    float acc[2][2][4] = {};
 #pragma unroll
-    for (int i = 0; i < kRuns; ++i)
+    for (int i = 0; i < kChunks; ++i)
 #pragma unroll
       for (int m = 0; m < 2; ++m)
 #pragma unroll
         for (int n = 0; n < 2; ++n) {
-          const uint4 upper = q[2 * m][i], lower = q[2 * m + 1][i];
-          mma<T>(sums[m][n], {upper.x, lower.x, upper.y, lower.y}, {k[n][i].x, k[n][i].y});
-          mma<T>(sums[m][n], {upper.z, lower.z, upper.w, lower.w}, {k[n][i].z, k[n][i].w});
+          const uint4 upper = q[2 * m][i];
+          const uint4 lower = q[2 * m + 1][i];
+          mma<T>(acc[m][n], {upper.x, lower.x, upper.y, lower.y}, {k[n][i].x, k[n][i].y});
+          mma<T>(acc[m][n], {upper.z, lower.z, upper.w, lower.w}, {k[n][i].z, k[n][i].w});
         }
 
+    // Scale, and store four scores of each query.
 #pragma unroll
     for (int m = 0; m < 4; ++m) {
-      const float *left = sums[m / 2][0] + m % 2 * 2, *right = sums[m / 2][1] + m % 2 * 2;
+      const float* left = acc[m / 2][0] + m % 2 * 2;
+      const float* right = acc[m / 2][1] + m % 2 * 2;
       const float4 four = {p.scale * left[0], p.scale * left[1], p.scale * right[0], p.scale * right[1]};
       if (query + 8 * m < p.queries) *reinterpret_cast<float4*>(scores + int64_t{8 * m} * p.pitch + key) = four;
     }

@@ -1,20 +1,190 @@
 // The k best of each row of scores, as bools or as a bit row. Ties go to the lower index and NaN ranks last.
 //
 // A block owns four rows, one a warp, or one long row, whose warps add up their counts in shared memory. The scores
-// stay in registers through a bisection (see topk_cut.cuh). Each probe costs a compare and an add for each score, and
-// these bound its speed. A row too long for a block's registers is read again for each probe.
-#include "topk_cut.cuh"
+// stay in registers through a bisection for a threshold that exactly k of them reach. Each probe costs a compare and an
+// add for each score, and these bound its speed. A row too long for a block's registers is read again for each probe.
+#include <type_traits>
+
+#include "indices.cuh"
+#include "numbers.cuh"
+#include "warps.cuh"
 
 struct Params {
   const void* scores;  // [rows, pitch]
   void* out;           // contiguous bools [rows, length], or bit rows [batch, heads, queries, words] with strides
   int64_t rows;
   int length, pitch, k;
-  // For bit rows alone:
+  // Only bit rows use the rest.
   int always;  // leading bits that stay set; the scores' bits follow
   int heads, queries;
   int64_t batch_stride, head_stride, query_stride;
 };
+
+// The first probes halve the range of values, which converges fastest on usual scores. The later ones halve the number
+// of floats in that range, which always ends.
+constexpr int kProbesByValue = 6;
+
+// Numbers the floats that T can hold, in order, with both zeros as 0.
+template <class T>
+struct Ordinal {
+  static_assert(kIsBf16OrFp16<T> || std::is_same_v<T, fp32>, "scores are bf16, fp16 or fp32");
+  static constexpr int kSpareBits = sizeof(T) == 4 ? 0 : kIsBf16<T> ? 16 : 13;  // the mantissa bits that T lacks
+
+  static __device__ int of(float x) {
+    const int magnitude = (__float_as_uint(x) & 0x7fffffffu) >> kSpareBits;
+    return x < 0 ? -magnitude : magnitude;
+  }
+  static __device__ float value(int ordinal) {
+    const float magnitude = __int_as_float(abs(ordinal) << kSpareBits);
+    return ordinal < 0 ? -magnitude : magnitude;
+  }
+};
+
+// A team is the warps that hold one row: `OneWarp` or `WholeBlock`. It reduces over all their lanes, and `rank` is this
+// warp's place in it.
+struct OneWarp {
+  static constexpr bool kIsBlock = false;
+
+  static __device__ int64_t row() { return warp_in_grid(); }
+  static __device__ int rank() { return 0; }
+  static __device__ int size() { return 1; }
+
+  __device__ int sum(int x) { return __reduce_add_sync(kAllLanes, x); }
+  __device__ int maximum(int x) { return __reduce_max_sync(kAllLanes, x); }
+  __device__ int sum_of_lower_ranks(int) { return 0; }
+};
+
+struct WholeBlock {
+  static constexpr bool kIsBlock = true;
+
+  static __device__ int64_t row() { return blockIdx.x; }
+  static __device__ int rank() { return warp_index(); }
+  static __device__ int size() { return blockDim.x / kLanes; }
+
+  __device__ int sum(int x) { return warp_.sum(exchange(warp_.sum(x), size(), 0)); }
+  __device__ int maximum(int x) { return warp_.maximum(exchange(warp_.maximum(x), size(), x)); }
+  __device__ int sum_of_lower_ranks(int x) { return warp_.sum(exchange(warp_.sum(x), rank(), 0)); }
+
+ private:
+  OneWarp warp_;
+  int buffer_ = 0;
+
+  // Returns warp i's `x` in lane i, for the first `warps` warps. It is double-buffered, so one barrier is enough.
+  __device__ int exchange(int x, int warps, int otherwise) {
+    __shared__ int posted[2][kLanes];
+    buffer_ ^= 1;
+    if (lane_index() == 0) posted[buffer_][threadIdx.x / kLanes] = x;
+    __syncthreads();
+    return lane_index() < warps ? posted[buffer_][lane_index()] : otherwise;
+  }
+};
+
+// The part of a row that one warp holds, in words of 32 scores, one a lane. The row starts with `lead` places of
+// padding, which is NaN and reaches no threshold.
+template <class T, int kHeld, class Team>
+struct Row {
+  const T* scores;
+  int start, end;  // the places of this lane's first score, and of the end of this warp's part
+  int first_word, words;
+  float held[kHeld];
+
+  __device__ Row(const T* scores, int length, int lead) : scores(scores) {
+    const int row_words = ceil_div(lead + length, kLanes);
+    const int warp_words = ceil_div(row_words, Team::size());
+    first_word = Team::rank() * warp_words;
+    words = min(warp_words, row_words - first_word);
+    start = first_word * kLanes + lane_index() - lead;
+    end = min((first_word + words) * kLanes - lead, length);
+    load(0);
+  }
+
+  __device__ bool has(int word) const { return word * kLanes < end - start && (word > 0 || start >= 0); }
+
+  __device__ void load(int first) {
+    const T* from = scores + (start + first * kLanes);
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) held[i] = has(first + i) ? float(from[i * kLanes]) : not_a_number();
+  }
+
+  // Calls `use(first, i, score)` for each word `first + i`, in order, with `i` a constant.
+  template <class Use>
+  __device__ void for_each(Use use) {
+    for (int first = 0; first < (Team::kIsBlock ? words : 1); first += kHeld) {
+      if (Team::kIsBlock && words > kHeld) load(first);
+#pragma unroll
+      for (int i = 0; i < kHeld; ++i) use(first, i, held[i]);
+    }
+  }
+};
+
+// The k best are the scores that reach `threshold`, and the first `ties` of those that equal `tied`, which may be NaN.
+struct Cut {
+  float threshold, tied;
+  int ties;
+};
+
+template <class T, int kHeld, class Team>
+__device__ Cut find_cut(Row<T, kHeld, Team>& row, Team& team, int k) {
+  using Order = Ordinal<T>;
+  float row_min = infinity();
+  float row_max = -infinity();
+  row.for_each([&](int, int, float score) {
+    row_min = fminf(row_min, score);
+    row_max = fmaxf(row_max, score);
+  });
+  // The k-th best lies in [low, high]. The place below the least score stands for NaN.
+  int low = -team.maximum(-Order::of(row_min)) - 1;
+  int high = team.maximum(Order::of(row_max));
+
+  Cut cut = {not_a_number(), not_a_number(), k};
+  for (int probe = 0; low < high && cut.ties > 0; ++probe) {
+    // Choose a threshold in (low, high].
+    int middle = high - int((unsigned(high) - unsigned(low)) / 2);
+    if (probe < kProbesByValue)
+      middle = min(max(Order::of(0.5f * Order::value(low) + 0.5f * Order::value(high)), low + 1), high);
+    const float threshold = Order::value(middle);
+
+    // Count the scores that reach it. Float adds have a pipe of their own, and a lane's count stays below 2^24.
+    float counts[2] = {};
+    row.for_each([&](int, int i, float score) { counts[i % 2] += score >= threshold ? 1.0f : 0.0f; });
+    const int count = team.sum(int(counts[0] + counts[1]));
+
+    // Keep the half that holds the k-th best.
+    if (count > k) {
+      low = middle;
+      cut.tied = threshold;
+    } else {
+      high = middle - 1;
+      cut.threshold = threshold;
+      cut.ties = k - count;
+    }
+  }
+  return cut;
+}
+
+// Calls `put(first, i, is_best)` for each word, as `Row::for_each` does.
+template <class T, int kHeld, class Team, class Put>
+__device__ void select(Row<T, kHeld, Team>& row, int k, Put put) {
+  Team team;
+  Cut cut = find_cut(row, team, k);
+  if (cut.ties == 0) return row.for_each([&](int first, int i, float score) { put(first, i, score >= cut.threshold); });
+
+  // Ties are taken in order, so a warp leaves to the warps before it as many as they hold.
+  const auto is_tied = [&](int word, float score) {
+    return isnan(cut.tied) ? isnan(score) && row.has(word) : score == cut.tied;
+  };
+  if (Team::kIsBlock) {
+    int lane_ties = 0;
+    row.for_each([&](int first, int i, float score) { lane_ties += is_tied(first + i, score); });
+    cut.ties -= team.sum_of_lower_ranks(lane_ties);
+  }
+  row.for_each([&](int first, int i, float score) {
+    const bool ties = is_tied(first + i, score);
+    const uint32_t tied = __ballot_sync(kAllLanes, ties);
+    put(first, i, score >= cut.threshold || (ties && __popc(tied & ((1u << lane_index()) - 1)) < cut.ties));
+    cut.ties -= __popc(tied);
+  });
+}
 
 template <class T, int kHeld, class Team>
 __device__ void topk_bools(const Params& p) {
@@ -32,17 +202,19 @@ __device__ void topk_bits(const Params& p) {
   int64_t index = Team::row();
   if (index >= p.rows) return;
   Row<T, kHeld, Team> row(static_cast<const T*>(p.scores) + index * p.pitch, p.length, p.always % kLanes);
-  const int lane = lane_index(), query = peel(index, p.queries), head = peel(index, p.heads);
+  const int lane = lane_index();
+  const int query = peel(index, p.queries);
+  const int head = peel(index, p.heads);
   uint32_t* out = static_cast<uint32_t*>(p.out) + index * p.batch_stride + head * p.head_stride +
                   query * p.query_stride + p.always / kLanes + row.first_word;
   const uint32_t lead = row.first_word == 0 ? (1u << p.always % kLanes) - 1 : 0;
-  uint32_t mine = 0;  // each lane keeps a word, so that 32 go out in one store
+  uint32_t lane_word = 0;  // each lane keeps a word, so that 32 go out in one store
   select(row, p.k, [&](int first, int i, bool is_best) {
     const uint32_t bits = __ballot_sync(kAllLanes, is_best);
-    if (lane == i % kLanes) mine = bits;
+    if (lane == i % kLanes) lane_word = bits;
     if (i % kLanes < kLanes - 1 && i < kHeld - 1) return;
     const int word = first + i / kLanes * kLanes + lane;
-    if (lane <= i % kLanes && word < row.words) out[word] = word == 0 ? mine | lead : mine;
+    if (lane <= i % kLanes && word < row.words) out[word] = word == 0 ? lane_word | lead : lane_word;
   });
 }
 
@@ -50,7 +222,8 @@ __device__ void topk_bits(const Params& p) {
   extern "C" __global__ __launch_bounds__(threads) void form##_##T##_##size(const Params p) { \
     form<T, held, Team>(p);                                                                   \
   }
-// The sizes are `_HELD` and `_LONG_HELD` in masks.py, which launches a long row with only as many warps as it fills.
+// `held` is how many scores a lane keeps in registers. The host picks a size by the row's length, and launches a long
+// row with only as many warps as it fills.
 #define KERNELS(form, T)                \
   KERNEL(form, T, 8, 8, OneWarp, 128)   \
   KERNEL(form, T, 24, 24, OneWarp, 128) \

@@ -1,13 +1,14 @@
 // The readout's RMS norm, times its weight and the gate.
 //
-// A block owns consecutive rows of the walk (see vdn_rows.cuh). A thread has eight channels of kRows of them, and
-// loads them all before it uses the first. No shared memory; two reads and one write bound its speed.
+// A block owns consecutive rows (see walk.cuh). A thread has eight channels of kRows of them, and
+// loads them all before it uses the first. It uses no shared memory; two reads and one write bound its speed.
 #include "activation.cuh"
 #include "walk.cuh"
 
-constexpr int kThreads = 256, kResidentThreads = 1024, kRows = 2;
+constexpr int kThreads = 256;
+constexpr int kResidentThreads = 1024;
+constexpr int kRows = 2;  // of a thread
 
-// Mirrors `EpilogueParams` in ops/vdn/stages/cubin.py.
 struct Params {
   Operand readout, gate, out;
   const uint4* weight;  // dense
@@ -18,16 +19,19 @@ struct Params {
 template <class T, class W>
 __device__ void epilogue(const Params& p) {
   const uint32_t lane = p.walk.lane();
-  Place places[kRows];
+  RowCoord rows[kRows];
   uint4 readouts[kRows], gates[kRows];
+  // Issue every load.
 #pragma unroll
   for (int i = 0; i < kRows; ++i) {
-    places[i] = Place(p.walk, blockIdx.x * kRows + i, kThreads);
-    readouts[i] = __ldg(places[i].in(p.readout, lane));
-    gates[i] = __ldg(places[i].in(p.gate, lane));
+    rows[i] = RowCoord(p.walk, blockIdx.x * kRows + i, kThreads);
+    readouts[i] = __ldg(rows[i].at(p.readout, lane));
+    gates[i] = __ldg(rows[i].at(p.gate, lane));
   }
   float weight[8];
   load_weights<W>(p.weight, lane, weight);
+
+  // Normalise, gate and store each row.
 #pragma unroll
   for (int i = 0; i < kRows; ++i) {
     float x[8], gate[8];
@@ -36,7 +40,7 @@ __device__ void epilogue(const Params& p) {
     const float scale = rsqrtf(sum_of_squares(x, p.walk.lanes()) * p.inverse_dim + p.eps);
 #pragma unroll
     for (int j = 0; j < 8; ++j) x[j] = x[j] * scale * weight[j] * gate[j];
-    *places[i].in(p.out, lane) = pack8<T>(x);
+    *rows[i].at(p.out, lane) = pack8<T>(x);
   }
 }
 
