@@ -45,7 +45,7 @@ def _report() -> dict[str, Any]:
     from tileway.runtime import driver
 
     problems = _Problems()
-    gpus, supported, triton = devices.visible_gpus(), driver.cuda_version(), _triton_version()
+    gpus, supported, triton = devices.visible_gpus(), driver.cuda_version(), _version_of("triton", "pytorch-triton")
     cubins, overrides = _cubins(problems), _overrides(problems)
     if supported or any(gpu.chip.capability for gpu in gpus):
         with problems.noting():
@@ -54,9 +54,15 @@ def _report() -> dict[str, Any]:
         problems += machine.triton_problems()
     return {
         "version": __version__,
+        "os": _os(),
+        "glibc": _glibc(),
+        "machine": platform.machine(),
         "python": platform.python_version(),
         "torch": str(torch.__version__),
+        "torch_cuda": torch.version.cuda,
         "triton": triton,
+        "diffusers": _version_of("diffusers"),
+        "transformers": _version_of("transformers"),
         "driver": ".".join(map(str, supported)) if supported else None,
         "devices": [{"index": g.index, "name": g.name, "arch": g.chip.arch, "memory": g.memory} for g in gpus],
         "cubins": cubins,
@@ -66,8 +72,22 @@ def _report() -> dict[str, Any]:
     }
 
 
-def _triton_version() -> str | None:
-    for distribution in ("triton", "pytorch-triton"):
+def _os() -> str:
+    kernel = f"{platform.system()} {platform.release()}"
+    try:
+        return f"{platform.freedesktop_os_release()['PRETTY_NAME']}, {kernel}"
+    except OSError:
+        return kernel
+
+
+def _glibc() -> str | None:
+    library, version = platform.libc_ver()
+    return version if library == "glibc" else None
+
+
+def _version_of(*distributions: str) -> str | None:
+    """The version of the first of these that is installed. Nothing is imported."""
+    for distribution in distributions:
         with suppress(metadata.PackageNotFoundError):
             return metadata.version(distribution)
     return None
@@ -107,9 +127,15 @@ def _overrides(problems: _Problems) -> list[dict[str, Any]]:
 
 def _print(report: dict[str, Any]) -> None:
     facts = [
+        ("OS", report["os"]),
+        ("glibc", report["glibc"] or "none"),
+        ("machine", report["machine"]),
         ("Python", report["python"]),
         ("torch", report["torch"]),
+        ("torch's CUDA", report["torch_cuda"] or "none"),
         ("Triton", report["triton"] or "not installed"),
+        ("diffusers", report["diffusers"] or "not installed"),
+        ("transformers", report["transformers"] or "not installed"),
         ("driver", f"supports CUDA {report['driver']}" if report["driver"] else "none"),
     ]
     gpus = [

@@ -1,4 +1,11 @@
+import os
+import platform
+import sys
+from importlib import metadata
+from unittest.mock import Mock
+
 import pytest
+import torch
 
 import tileway
 from support.files import files
@@ -13,6 +20,38 @@ def test_a_sound_installation(cli, cubins):
     assert {"name": "portable/tiles/topk", "arch": "sm100f", "ok": True} in report["cubins"]
     assert len(report["cubins"]) == len(files(cubins, "*.cubin"))
     assert cli("info").out.endswith("No problems found.\n")
+
+
+def test_it_gives_what_a_bug_report_needs(cli, monkeypatch, tmp_path):
+    for name, version in (("diffusers", "0.99.1"), ("transformers", "9.9.2")):
+        folder = tmp_path / f"{name}-{version}.dist-info"
+        folder.mkdir()
+        (folder / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+        monkeypatch.setitem(sys.modules, name, None)  # An import would fail.
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(torch.version, "cuda", "12.6")
+    monkeypatch.setattr(platform, "freedesktop_os_release", lambda: {"PRETTY_NAME": "Some Linux 3"})
+    expected = {
+        "os": f"Some Linux 3, Linux {os.uname().release}",
+        "glibc": os.confstr("CS_GNU_LIBC_VERSION").removeprefix("glibc "),
+        "machine": os.uname().machine,
+        "torch_cuda": "12.6",
+        "diffusers": "0.99.1",
+        "transformers": "9.9.2",
+    }
+    report, table = cli("info", "--json").json, cli("info").out
+    assert {key: report[key] for key in expected} == expected
+    assert [value for value in expected.values() if value not in table] == []
+
+
+def test_a_bare_system_is_no_problem(cli, monkeypatch):
+    monkeypatch.setattr(platform, "freedesktop_os_release", Mock(side_effect=FileNotFoundError))
+    monkeypatch.setattr(platform, "libc_ver", lambda: ("", ""))
+    monkeypatch.setattr(metadata, "version", Mock(side_effect=metadata.PackageNotFoundError))
+    report = cli("info", "--json").json
+    assert (report["os"], report["problems"]) == (f"Linux {os.uname().release}", [])
+    assert [report[key] for key in ("glibc", "triton", "diffusers", "transformers")] == [None] * 4
+    assert cli("info").out.count("not installed") == 3
 
 
 def test_each_damaged_or_missing_cubin_is_named(cli, cubins):
