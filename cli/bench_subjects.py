@@ -10,15 +10,13 @@ from tileway.routing import Operation
 if TYPE_CHECKING:
     from tileway.measure.suites import Suite
 
-INTEGRATIONS = "tileway.integrations"
-
 
 def subjects(text: str | None) -> tuple[list[Operation[Any]], dict[str, Suite]]:
     """Those of these names, separated by commas. With none: every operation, and on a GPU every suite too."""
     from tileway.measure.site import default_device
     from tileway.measure.suites import suite_names, suite_of
 
-    offered = suite_names(INTEGRATIONS)
+    offered = suite_names()
     if text is None:
         named, wanted = operations(), offered if default_device().type == "cuda" else []
     else:
@@ -30,4 +28,4 @@ def subjects(text: str | None) -> tuple[list[Operation[Any]], dict[str, Suite]]:
             if not offered:
                 raise
             raise UsageError(f"{error}. The integrations are {', '.join(offered)}") from error
-    return named, {name: suite_of(INTEGRATIONS, name) for name in wanted}
+    return named, {name: suite_of(name) for name in wanted}

@@ -116,10 +116,15 @@ def test_a_filter_is_words(filters, expected):
 @pytest.fixture
 def offer(monkeypatch):
     def offer(**offered):
-        monkeypatch.setattr(suites, "suite_names", lambda package: list(offered))
-        monkeypatch.setattr(suites, "suite_of", lambda package, name: offered[name])
+        monkeypatch.setattr(suites, "suite_names", lambda: list(offered))
+        monkeypatch.setattr(suites, "suite_of", offered.get)
 
     return offer
+
+
+def test_each_suite_forces_operations_that_exist():
+    assert suites.suite_names() == ["diffusers", "fastvideo"]
+    assert {op for name in suites.suite_names() for op in suites.suite_of(name).ops} <= set(operations())
 
 
 def test_an_integration_is_timed_under_its_own_name(cli, offer):

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from tileway.ops.vdn import stages
-from tileway.ops.vdn.heads import DIMS
 from tileway.ops.vdn.stages import gather_linear_state
+from tileway.ops.vdn.stages.arguments import TAPS
+from tileway.routing.hosts import fast_route_predicate
 
 __all__ = [
     "can_use_vdn_frame_stats_prep",
@@ -25,30 +26,47 @@ __all__ = [
     "vdn_temporal_conv_act",
 ]
 
+# Each example is a call of one frame, one token and one head of size d.
+_has_fast_conv = fast_route_predicate(
+    "temporal_conv_act", lambda empty, d: (empty(1, 1, d), empty(d, TAPS), 1, d, True)
+)
+_has_fast_silu = fast_route_predicate("silu_l2norm", lambda empty, d: (empty(1, 1, d), True))
+_has_fast_prep = fast_route_predicate(
+    "frame_stats_prep", lambda empty, d: (empty(1, 1, d), empty(1, 1, d), empty(1, 1), 1, 1)
+)
+_has_fast_epilogue = fast_route_predicate(
+    "linear_epilogue", lambda empty, d: (empty(1, 1, 1, d), empty(d), empty(1, 1, d), 1e-6)
+)
+_has_fast_gather = fast_route_predicate(
+    "gather_linear_state", lambda empty, d: (empty(1, 1, d, d), empty(1, 1, d, d), empty(1, 1, d), [(0, 0)])
+)
+
 
 def can_use_vdn_temporal_conv_act(x: Tensor, heads: int, head_dim: int) -> bool:
     """Whether `x` is bf16 `[F, S, heads · head_dim]` on a GPU, with a head size that a fast route takes."""
-    return _is_on_gpu(x, 3) and head_dim in DIMS and x.shape[2] == heads * head_dim
+    return _is_on_gpu(x, 3) and x.shape[2] == heads * head_dim and _has_fast_conv(x.dtype, head_dim)
 
 
 def can_use_vdn_silu_l2norm(tokens: Tensor) -> bool:
     """Whether `tokens` is bf16 `[N, H, d]` on a GPU, with a head size that a fast route takes."""
-    return _is_on_gpu(tokens, 3) and tokens.shape[2] in DIMS
+    return _is_on_gpu(tokens, 3) and _has_fast_silu(tokens.dtype, tokens.shape[2])
 
 
 def can_use_vdn_frame_stats_prep(key: Tensor, value: Tensor) -> bool:
     """Whether both are bf16 `[N, H, d]` on a GPU, with a head size that a fast route takes."""
-    return _is_on_gpu(key, 3) and _is_on_gpu(value, 3) and key.shape == value.shape and key.shape[2] in DIMS
+    are_alike = _is_on_gpu(key, 3) and _is_on_gpu(value, 3) and key.shape == value.shape
+    return are_alike and _has_fast_prep(key.dtype, key.shape[2])
 
 
 def can_use_vdn_linear_epilogue(readout: Tensor) -> bool:
     """Whether `readout` is bf16 `[F, H, S, d]` on a GPU, with a head size that a fast route takes."""
-    return _is_on_gpu(readout, 4) and readout.shape[3] in DIMS
+    return _is_on_gpu(readout, 4) and _has_fast_epilogue(readout.dtype, readout.shape[3])
 
 
 def can_use_vdn_gather_linear_state(prefix: Tensor) -> bool:
     """Whether `prefix` is fp32 `[F, H, d, d]` on a GPU, with a head size that a fast route takes."""
-    return _is_on_gpu(prefix, 4, torch.float32) and prefix.shape[2] == prefix.shape[3] and prefix.shape[3] in DIMS
+    is_square = _is_on_gpu(prefix, 4, torch.float32) and prefix.shape[2] == prefix.shape[3]
+    return is_square and _has_fast_gather(prefix.dtype, prefix.shape[3])
 
 
 def vdn_temporal_conv_act(
@@ -91,7 +109,7 @@ def _is_on_gpu(x: object, axes: int, dtype: torch.dtype = torch.bfloat16) -> boo
     return isinstance(x, Tensor) and x.is_cuda and x.dtype == dtype and x.dim() == axes
 
 
-# What is no tensor passes through these two, so that the stage's own check names it.
+# These two pass on whatever is not a tensor, so that the stage's own validation names it.
 def _detached(x: Tensor) -> Tensor:
     return x.detach() if isinstance(x, Tensor) and x.requires_grad else x
 
@@ -106,6 +124,7 @@ def _refusal(shape: str, **tensors: object) -> ValueError:
         for x in tensors.values()
     ]
     return ValueError(
-        f"{' and '.join(tensors)} must be bfloat16 on a CUDA device and {shape}, where d is a power of two from "
-        f"{DIMS[0]} to {DIMS[-1]}, got {' and '.join(given)}. tileway.vdn takes other dtypes, devices and head sizes"
+        f"{' and '.join(tensors)} must be bfloat16 on a CUDA device and {shape}, where d is a head size that a fast "
+        f"route takes (see `tileway routes --head-dim d`), got {' and '.join(given)}. "
+        "tileway.vdn takes other dtypes, devices and head sizes"
     )

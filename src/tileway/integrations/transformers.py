@@ -10,12 +10,15 @@ from torch import Tensor, nn
 import tileway
 from tileway.integrations import transformers_masks as masks
 from tileway.ops import validate
-from tileway.ops.decode.routes import DIMS, MLA
-from tileway.ops.operands import HALVES, wide
+from tileway.ops.operands import wide
+from tileway.routing import hosts
 
 NAME = "tileway"
 # With these, a model leaves part of its attention to one particular kernel. Ignoring them would change the result.
 _FOREIGN = ("indices", "block_indices", "sinks")
+_has_fast_route = hosts.fast_route_predicate(
+    "decode_attention", lambda empty, dim, width: (empty(1, 1, 1, dim), empty(1, 1, 1, dim), empty(1, 1, 1, width))
+)
 
 
 def register() -> None:
@@ -27,7 +30,7 @@ def register() -> None:
             f'attn_implementation="{NAME}" needs transformers 5 or later: pip install "transformers>=5" ({error})'
         ) from error
     AttentionInterface.register(NAME, attention)
-    AttentionMaskInterface.register(NAME, masks.create)  # or models would make no mask, and attend to padding
+    AttentionMaskInterface.register(NAME, masks.create)  # Without it, models would attend to padding.
 
 
 def attention(
@@ -71,24 +74,23 @@ def _decode(
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, sinks)):
         return None
     q, k, v = (validate.autocast(x).transpose(1, 2) for x in (q, k, v))
-    if len(q) != len(k) or not k.numel() or not _is_served(q, v):
+    (batch, _, _, dim), (cached, keys, _, width) = q.shape, v.shape
+    if batch != cached or not k.numel():
+        return None
+    # On a GPU, a call that no fast route takes is better left to SDPA than to the `reference` route.
+    if not (q.is_cpu or (q.is_cuda and _has_fast_route(q.dtype, dim, width))):
         return None
     if mask is None:
         return tileway.decode_attention(q, k, v, sinks=sinks, softcap=softcap, scale=scale)
     spacing = _spacing(k)
-    if spacing is None or spacing != _spacing(v) or not masks.selects_keys(mask, len(k), k.shape[1]):
+    if spacing is None or spacing != _spacing(v) or not masks.selects_keys(mask, batch, keys):
         return None
-    starts, lengths, table = masks.visible_keys(mask, len(k), spacing, getattr(module, "layer_idx", None))
+    starts, lengths, table = masks.visible_keys(mask, batch, spacing, getattr(module, "layer_idx", None))
+    k, v = _as_pages(k, spacing), _as_pages(v, spacing)
     return tileway.decode_attention(
-        q, _as_pages(k, spacing), _as_pages(v, spacing), starts=starts, lengths=lengths, page_table=table, sinks=sinks,
-        softcap=softcap, scale=scale,
+        q, k, v, starts=starts, lengths=lengths, page_table=table, sinks=sinks,
+        softcap=softcap, scale=scale
     )  # fmt: skip
-
-
-def _is_served(q: Tensor, v: Tensor) -> bool:
-    """On a GPU, a call that no fast route takes is better left to SDPA than to the `reference` route."""
-    dims = q.shape[3], v.shape[3]
-    return q.is_cpu or (q.is_cuda and q.dtype in HALVES and (dims == MLA or (dims[0] == dims[1] and dims[0] in DIMS)))
 
 
 def _spacing(cache: Tensor) -> int | None:
@@ -117,7 +119,7 @@ def _eager(
     is_causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
     if mask is None and is_causal and q.shape[2] > 1:
         mask = q.new_ones(scores.shape[2:], dtype=torch.bool).tril()
-    if mask is not None:  # not -inf, since a query that is padding sees no key
+    if mask is not None:  # The fill is not -inf, since a query that is padding sees no key.
         scores = scores.where(mask, torch.finfo(scores.dtype).min) if mask.dtype == torch.bool else scores + mask
     if (sinks := options.get("s_aux")) is not None:
         scores = torch.cat([scores, sinks.reshape(-1, 1, 1).expand(*scores.shape[:3], 1)], dim=3)

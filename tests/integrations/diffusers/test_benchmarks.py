@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from tileway.integrations.diffusers import benchmarks, processor
+from tileway.integrations.diffusers import processor
+from tileway.measure.suites.diffusers import SUITE
 
 pytest.importorskip("diffusers")
 CPU = torch.device("cpu")
@@ -11,7 +12,7 @@ CPU = torch.device("cpu")
 
 @torch.no_grad()
 def test_the_check_passes_a_right_step_and_fails_wrong_ones(monkeypatch):
-    (benchmark,) = benchmarks.SUITE.benchmarks(CPU)
+    (benchmark,) = SUITE.benchmarks(CPU)
     workload = benchmark.prepare(CPU)
     out, dense = workload.call(**workload.inputs), benchmark.peers[0].call(**workload.inputs)
     assert workload.check(out).ok

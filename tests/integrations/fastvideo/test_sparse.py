@@ -8,12 +8,13 @@ import tileway
 from support.memory import allocated_bytes, peak_bytes
 from support.routes import DEVICE, HAS_GPU, uncompiled_routes
 from support.tensors import assert_same, indices, noise
-from tileway.integrations.fastvideo import benchmarks, kernel
+from tileway.integrations.fastvideo import kernel
 from tileway.integrations.fastvideo.kernel import block_sparse_attn_256, block_sparse_attn_sm100a, ops
 from tileway.integrations.fastvideo.kernel.triton_kernels.fused_compress_topk import fused_block_mean, fused_topk_mask
 from tileway.integrations.fastvideo.kernel.triton_kernels.index import map_to_index
 from tileway.measure.accuracy import against_plain, assert_accurate
 from tileway.measure.families.vsa.shapes import Clip
+from tileway.measure.suites import fastvideo as suite
 
 
 def tensors(names, tokens, heads=2):
@@ -244,8 +245,8 @@ def test_it_traces_as_one_graph():
 
 
 def test_the_benchmark_checks_what_it_times(monkeypatch):
-    monkeypatch.setattr(benchmarks, "SMALL", Clip("small", (5, 6, 9), 1, 0.8, 64, torch.float32))
-    (benchmark,) = benchmarks.SUITE.benchmarks(torch.device("cpu"))
+    monkeypatch.setattr(suite, "SMALL", Clip("small", (5, 6, 9), 1, 0.8, 64, torch.float32))
+    (benchmark,) = suite.SUITE.benchmarks(torch.device("cpu"))
     workload = benchmark.prepare(torch.device("cpu"))
     out = workload.call(**workload.inputs)
     assert (workload.check(out).ok, workload.check(out.roll(1, 2)).ok) == (True, False)

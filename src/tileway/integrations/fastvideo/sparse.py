@@ -11,7 +11,7 @@ from tileway.ops import validate
 from tileway.ops.block_sparse.tiling import VOLUMES
 from tileway.ops.operands import bounded
 from tileway.ops.vsa import arguments, stages
-from tileway.routing import forced, variables
+from tileway.routing import forced, hosts, variables
 
 LOG2_E = 1 / math.log(2)
 
@@ -19,7 +19,7 @@ LOG2_E = 1 / math.log(2)
 def routes() -> str:
     """`forced()`, then FastVideo's own switches as the outermost block."""
     wants_triton = variables.switch("FASTVIDEO_VSA_TRITON") or variables.switch("FASTVIDEO_KERNEL_VSA_FORCE_TRITON")
-    return f"{forced()};=triton" if wants_triton else forced()
+    return hosts.with_outer_route(forced(), "triton") if wants_triton else forced()
 
 
 def by_token(name: str, x: Tensor, seq_dim: int = 2) -> Tensor:
@@ -38,7 +38,7 @@ def qkv_by_token(q: Tensor, k: Tensor, v: Tensor, seq_dim: int = 2) -> tuple[Ten
 
 
 def reads_values(x: Tensor) -> bool:
-    """Whether the values of indices are checked: where that costs no sync, or with `TILEWAY_CHECK=1`."""
+    """Whether the values of indices are validated: where that costs no sync, or with `TILEWAY_CHECK=1`."""
     return not torch.compiler.is_compiling() and (x.is_cpu or variables.check())
 
 
@@ -91,6 +91,6 @@ def from_indices(q2k_idx: Tensor, q2k_num: Tensor, sizes: Tensor) -> tuple[Tenso
     if blocks and not torch.compiler.is_compiling():
         used = bounded("q2k_idx", used, 0, blocks - 1)
     columns = used.clamp(0, max(blocks - 1, 0))
-    mask = unused.new_zeros(*q2k_num.shape, blocks + 1)  # the last column takes the unused entries
+    mask = unused.new_zeros(*q2k_num.shape, blocks + 1)  # The last column takes the unused entries.
     mask.scatter_(-1, columns.masked_fill(unused, blocks).long(), True)
     return mask[..., :blocks], sizes.masked_fill((columns != used).any(), -1)

@@ -2,17 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
+import torch
 from torch import Tensor
 
 from tileway.ops import validate
 from tileway.ops.block_sparse.tiling import VOLUMES
-from tileway.ops.vsa import routes
+from tileway.routing import hosts
 
 from .block_sparse_attn import block_sparse_attn, block_sparse_attn_from_indices
 
-BHSD = True  # the layout that these functions take
+BHSD = True  # These functions take `[batch, heads, seq, dim]` tensors.
 HEAD_DIM = 128
 _HAS_VSA_SM100A = True
+
+
+def _one_block(empty: Callable[..., Tensor], dim: int) -> tuple[Tensor, ...]:
+    x = empty(1, 64, 1, dim)
+    return x, x, x, empty(1, 1, 1, 1, dtype=torch.bool)
+
+
+_has_fast_route = hosts.fast_route_predicate("block_sparse_attention", _one_block)
 
 
 def is_supported(q: Tensor, variable_block_sizes: Tensor) -> bool:
@@ -21,7 +32,7 @@ def is_supported(q: Tensor, variable_block_sizes: Tensor) -> bool:
     if not q.is_cuda or q.dim() != 4 or sizes.device != q.device or sizes.dtype not in validate.INDICES:
         return False
     is_tiled = any(q.shape[2] == block * sizes.numel() for block in VOLUMES)
-    return is_tiled and not routes.attention_refusals(routes.facts(q, q.shape[2]))
+    return is_tiled and _has_fast_route(q.dtype, q.shape[3])
 
 
 def block_sparse_attn_sm100a(

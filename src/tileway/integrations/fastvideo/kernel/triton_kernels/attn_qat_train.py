@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from tileway.integrations.fastvideo.qat import layer, options
+from tileway.integrations.fastvideo.qat import ops, options
 from tileway.integrations.fastvideo.sparse import qkv_by_token
 from tileway.kernels_triton.qat import qat_schedules
 from tileway.ops.qat import arguments, switches
@@ -92,28 +92,28 @@ class _attention(torch.autograd.Function):  # noqa: N801
 
         ctx.flags, ctx.forced, ctx.unused = flags, forced(), (None,) * (2 + len(values))
         ctx.settings = settings._replace(kv_tile=kv_tile)
-        rounded = layer.operands(qkv, flags)
-        out, smooth, lse, row_max = layer.attend(rounded, ctx.settings, flags, trains, long, ctx.forced)
+        rounded = ops.operands(qkv, flags)
+        out, high_precision, lse, row_max = ops.attend(rounded, ctx.settings, flags, trains, long, ctx.forced)
         if trains:
             if kv_tile != 32 and _sm100_exact_m_enabled():
                 ctx.settings = settings
-                *_, lse, row_max = layer.attend(rounded, settings, flags, trains, False, ctx.forced)
-            smooth = smooth if flags.IS_QAT and flags.use_high_prec_o else out
-            saved = *(rounded if flags.use_qat_qkv_backward else qkv), row_max, smooth, lse
+                *_, lse, row_max = ops.attend(rounded, settings, flags, trains, False, ctx.forced)
+            high_precision = high_precision if flags.IS_QAT and flags.use_high_prec_o else out
+            saved = *(rounded if flags.use_qat_qkv_backward else qkv), row_max, high_precision, lse
             ctx.save_for_backward(*(x.transpose(1, 2) for x in saved))
-        return out.transpose(1, 2).detach()  # autograd would not let the caller write to a view
+        return out.transpose(1, 2).detach()  # Autograd would not let the caller write to a view.
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, row_max, smooth, lse = (x.transpose(1, 2) for x in ctx.saved_tensors)
+        q, k, v, row_max, high_precision, lse = (x.transpose(1, 2) for x in ctx.saved_tensors)
         schedule: tuple[int, ...] = ()
         if q.dtype == torch.bfloat16 and q.shape[3] == 128 and not ctx.settings.causal:
             _, keys = _select_sm100_backward_blocks(q.shape[1], k.shape[1])
             dq, dkdv = _sm100_backward_launch_config(keys, q.dtype)
             schedule = keys, *dq, *dkdv
-        tensors = d_out.transpose(1, 2), q, k, v, smooth, lse, row_max
-        gradients = layer.attend_backward(tensors, ctx.settings, ctx.flags, schedule, ctx.forced)
+        tensors = d_out.transpose(1, 2), q, k, v, high_precision, lse, row_max
+        gradients = ops.attend_backward(tensors, ctx.settings, ctx.flags, schedule, ctx.forced)
         return *(x.transpose(1, 2) for x in gradients), *ctx.unused
 
 

@@ -1,4 +1,4 @@
-"""`video_sparse_attn` of the stand-in beside the real package's, on the same tiled tensors."""
+"""`tileway bench fastvideo`: the stand-in's `video_sparse_attn` beside the real one, on the same tiled tensors."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from importlib import import_module
 import torch
 from torch import Tensor
 
+import tileway
 from tileway.integrations.fastvideo import finder
 from tileway.measure.cases import Benchmark, Mode, Peer, Target, Workload
 from tileway.measure.families.vsa.peers import FASTVIDEO_CUDA, FASTVIDEO_TRITON, fastvideo_layers
 from tileway.measure.families.vsa.shapes import SMALL, WAN_1_3B, WAN_14B, Clip
 from tileway.measure.site import has_targets
 from tileway.measure.suites import Suite
-from tileway.ops.vsa import TileLayout
 
 STAND_IN = "tileway.integrations.fastvideo.kernel"
 MODES = (Mode.FORWARD, Mode.TRAINING)
@@ -48,7 +48,7 @@ def _why_absent(otherwise: Callable[[], str]) -> str:
 
 
 def _workload(clip: Clip, device: torch.device) -> Workload:
-    layout, inputs = TileLayout(clip.grid), clip.inputs(device, smooth=False)
+    layout, inputs = tileway.TileLayout(clip.grid), clip.inputs(device, smooth=False)
     check = clip.checker(**inputs)
     tiled = {name: layout.tile(x).transpose(1, 2).contiguous() for name, x in inputs.items()}
     return Workload(

@@ -15,7 +15,7 @@ from tileway.kernels_triton.qat.qat_schedules import TENSOR_MEMORY, Tile
 from tileway.ops import library
 from tileway.ops.qat import ops, routes
 from tileway.ops.qat.interface import Settings
-from tileway.routing import Decision, select
+from tileway.routing import Decision, hosts, select
 from tileway.routing.devices import chip_of
 
 Tensors = tuple[Tensor, ...]
@@ -64,11 +64,12 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensors:
     *fields, rounding, trains, long, forced = rest
     settings = Settings(*fields)
     if rounding is not None and q.numel() and k.numel():
-        out, smooth, lse, row_max = _general_steps(q, k, settings, forced).attend((q, k, v), settings, rounding)
-        return out, smooth if trains else q.new_empty(0), lse, row_max
+        steps = _general_steps(q, k, settings, forced)
+        out, high_precision, lse, row_max = steps.attend((q, k, v), settings, rounding)
+        return out, high_precision if trains else q.new_empty(0), lse, row_max
     decision = _decide(q, k, settings, forced)
     if decision.route == "triton_long" and decision.source == "default" and not long:
-        forced = "qat_attention=triton"
+        forced = hosts.with_outer_route(forced, "triton", routes.QAT_ATTENTION.name)
     return tuple(ops.qat_attention(q, k, v, *settings, trains, forced))
 
 
@@ -79,8 +80,8 @@ def _attend_shapes(q: Tensor, _k: Tensor, _v: Tensor, *rest: Any) -> Tensors:
 
 
 def _attend_backward(d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensors:
-    smooth, lse, row_max, *fields, rounding, schedule, forced = rest
-    settings, saved = Settings(*fields), (smooth, lse, row_max)
+    high_precision, lse, row_max, *fields, rounding, schedule, forced = rest
+    settings, saved = Settings(*fields), (high_precision, lse, row_max)
     if q.numel() and k.numel():
         if rounding is not None:
             steps = _general_steps(q, k, settings, forced)
