@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tileway.cli import bench_plot, bench_tables
+from tileway.cli import bench_report
 from tileway.cli.arguments import Json, Op, Timeout, UsageError, check_writable, operations
-from tileway.cli.bench_filters import chosen
-from tileway.cli.bench_subjects import subjects
+from tileway.cli.bench_subjects import chosen, subjects
 from tileway.cli.output import note, print_json, progress, to_json
 from tileway.routing import Operation, active_overrides
 
@@ -45,7 +44,7 @@ def bench(
     if save is not None:
         check_writable("--save", save)
     if plot is not None:
-        bench_plot.check(plot)
+        bench_report.validate_plot(plot)
     named, suites = subjects(op)
     active_overrides()  # An invalid override would fail every row.
 
@@ -53,6 +52,7 @@ def bench(
     from tileway.measure.rows import Row
     from tileway.measure.site import default_device, device_name, sort_routes
 
+    # An entry is one contender on one benchmark in one mode. A suite's contenders are its first operation's routes.
     device = default_device()
     absent = {name: reason for name, suite in suites.items() if (reason := suite.why_absent())}
     leaders = {name: operations(suite.ops[0])[0] for name, suite in suites.items() if name not in absent}
@@ -65,6 +65,8 @@ def bench(
         for name, leader in leaders.items()
         for entry in _entries(leader, suites[name].benchmarks(device), device)
     ]
+
+    # The filters narrow the rows. A sweep has shapes and values of its own, so only the last two apply to it.
     if not entries:
         shape = values = mode = contender = None  # Only the rows of absent hosts are left, and no filter hides those.
     shapes = chosen("--shape", shape, (entry.benchmark.shape for entry in entries))
@@ -86,9 +88,9 @@ def bench(
     if as_json:
         print_json([asdict(row) for row in rows])
     else:
-        bench_tables.print_rows(rows)
+        bench_report.print_rows(rows)
     if plot is not None and rows:
-        bench_plot.draw(plot, {each.name: sweep for each, sweep in sweeps.items()}, rows)
+        bench_report.draw_plot(plot, {each.name: sweep for each, sweep in sweeps.items()}, rows)
         note(f"wrote {plot}")
     raise typer.Exit(0 if len(rows) > len(absent) and all(row.ok for row in rows if row.route) else 1)
 

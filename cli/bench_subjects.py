@@ -1,7 +1,8 @@
-"""What `tileway bench` is asked to time: operations, and the suites of integrations."""
+"""What `tileway bench` is asked to time: operations, the suites of integrations, and the filters on their rows."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tileway.cli.arguments import UsageError, operations
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def subjects(text: str | None) -> tuple[list[Operation[Any]], dict[str, Suite]]:
-    """Those of these names, separated by commas. With none: every operation, and on a GPU every suite too."""
+    """The operations and suites that `text` names. None means every operation, and on a GPU every suite too."""
     from tileway.measure.site import default_device
     from tileway.measure.suites import suite_names, suite_of
 
@@ -29,3 +30,22 @@ def subjects(text: str | None) -> tuple[list[Operation[Any]], dict[str, Suite]]:
                 raise
             raise UsageError(f"{error}. The integrations are {', '.join(offered)}") from error
     return named, {name: suite_of(name) for name in wanted}
+
+
+def chosen(option: str, filters: Sequence[str] | None, names: Iterable[str]) -> set[str]:
+    """The names that have all the words of some filter, or all with no filter. A comma separates two filters.
+
+    A filter that matches nothing is an error even beside one that matches: a typo must not cost a long run its rows.
+    """
+    known = list(dict.fromkeys(names))
+    found = set()
+    for text in (part for given in filters or () for part in given.split(",")):
+        matches = {name for name in known if text.split() and _words(text) <= _words(name)}
+        if not matches:
+            raise UsageError(f"{option} is {text.strip()!r}, expected words from one of: {', '.join(known)}")
+        found |= matches
+    return found or set(known)
+
+
+def _words(text: str) -> set[str]:
+    return set(text.lower().split())

@@ -1,4 +1,4 @@
-"""Runs video sparse attention on a synthetic clip: Wan 1.3B at 480p on a GPU, something small on a CPU."""
+"""Runs video sparse attention on a synthetic video: Wan 1.3B at 480p on a GPU, something small on a CPU."""
 
 import math
 import sys
@@ -7,7 +7,7 @@ import torch
 
 import tileway
 from tileway.measure.dense import dense_attention
-from tileway.measure.families.vsa.shapes import typical_clip
+from tileway.measure.families.vsa.shapes import typical_shape
 from tileway.measure.site import default_device, device_name
 from tileway.measure.timing import time_call
 
@@ -15,20 +15,21 @@ from tileway.measure.timing import time_call
 def main() -> int:
     torch.manual_seed(0)
     device = default_device()
-    clip = typical_clip(device)
-    q, k, v, gate = clip.inputs(device, smooth=True).values()  # each [batch, tokens, heads, dim], in raster order
+    shape = typical_shape(device)
+    q, k, v, gate = shape.inputs(device, smooth=True).values()  # each [batch, tokens, heads, dim], in raster order
 
     def sparse() -> torch.Tensor:
-        return tileway.vsa(q, k, v, grid=clip.grid, sparsity=clip.sparsity, gate=gate)
+        return tileway.vsa(q, k, v, grid=shape.grid, sparsity=shape.sparsity, gate=gate)
 
-    decision = tileway.explain(tileway.vsa, q, k, v, grid=clip.grid, sparsity=clip.sparsity, gate=gate)
-    print(f"clip    {clip.name}: grid {clip.grid}, {math.prod(clip.grid)} tokens, {clip.heads} heads, {clip.dtype}")
-    print(f"        each of {clip.tiles} tiles attends to {clip.topk} (sparsity {clip.sparsity})")
+    decision = tileway.explain(tileway.vsa, q, k, v, grid=shape.grid, sparsity=shape.sparsity, gate=gate)
+    tokens = math.prod(shape.grid)
+    print(f"video   {shape.name}: grid {shape.grid}, {tokens} tokens, {shape.heads} heads, {shape.dtype}")
+    print(f"        each of {shape.tiles} tiles attends to {shape.topk} (sparsity {shape.sparsity})")
     print(f"route   {decision.route} on {device_name(device)}")
     for route, reasons in decision.refused.items():
         print(f"        not {route}: {'; '.join(reasons)}")
 
-    deviation = clip.checker(q, k, v, gate)(sparse())
+    deviation = shape.checker(q, k, v, gate)(sparse())
     print(f"error   {deviation.error:.1e} against float64 (relative L2, sampled tiles)")
 
     ours, dense = time_call(sparse, device).ms, dense_attention(device)

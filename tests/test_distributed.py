@@ -83,9 +83,18 @@ def linear_branch(group, heads, lengths):
     def fn(mine, q, k, v, gate, beta):
         channels = slice(mine.start * dim, mine.stop * dim)
         return tileway.vdn.linear_branch(
-            q, k, v, gate=gate, beta=beta.sigmoid(), alpha=alpha[:, :, mine.start : mine.stop], norm_weight=norm_weight,
-            k_conv=(spatial[channels], temporal[channels]), grid=GRID, chunk=2, radius=0,
-        )  # fmt: skip
+            q,
+            k,
+            v,
+            gate=gate,
+            beta=beta.sigmoid(),
+            alpha=alpha[:, :, mine.start : mine.stop],
+            norm_weight=norm_weight,
+            k_conv=(spatial[channels], temporal[channels]),
+            grid=GRID,
+            chunk=2,
+            radius=0,
+        )
 
     compare(group, lengths, fn, [*(draw(heads, dim) for _ in range(4)), draw(heads)], weights=weights)
 
@@ -173,11 +182,15 @@ CASES = {
 } | {
     case.__name__: case
     for case in (
-        a_rank_without_heads_may_skip_the_work, only_the_weights_of_fn_require_grad,
-        no_rank_runs_the_backward_of_a_constant, grouped_heads_that_divide, modes, the_first_ranks_take_the_spare_heads,
+        a_rank_without_heads_may_skip_the_work,
+        only_the_weights_of_fn_require_grad,
+        no_rank_runs_the_backward_of_a_constant,
+        grouped_heads_that_divide,
+        modes,
+        the_first_ranks_take_the_spare_heads,
         ranks_that_disagree_all_raise,
     )
-}  # fmt: skip
+}
 
 
 def work(rank, folder):

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from support import mishaps
-from tileway.cli.bench_filters import chosen
+from tileway.cli.bench_subjects import chosen
 from tileway.measure import suites
 from tileway.measure.cases import Benchmark, Mode, Peer, Target
 from tileway.measure.families.vsa import shapes
@@ -17,7 +17,7 @@ IN_BF16 = ("decode_attention", "merge_attention", "draft_attention", "window_att
 
 
 @pytest.fixture(autouse=True)
-def _tiny_clip(monkeypatch):
+def _tiny_shape(monkeypatch):
     tiny = replace(shapes.SMALL, grid=(5, 6, 9), heads=1)
     monkeypatch.setattr(shapes, "SMALL", tiny)
     monkeypatch.setattr("tileway.measure.families.vsa.benchmarks.SMALL", tiny)

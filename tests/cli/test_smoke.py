@@ -21,7 +21,7 @@ def test_every_operation_passes_on_the_cpu(cli):
 
 def test_a_crash_and_a_wrong_result_are_both_reported(cli, with_cases):
     wrong, crash = Check("wrong", partial(mishaps.err_by, 0.5)), Check("crash", mishaps.crash)
-    with_cases(checks=[wrong, Check("refused", mishaps.refused), crash])
+    with_cases(smoke=[wrong, Check("refused", mishaps.refused), crash])
     done = cli("smoke", "block_mean", "--jobs", 2)
     assert done.code == 1
     for text in ("FAILED", "wrong: out errs by 5.00e-01", "crash: crashed (signal 9"):

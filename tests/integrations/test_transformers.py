@@ -21,10 +21,18 @@ transformers = pytest.importorskip("transformers")
 
 LAYERS, PROMPT, STEPS, WINDOW = 2, 6, 6, 8  # the window fills up during the steps
 SIZES = {
-    "vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": LAYERS, "head_dim": 64,
-    "num_attention_heads": 6, "num_key_value_heads": 2, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None,
+    "vocab_size": 64,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": LAYERS,
+    "head_dim": 64,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": None,
     "initializer_range": 0.15,
-}  # fmt: skip
+}
 HYBRID = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
 MODELS = {
     "llama": {"hidden_size": 96},
@@ -126,9 +134,14 @@ def test_the_cache_is_read_in_place_by_indices_derived_once_a_step(decode):
 def test_a_step_reads_no_value_on_the_host(kind):
     """A meta tensor has none, so this needs no GPU."""
     mask = masks.create(
-        config=pair(kind)[0].config, batch_size=2, q_length=1, kv_length=9, q_offset=8, device="meta",
+        config=pair(kind)[0].config,
+        batch_size=2,
+        q_length=1,
+        kv_length=9,
+        q_offset=8,
+        device="meta",
         attention_mask=torch.ones(2, 9, dtype=torch.bool, device="meta"),
-    )  # fmt: skip
+    )
     assert masks.selects_keys(mask, 2, 9)
     assert masks.visible_keys(mask, 2, 18, 0).page_table.shape == (2, 9)
 

@@ -11,7 +11,7 @@ from tileway.measure.accuracy import relative_error
 from tileway.measure.bench import _warm_up
 from tileway.measure.cases import Mode, Peer
 from tileway.measure.dense import FLASH
-from tileway.measure.families.decode import benchmarks, peers
+from tileway.measure.families.decode import benchmarks
 from tileway.measure.timing import MAX_HOST_CALLS
 
 CPU = torch.device("cpu")
@@ -34,7 +34,7 @@ def test_sdpa_gets_its_own_layout_and_the_same_work():
     assert FLASH.arrange(**workload.inputs)["k"].is_contiguous()
     with FLASH.setting():
         assert _warm_up(FLASH, workload, Mode.GRAPH)[1] < benchmarks.WRONG
-    assert _warm_up(peers.KEY_COPY, workload, Mode.GRAPH)[2] == workload.inputs["k"].nbytes
+    assert _warm_up(benchmarks.KEY_COPY, workload, Mode.GRAPH)[2] == workload.inputs["k"].nbytes
 
 
 def test_the_pages_are_shuffled_and_hold_the_contiguous_cache():
@@ -42,12 +42,12 @@ def test_the_pages_are_shuffled_and_hold_the_contiguous_cache():
     call = partial(workload.call, **workload.inputs)
     assert workload.check(call()).ok
     assert not workload.check(call(page_table=torch.arange(12).view(3, 4))).ok
-    assert torch.equal(_warm_up(replace(peers.CONTIGUOUS, yardstick=True), workload, Mode.GRAPH)[0](), call())
+    assert torch.equal(_warm_up(replace(benchmarks.CONTIGUOUS, yardstick=True), workload, Mode.GRAPH)[0](), call())
 
 
 def test_the_bf16_peer_holds_the_values_of_the_fp8_cache():
     workload = benchmarks._contiguous(SHAPE, CPU, cache=torch.float8_e4m3fn)
-    out, widened = workload.call(**workload.inputs), peers.BF16_CACHE.arrange(**workload.inputs)
+    out, widened = workload.call(**workload.inputs), benchmarks.BF16_CACHE.arrange(**workload.inputs)
     assert workload.check(out).ok
     assert widened["v"].dtype == torch.bfloat16
     assert torch.equal(workload.call(**widened), out)
@@ -56,7 +56,7 @@ def test_the_bf16_peer_holds_the_values_of_the_fp8_cache():
 def test_ten_caches_hold_the_keys_of_the_long_one():
     workload = benchmarks._contiguous(benchmarks.Shape(1, 8, 2, 70), CPU)
     q, k, v = workload.inputs.values()
-    out = workload.call(**peers.TEN_CACHES.arrange(q=q, k=k, v=v))
+    out = workload.call(**benchmarks.TEN_CACHES.arrange(q=q, k=k, v=v))
     torch.testing.assert_close(out[-1:], workload.call(q, k[:, -7:], v[:, -7:]))
 
 

@@ -11,7 +11,7 @@ from support.benchmarks import on_an_h100
 from tileway.measure.bench import _warm_up
 from tileway.measure.cases import Mode, Peer, Workload
 from tileway.measure.dense import dense_attention
-from tileway.measure.families.qat import peers
+from tileway.measure.families.qat import benchmarks
 from tileway.measure.families.qat.cases import CASES
 
 CPU = torch.device("cpu")
@@ -36,11 +36,11 @@ def test_fastvideo_gets_its_training_arguments_and_no_copy(workload, monkeypatch
         operands = (x.transpose(1, 2) for x in (q, k, v))
         return tileway.qat_attention(*operands, causal=causal, scale=scale, kv_tile=32).transpose(1, 2)
 
-    monkeypatch.setitem(sys.modules, peers._MODULE, SimpleNamespace(attention=attention))
-    assert peers.FASTVIDEO.why_absent() == ""
-    assert workload.check(peers.FASTVIDEO.call(**workload.inputs)).error < 1e-5
-    monkeypatch.setitem(sys.modules, peers._MODULE, None)
-    assert "cannot be used" in peers.FASTVIDEO.why_absent()
+    monkeypatch.setitem(sys.modules, benchmarks._FASTVIDEO_MODULE, SimpleNamespace(attention=attention))
+    assert benchmarks.FASTVIDEO.why_absent() == ""
+    assert workload.check(benchmarks.FASTVIDEO.call(**workload.inputs)).error < 1e-5
+    monkeypatch.setitem(sys.modules, benchmarks._FASTVIDEO_MODULE, None)
+    assert "cannot be used" in benchmarks.FASTVIDEO.why_absent()
 
 
 @pytest.mark.parametrize("op", CASES)

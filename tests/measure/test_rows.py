@@ -11,7 +11,7 @@ TARGETS = (
 
 
 def entries(*modes, values="noise"):
-    benchmark = Benchmark("clip", values, print, PEERS, modes, TARGETS)
+    benchmark = Benchmark("shape", values, print, PEERS, modes, TARGETS)
     return [Entry("op", benchmark, mode, contender) for mode in modes for contender in ("cubin", *PEERS)]
 
 
@@ -57,7 +57,7 @@ def test_a_host_target_with_no_peer_is_in_microseconds():
 
 def test_a_target_over_another_mode_is_held_against_the_routes_own_time():
     targets = [Target("bar", "cubin", Mode.BACKWARD, value, over=Mode.FORWARD) for value in (4.0, 2.5)]
-    benchmark = Benchmark("clip", "noise", print, (), (Mode.FORWARD, Mode.BACKWARD), targets)
+    benchmark = Benchmark("shape", "noise", print, (), (Mode.FORWARD, Mode.BACKWARD), targets)
     both = [Entry("op", benchmark, mode, "cubin") for mode in benchmark.modes]
     assert [(each.measured, each.met) for each in timed(both, 2.0, 6.0)[1].targets] == [(3.0, True), (3.0, False)]
     assert [each.met for each in timed(both[1:], 6.0)[0].targets] == [None, None]
@@ -65,7 +65,7 @@ def test_a_target_over_another_mode_is_held_against_the_routes_own_time():
 
 def test_a_memory_target_is_held_against_the_peers_peak():
     targets = [Target("bar", "cubin", Mode.FORWARD, value, ("dense",), memory=True) for value in (1.15, 1.05)]
-    benchmark = Benchmark("clip", "noise", print, PEERS[2:], targets=targets)
+    benchmark = Benchmark("shape", "noise", print, PEERS[2:], targets=targets)
     ours, dense = (Entry("op", benchmark, Mode.FORWARD, contender) for contender in ("cubin", PEERS[2]))
     measured = {ours.key: Measurement(ok=True, ms=1.0, peak_bytes=110)}
     assert [each.met for each in rows_of([ours, dense], measured, "gpu")[0].targets] == [None, None]
@@ -76,7 +76,7 @@ def test_a_memory_target_is_held_against_the_peers_peak():
 
 def test_a_time_target_is_held_against_the_faster_peer():
     targets = bar_and_goal("cubin", Mode.HOST, 5.0, 3.0, ("slow", "quick"), time=True)
-    benchmark = Benchmark("clip", "noise", print, PEERS[:2], (Mode.HOST,), targets)
+    benchmark = Benchmark("shape", "noise", print, PEERS[:2], (Mode.HOST,), targets)
     ours, *_ = timed([Entry("op", benchmark, Mode.HOST, each) for each in ("cubin", *PEERS[:2])], 8.0, 4.0, 2.0)
     assert [(each.measured, each.met) for each in ours.targets] == [(4.0, True), (4.0, False)]
     assert ours.targets[0].of == "time over the faster of slow and quick, at most"

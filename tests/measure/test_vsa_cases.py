@@ -14,7 +14,7 @@ from tileway.measure.families.vsa import oracle, peers, shapes
 from tileway.measure.families.vsa.cases import CASES
 
 CPU = torch.device("cpu")
-CLIP = replace(shapes.SMALL, grid=(5, 10, 13))
+SHAPE = replace(shapes.SMALL, grid=(5, 10, 13))
 
 
 @pytest.fixture(autouse=True)
@@ -24,22 +24,22 @@ def _seed():
 
 @pytest.mark.parametrize("smooth", [False, True])
 def test_the_check_passes_vsa_and_notices_a_dropped_tile_or_gate(smooth):
-    inputs = CLIP.inputs(CPU, smooth=smooth)
-    check = CLIP.checker(**inputs)
-    assert check(tileway.vsa(**inputs, grid=CLIP.grid, sparsity=CLIP.sparsity)).error < 1e-5
-    assert not check(tileway.vsa(**inputs, grid=CLIP.grid, topk=CLIP.topk - 1)).ok
-    assert not check(tileway.vsa(**inputs | {"gate": 0.0}, grid=CLIP.grid, topk=CLIP.topk)).ok
+    inputs = SHAPE.inputs(CPU, smooth=smooth)
+    check = SHAPE.checker(**inputs)
+    assert check(tileway.vsa(**inputs, grid=SHAPE.grid, sparsity=SHAPE.sparsity)).error < 1e-5
+    assert not check(tileway.vsa(**inputs, grid=SHAPE.grid, topk=SHAPE.topk - 1)).ok
+    assert not check(tileway.vsa(**inputs | {"gate": 0.0}, grid=SHAPE.grid, topk=SHAPE.topk)).ok
 
 
-def test_ten_clips_are_the_tenths_of_the_long_one():
-    long = replace(CLIP, grid=(50, 4, 9))
-    inputs, peer = long.inputs(CPU, smooth=False), peers.ten_clips(long.grid, 2, "independent")
+def test_ten_videos_are_the_tenths_of_the_long_one():
+    long = replace(SHAPE, grid=(50, 4, 9))
+    inputs, peer = long.inputs(CPU, smooth=False), peers.ten_videos(long.grid, 2, "independent")
     last = tileway.vsa(**{name: x[:, -5 * 36 :] for name, x in inputs.items()}, grid=(5, 4, 9), topk=2)
     torch.testing.assert_close(peer.call(**peer.arrange(**inputs))[-1:], last)
 
 
 def test_the_production_shapes():
-    counts = [(clip.tiles, clip.topk) for clip in (shapes.WAN_1_3B, shapes.WAN_14B, shapes.H3)]
+    counts = [(shape.tiles, shape.topk) for shape in (shapes.WAN_1_3B, shapes.WAN_14B, shapes.H3)]
     assert counts == [(624, 125), (1440, 144), (660, 66)]
 
 
@@ -51,7 +51,7 @@ def test_the_gpu_records_reach_a_child(op):
         assert {name for target in benchmark.targets for name in target.peers} <= {p.name for p in benchmark.peers}
 
 
-def test_the_fastvideo_layer_tiles_and_untiles_as_its_kernel_expects(monkeypatch):
+def test_the_fastvideo_peer_tiles_and_untiles_as_its_kernel_expects(monkeypatch):
     forced = []
 
     def video_sparse_attn(q, k, v, sizes, q_sizes, topk, block_size, compress_attn_weight):
@@ -66,10 +66,10 @@ def test_the_fastvideo_layer_tiles_and_untiles_as_its_kernel_expects(monkeypatch
 
     monkeypatch.setitem(sys.modules, "fastvideo_kernel", SimpleNamespace(video_sparse_attn=video_sparse_attn))
     monkeypatch.delenv("FASTVIDEO_VSA_TRITON", raising=False)
-    inputs = CLIP.inputs(CPU, smooth=False)
-    for peer in peers.fastvideo_layers(CLIP.grid, CLIP.topk):
+    inputs = SHAPE.inputs(CPU, smooth=False)
+    for peer in peers.fastvideo_peers(SHAPE.grid, SHAPE.topk):
         with peer.setting():
-            assert CLIP.checker(**inputs)(peer.call(**inputs)).error < 1e-5
+            assert SHAPE.checker(**inputs)(peer.call(**inputs)).error < 1e-5
     assert forced == ["0", "1"]
     assert "FASTVIDEO_VSA_TRITON" not in os.environ
 
@@ -77,6 +77,6 @@ def test_the_fastvideo_layer_tiles_and_untiles_as_its_kernel_expects(monkeypatch
 def test_fastvideo_without_its_extension_is_not_timed_as_cuda(monkeypatch):
     kernels = SimpleNamespace(_is_sm90=lambda: True, _get_sm90_ops=lambda: (None, None))
     monkeypatch.setitem(sys.modules, "fastvideo_kernel.block_sparse_attn", kernels)
-    cuda, triton = peers.fastvideo_layers(CLIP.grid, CLIP.topk)
+    cuda, triton = peers.fastvideo_peers(SHAPE.grid, SHAPE.topk)
     assert "does not load" in cuda.why_absent()
     assert triton.why_absent() == ""

@@ -16,9 +16,23 @@ NO_PAGE = 1 << 30
 
 
 def attention(
-    keys=70, lengths=None, *, starts=None, batch=2, tokens=1, heads=(4, 2), dim=64, page=None, transposed=False,
-    dtype=torch.bfloat16, cache=None, index=torch.int32, times=1, stale=math.nan, **options,
-):  # fmt: skip
+    keys=70,
+    lengths=None,
+    *,
+    starts=None,
+    batch=2,
+    tokens=1,
+    heads=(4, 2),
+    dim=64,
+    page=None,
+    transposed=False,
+    dtype=torch.bfloat16,
+    cache=None,
+    index=torch.int32,
+    times=1,
+    stale=math.nan,
+    **options,
+):
     """A call of `decode_attention` on a cache with room for `keys`. `lengths` is a list, and sets the batch."""
     batch = batch if lengths is None else len(lengths)
     ends = indices([keys] * batch if lengths is None else lengths)[:, None]

@@ -15,9 +15,18 @@ WINDOW, DIM, RANK = 128, 512, 256
 
 
 def attention(
-    lasts=(62, 300), *, los=None, tokens=5, heads=16, holes=0, dtype=torch.bfloat16, index=torch.int32, times=1,
-    stale=math.nan, **options,
-):  # fmt: skip
+    lasts=(62, 300),
+    *,
+    los=None,
+    tokens=5,
+    heads=16,
+    holes=0,
+    dtype=torch.bfloat16,
+    index=torch.int32,
+    times=1,
+    stale=math.nan,
+    **options,
+):
     """A call of `draft_attention` on shuffled slots. A share `holes` of the entries is empty, too old or too new."""
     los = los or [max(last + 1 - WINDOW, 0) for last in lasts]
     slots = torch.randperm(len(lasts) + 2)[: len(lasts)].tolist()
@@ -37,11 +46,11 @@ def attention(
     ranges = {"positions": positions.tolist(), "slots": slots, "lo": los, "last": lasts}
     options |= {name: indices(x, index) for name, x in ranges.items()}
     options.setdefault("sinks", noise(heads, dtype=torch.float32, times=2))
-    return Sample(tileway.draft_attention, partial(_recurrence, dtype), inputs, options, False)
+    return Sample(tileway.draft_attention, partial(_oracle, dtype), inputs, options, False)
 
 
-def _recurrence(dtype, q, **others):
-    """It always runs in float64, and takes q's dtype for that of its two roundings."""
+def _oracle(dtype, q, **others):
+    """The oracle always runs in float64, and takes q's dtype for that of its two roundings."""
     return oracle.draft_attention(q.to(dtype), **others)
 
 
@@ -56,7 +65,7 @@ def markov(batch=3, vocabulary=333, *, entries=50, index=torch.int32):
 
 
 def assert_follows(out, truth):
-    """The recurrence's bits in 99% of the outputs, and their neighbours in the rest.
+    """The oracle's bits in 99% of the outputs, and their neighbours in the rest.
 
     One weight that rounds the other way can move half of its row, so this needs a hundred rows or more.
     """

@@ -1,4 +1,4 @@
-"""Checks the arguments of `ulysses`, that the ranks agree on them, and the results of its `fn`."""
+"""Validates the arguments of `ulysses`, that the ranks agree on them, and the results of its `fn`."""
 
 from __future__ import annotations
 
@@ -27,18 +27,19 @@ def place(group: Any) -> tuple[int, int]:
 
 
 def heads(tensors: Sequence[Any], ranks: int) -> list[int]:
-    """Checks the tensors, and returns each one's number of heads."""
+    """Validates the tensors, and returns each one's number of heads."""
     if not tensors:
         raise ValueError("tensors must hold at least one tensor, got none")
     for index, x in enumerate(tensors):
-        _check_axes(f"tensors[{index}]", x)
+        _validate_axes(f"tensors[{index}]", x)
         if (x.shape[SEQ], x.device) != (tensors[0].shape[SEQ], tensors[0].device):
             raise ValueError(
                 f"tensors[{index}] must have the first's {tensors[0].shape[SEQ]} tokens and be on {tensors[0].device}, "
                 f"got shape {tuple(x.shape)} on {x.device}"
             )
     counts = [x.shape[HEADS] for x in tensors]
-    if len(set(counts)) > 1 and any(count % ranks for count in counts):  # a query could be parted from its keys
+    # Uneven shares of different counts could part a query head from its KV head.
+    if len(set(counts)) > 1 and any(count % ranks for count in counts):
         raise ValueError(f"tensors must have the same number of heads, or multiples of the {ranks} ranks, got {counts}")
     return counts
 
@@ -69,8 +70,8 @@ def lengths(tensors: Sequence[Tensor], seq_lens: Any, group: Any) -> Sequence[in
 
 
 def result(x: Any, tokens: int, shares: list[int], device: torch.device) -> None:
-    """Checks a result of `fn`, whose heads must be this rank's share of some input's."""
-    _check_axes("each result of fn", x)
+    """Validates a result of `fn`, whose heads must be this rank's share of some input's."""
+    _validate_axes("each result of fn", x)
     if x.shape[SEQ] != tokens or x.shape[HEADS] not in shares or x.device != device:
         raise ValueError(
             f"each result of fn must be [batch, {tokens}, {' or '.join(map(str, shares))}, ...] on {device} like its "
@@ -78,7 +79,7 @@ def result(x: Any, tokens: int, shares: list[int], device: torch.device) -> None
         )
 
 
-def _check_axes(name: str, x: Any) -> None:
+def _validate_axes(name: str, x: Any) -> None:
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
     if x.layout != torch.strided or x.is_nested:

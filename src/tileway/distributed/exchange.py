@@ -33,9 +33,14 @@ class _Exchange(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, group: Any, splits: list[Split], has_gradients: list[bool], tracked: list[bool], tie: Tensor | None,
+        ctx: Any,
+        group: Any,
+        splits: list[Split],
+        has_gradients: list[bool],
+        tracked: list[bool],
+        tie: Tensor | None,
         *tensors: Tensor,
-    ) -> tuple[Tensor, ...]:  # fmt: skip
+    ) -> tuple[Tensor, ...]:
         results = _all_to_all(tensors, splits, group)
         ctx.group, ctx.splits, ctx.has_gradients = group, splits, has_gradients
         ctx.mark_non_differentiable(*(x for x, is_tracked in zip(results, tracked, strict=True) if not is_tracked))
@@ -70,7 +75,7 @@ def _all_to_all(tensors: Sequence[Tensor], splits: Sequence[Split], group: Any) 
             place.copy_(part)
     dist.all_to_all_single(receive, send, receive_sizes, send_sizes, group=group)
     del send, slots
-    with torch.autocast(receive.device.type, enabled=False):  # whose `cat` refuses some dtypes
+    with torch.autocast(receive.device.type, enabled=False):  # Under autocast, `cat` refuses some dtypes.
         return [torch.cat(parts, split.joined).contiguous() for parts, split in zip(arrivals, splits, strict=True)]
 
 

@@ -1,4 +1,4 @@
-"""Thin layers that put the operations inside other programs. Each imports its host only when used."""
+"""Thin adapters that put the operations inside other programs. Each imports its host only when used."""
 
 from importlib import import_module
 

@@ -67,9 +67,15 @@ def attention(
 
 
 def _decode(
-    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, sinks: Tensor | None,
-    softcap: float | None, scale: float | None,
-) -> Tensor | None:  # fmt: skip
+    module: nn.Module,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    sinks: Tensor | None,
+    softcap: float | None,
+    scale: float | None,
+) -> Tensor | None:
     """One token's attention with the cache in place, or None if `decode_attention` is not the way to it."""
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, sinks)):
         return None
@@ -88,9 +94,8 @@ def _decode(
     starts, lengths, table = masks.visible_keys(mask, batch, spacing, getattr(module, "layer_idx", None))
     k, v = _as_pages(k, spacing), _as_pages(v, spacing)
     return tileway.decode_attention(
-        q, k, v, starts=starts, lengths=lengths, page_table=table, sinks=sinks,
-        softcap=softcap, scale=scale
-    )  # fmt: skip
+        q, k, v, starts=starts, lengths=lengths, page_table=table, sinks=sinks, softcap=softcap, scale=scale
+    )
 
 
 def _spacing(cache: Tensor) -> int | None:
@@ -106,9 +111,15 @@ def _as_pages(cache: Tensor, spacing: int) -> Tensor:
 
 
 def _eager(
-    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, scale: float | None,
+    module: nn.Module,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    scale: float | None,
     options: dict[str, Any],
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+) -> tuple[Tensor, Tensor]:
     """Attention with every score in memory, since SDPA takes neither sinks nor a softcap."""
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     scores = q @ k.mT * validate.scale(scale, q)

@@ -1,1 +1,1 @@
-"""How results are judged and timed. Nothing here knows an operation by name."""
+"""How results are judged and timed. Only `families/` and `suites/` know an operation by name."""

@@ -48,27 +48,32 @@ def against_truth(name: str, result: Tensor, truth: Tensor, limit: float) -> Dev
 
 
 def against_plain(
-    ours: Function, plain: Function, inputs: Mapping[str, Tensor], *, backward: bool = True
+    ours: Function, oracle: Function, inputs: Mapping[str, Tensor], *, backward: bool = True
 ) -> list[Deviation]:
     """Judge every output of `ours(**inputs)`, and the gradient of every floating-point input, by the accuracy rule.
 
-    `plain` runs twice: on the inputs in float64 for the truth, and on the inputs as they are for the yardstick.
+    `oracle` runs twice: on the inputs in float64 for the truth, and on the inputs as they are for the yardstick.
     The results are named `out`, `out1`, … and `d<input>`. Only the first output carries a gradient. With
     `backward=False` nothing requires grad, and only the outputs are judged.
     """
     results = _results(ours, inputs, backward)
-    truths = _results(plain, _in_float64(inputs), backward)
-    yardsticks = _results(plain, inputs, backward)
+    truths = _results(oracle, _in_float64(inputs), backward)
+    yardsticks = _results(oracle, inputs, backward)
     return [
         against_truth(name, results[name], truth, _limit(yardsticks[name], truth)) for name, truth in truths.items()
     ]
 
 
 def against_limits(
-    ours: Function, plain: Function, inputs: Mapping[str, Tensor], limits: Mapping[str, float], *, backward: bool = True
+    ours: Function,
+    oracle: Function,
+    inputs: Mapping[str, Tensor],
+    limits: Mapping[str, float],
+    *,
+    backward: bool = True,
 ) -> list[Deviation]:
     """As `against_plain`, but with a fixed limit for each result's name."""
-    results, truths = _results(ours, inputs, backward), _results(plain, _in_float64(inputs), backward)
+    results, truths = _results(ours, inputs, backward), _results(oracle, _in_float64(inputs), backward)
     return [against_truth(name, results[name], truth, limits[name]) for name, truth in truths.items()]
 
 

@@ -1,6 +1,6 @@
 """What an operation gives to the `routes`, `smoke` and `bench` commands.
 
-Checks and benchmarks are sent to child processes, so their functions must pickle: no lambdas, no closures.
+Smoke checks and benchmarks are sent to child processes, so their functions must pickle: no lambdas, no closures.
 """
 
 from __future__ import annotations
@@ -82,14 +82,14 @@ class Workload:
 
 @dataclass(frozen=True)
 class Target:
-    """What a route should reach: at least `value` times the speed of the best of `peers`.
+    """What a route should reach. The other fields say what `value` bounds:
 
-    With no peers it bounds memory instead: a peak of at most `value` times the size of the output. In
-    `Mode.HOST` it then bounds the time: at most `value` microseconds.
-
-    With `over` it bounds the time by the route's own in that mode: at most `value` times as long. With `memory` it
-    bounds the peak by the peers': at most `value` times the lowest of theirs. With `time` it bounds the time by the
-    peers': at most `value` times the shortest of theirs.
+    - `peers`: the speed, at least `value` times that of the fastest peer.
+    - `peers` and `time`: the time, at most `value` times that of the fastest peer.
+    - `peers` and `memory`: the peak memory, at most `value` times the lowest peer's.
+    - `over`: the time, at most `value` times the route's own in that mode.
+    - None of these: in `Mode.HOST` the time, at most `value` microseconds. Otherwise the peak memory, at most `value`
+      times the size of the output.
     """
 
     kind: Literal["bar", "goal"]
@@ -131,13 +131,13 @@ class Sweep:
 
 @dataclass(frozen=True)
 class Cases:
-    """The record that an operation's `cases` module holds under `CASES[operation.name]`.
+    """The record that a family's `cases` module holds under `CASES[operation.name]`.
 
     `example(dtype, head_dim, seq)` gives the keyword arguments of a typical call, on meta tensors.
     """
 
     example: Callable[[torch.dtype, int, int], Mapping[str, Any]]
-    checks: Sequence[Check]
+    smoke: Sequence[Check]
     benchmarks: Callable[[torch.device], Sequence[Benchmark]]
     sweep: Callable[[torch.device], Sweep] | None = None
 

@@ -24,17 +24,17 @@ class Entry(NamedTuple):
 
     @property
     def case(self) -> tuple[str, str, str]:
-        """What names the inputs."""
+        """The operation, shape and values, which together name the inputs."""
         return self.op, self.benchmark.shape, self.benchmark.values
 
     @property
     def route(self) -> str | None:
-        """None for a peer."""
+        """The route's name, or None for a peer."""
         return None if isinstance(self.contender, Peer) else self.contender
 
     @property
     def name(self) -> str:
-        """The contender's."""
+        """The contender's name in the tables."""
         return self.contender.name if isinstance(self.contender, Peer) else f"tileway {self.contender}"
 
     @property

@@ -1,4 +1,4 @@
-"""Runs operations' checks on their routes, each check in a child process."""
+"""Runs each operation's smoke checks on its routes, each in a child process."""
 
 from __future__ import annotations
 
@@ -52,8 +52,8 @@ class Verdict:
 
 
 def trials_of(operation: Operation[Any], routes: Sequence[Route[Any]]) -> list[Trial]:
-    """Every check of an operation on each of these routes."""
-    checks = cases_of(operation).checks
+    """Every smoke check of an operation on each of these routes."""
+    checks = cases_of(operation).smoke
     return [Trial(operation.name, route.name, check, route.triton) for route in routes for check in checks]
 
 

@@ -14,10 +14,10 @@ BUDGET_SECONDS = 0.25
 MIN_RUNS = 3
 MAX_RUNS = 200
 GRAPH_CALLS = 20
-HOST_CALLS = 50  # in a row: too few to fill the launch queue, which would make the host wait
+HOST_CALLS = 50  # So few calls in a row cannot fill the launch queue, which would make the host wait.
 MAX_HOST_CALLS = MAX_RUNS * HOST_CALLS
 SLOW_CALL_SECONDS = 0.005  # A call that takes the host this long is timed alone, so that its row stays short.
-FLUSH_BYTES = 256 * 2**20  # Twice the largest L2, a B200's 126 MB.
+FLUSH_BYTES = 256 * 2**20  # This is twice the largest L2, a B200's 126 MB.
 
 
 @dataclass(frozen=True)

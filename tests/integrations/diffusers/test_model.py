@@ -175,5 +175,5 @@ def test_a_missing_diffusers_says_what_to_install(monkeypatch):
 
 @pytest.mark.slow
 def test_importing_the_integration_does_not_import_diffusers():
-    code = "import sys, tileway.integrations.diffusers.benchmarks; print({'diffusers', 'safetensors'} & {*sys.modules})"
+    code = "import sys, tileway.measure.suites.diffusers; print({'diffusers', 'safetensors'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

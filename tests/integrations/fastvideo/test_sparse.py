@@ -13,7 +13,7 @@ from tileway.integrations.fastvideo.kernel import block_sparse_attn_256, block_s
 from tileway.integrations.fastvideo.kernel.triton_kernels.fused_compress_topk import fused_block_mean, fused_topk_mask
 from tileway.integrations.fastvideo.kernel.triton_kernels.index import map_to_index
 from tileway.measure.accuracy import against_plain, assert_accurate
-from tileway.measure.families.vsa.shapes import Clip
+from tileway.measure.families.vsa.shapes import Shape
 from tileway.measure.suites import fastvideo as suite
 
 
@@ -245,7 +245,7 @@ def test_it_traces_as_one_graph():
 
 
 def test_the_benchmark_checks_what_it_times(monkeypatch):
-    monkeypatch.setattr(suite, "SMALL", Clip("small", (5, 6, 9), 1, 0.8, 64, torch.float32))
+    monkeypatch.setattr(suite, "SMALL", Shape("small", (5, 6, 9), 1, 0.8, 64, torch.float32))
     (benchmark,) = suite.SUITE.benchmarks(torch.device("cpu"))
     workload = benchmark.prepare(torch.device("cpu"))
     out = workload.call(**workload.inputs)

@@ -35,9 +35,13 @@ def _latent(dice):
     (dim, width), is_shared = MLA, dice.chance(0.6)
     is_paged = dice.variant(is_shared, not is_shared)
     sample = _call(
-        dice, dim, dice.among(1, 16, 64, dice.size(300)) if is_paged else None, cache=dice.variant(None, decode.FP8),
-        dtype=dice.variant(torch.bfloat16, torch.float16), transposed=dice.variant(False, True),
-    )  # fmt: skip
+        dice,
+        dim,
+        dice.among(1, 16, 64, dice.size(300)) if is_paged else None,
+        cache=dice.variant(None, decode.FP8),
+        dtype=dice.variant(torch.bfloat16, torch.float16),
+        transposed=dice.variant(False, True),
+    )
     if is_shared:
         return SharedCache(_sharing(sample), _rule, is_regular=not dice.has_variants)
     return Trial(sample.given(v=sample.inputs["v"][..., :width]), _rule, is_regular=not dice.has_variants)
@@ -48,17 +52,32 @@ def _call(dice, dim, page, *, dtype, **cache):
     group, tokens = dice.size(dice.among(8, 8, 128 // kv_heads), small=7), dice.among(1, dice.size(16, small=4))
     keys = dice.size(dice.among(200_000, 200_000, 1_000_000) // (batch * kv_heads * dim), small=300)
     lengths = dice.among(None, *[[dice.among(keys, dice.size(keys, 0), dice.size(keys)) for _ in range(batch)]] * 4)
-    if page and lengths is None:  # every page then counts in full
+    if page and lengths is None:  # Every page then counts in full.
         keys += -keys % page
     factors = 0.6, torch.tensor([1.3], device=DEVICE), torch.tensor(0.5, device=DEVICE).half()
     options = dice.some(
-        0.3, starts=[dice.size(keys, 0) for _ in range(batch)], window=dice.size(keys + 9), softcap=dice.among(1.5, 30),
-        sinks=_sinks(dice, group * kv_heads, dtype), k_scale=dice.choice(factors), v_scale=dice.choice(factors),
-    )  # fmt: skip
+        0.3,
+        starts=[dice.size(keys, 0) for _ in range(batch)],
+        window=dice.size(keys + 9),
+        softcap=dice.among(1.5, 30),
+        sinks=_sinks(dice, group * kv_heads, dtype),
+        k_scale=dice.choice(factors),
+        v_scale=dice.choice(factors),
+    )
     sample = decode.attention(
-        keys, lengths, batch=batch, tokens=tokens, heads=(group * kv_heads, kv_heads), dim=dim, page=page, dtype=dtype,
-        index=dice.index(), scale=dice.scale(dim), **cache, **options,
-    )  # fmt: skip
+        keys,
+        lengths,
+        batch=batch,
+        tokens=tokens,
+        heads=(group * kv_heads, kv_heads),
+        dim=dim,
+        page=page,
+        dtype=dtype,
+        index=dice.index(),
+        scale=dice.scale(dim),
+        **cache,
+        **options,
+    )
     return sample.given(return_lse=dice.chance(0.8))
 
 
@@ -72,9 +91,14 @@ def merging(dice):
     heads, dim = dice.size(9), dice.among(64, 128, 512, dice.variant(8 * dice.size(40), dice.size(300)))
     dtype = dice.variant(dice.half(), dice.half(), torch.float32)
     sample = decode.merging(
-        dice.size(40, small=5), batch=dice.size(3), tokens=dice.size(5), heads=heads, dim=dim, dtype=dtype,
+        dice.size(40, small=5),
+        batch=dice.size(3),
+        tokens=dice.size(5),
+        heads=heads,
+        dim=dim,
+        dtype=dtype,
         **dice.some(sinks=_sinks(dice, heads, dtype)),
-    )  # fmt: skip
+    )
     outs, lses = sample.inputs["outs"], sample.options["lses"]
     is_empty = coins(*lses.shape, chance=dice.among(0, 0.3, 0.9))
     emptied = {"outs": outs.masked_fill(is_empty[..., None], math.nan), "lses": lses.masked_fill(is_empty, -math.inf)}

@@ -14,14 +14,20 @@ def attention(dice):
     lasts = [dice.size(dice.among(130, 300, 5_000_000), 0) - 1 for _ in range(batch)]
     los = [last + 1 - dice.among(draft.WINDOW, dice.size(200, 0)) for last in lasts]
     sample = draft.attention(
-        lasts, los=los, tokens=dice.size(8, small=3), heads=dice.size(64, small=9), holes=dice.among(0, 0, 0.1, 0.9),
-        dtype=dice.half(), index=dice.index(), scale=dice.scale(draft.DIM),
-    )  # fmt: skip
+        lasts,
+        los=los,
+        tokens=dice.size(8, small=3),
+        heads=dice.size(64, small=9),
+        holes=dice.among(0, 0, 0.1, 0.9),
+        dtype=dice.half(),
+        index=dice.index(),
+        scale=dice.scale(draft.DIM),
+    )
     return Trial(sample, _follows)
 
 
 def _follows(results, expected):
-    """Each side may miss the recurrence's bits in 1% of bf16 values, and one flipped weight can move half a row.
+    """Each side may miss the oracle's bits in 1% of bf16 values, and one flipped weight can move half a row.
 
     The steps of fp16 are finer, so it misses as many times more often, and by as much less.
     """

@@ -14,9 +14,9 @@ from tileway.ops.qat.arguments import DV_MODES, KV_TILES
 from tileway.ops.qat.reference import quantize
 from tileway.ops.qat.routes import TRITON_DIMS
 
-NEAR_EDGE = 1e-3  # a weight that is relatively so close to a rounding edge may fall on either side
+NEAR_EDGE = 1e-3  # A weight that is relatively so close to a rounding edge may fall on either side.
 CUBIN = {"dim": 128, "dtype": torch.bfloat16, "kv_tile": 128, "causal": False}
-TRITON = {"dim": 64, "dtype": torch.float16, "kv_tile": 32}  # a GPU compiles these kernels for other tests too
+TRITON = {"dim": 64, "dtype": torch.float16, "kv_tile": 32}  # A GPU compiles these kernels for other tests too.
 
 
 class MaybeLong(Trial):
@@ -33,9 +33,14 @@ def attention(dice):
     free = {"dim": dice.choice(TRITON_DIMS), "dtype": dice.half(), "kv_tile": dice.choice(KV_TILES)}
     kind = {"causal": dice.chance(0.4)} | dice.variant(dice.among(CUBIN, CUBIN, TRITON), free, free)
     sample = qat.attention(
-        queries, queries if kind["causal"] or dice.chance(0.3) else keys, batch=batch, heads=heads,
-        scale=dice.scale(kind["dim"]), dv=dice.choice(DV_MODES), **kind,
-    ).given(return_lse=dice.chance(0.8))  # fmt: skip
+        queries,
+        queries if kind["causal"] or dice.chance(0.3) else keys,
+        batch=batch,
+        heads=heads,
+        scale=dice.scale(kind["dim"]),
+        dv=dice.choice(DV_MODES),
+        **kind,
+    ).given(return_lse=dice.chance(0.8))
     return MaybeLong(sample, lambda results, expected: rules.attention(results, expected, _flips(sample)))
 
 

@@ -46,12 +46,11 @@ def attention(results, expected, slacks=None):
     """Weights are rounded to 16 bits. The terms of dq and dk can cancel, and are as large as those of out and dv."""
     limit = 2e-2 if results["out"].dtype == torch.bfloat16 else 4e-3
     terms = {"dq": expected["out"], "dk": expected.get("dv")}
-    return {
-        name: lse(results[name], x)
-        if name == "out1"
-        else rows(
-            results[name], x, limit * (2 if name in terms else 1), beside=terms.get(name),
-            slack=(slacks or {}).get(name, 0),
-        )
-        for name, x in expected.items()
-    }  # fmt: skip
+
+    def judge(name, x):
+        if name == "out1":
+            return lse(results[name], x)
+        factor, slack = 2 if name in terms else 1, (slacks or {}).get(name, 0)
+        return rows(results[name], x, factor * limit, beside=terms.get(name), slack=slack)
+
+    return {name: judge(name, x) for name, x in expected.items()}

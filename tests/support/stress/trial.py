@@ -33,8 +33,8 @@ class Trial:
         return self.sample
 
     def faults(self, dice, route):
-        """What is wrong on this route. `reference` is compared with `plain` in float64, and any other with it."""
-        if dice.chance(0.2):  # a forward that saves nothing may be another kernel
+        """What is wrong on this route. `reference` is compared with the oracle in float64, and any other with it."""
+        if dice.chance(0.2):  # A forward that saves nothing may be another kernel.
             return replace(self, sample=replace(self.sample, is_differentiable=False))._faults(dice, route)
         return self._faults(dice, route)
 
@@ -52,7 +52,8 @@ class Trial:
             if results[name].shape != x.shape or (route != "reference" and results[name].dtype != x.dtype):
                 return [f"{name} is {_described(results[name])}, not {_described(x)}"]
         ratios, damage = self.rule(results, expected), guard.damage()
-        numbers = torch.stack([x.max().float() for x in (*ratios.values(), *damage.values())]).tolist()  # one sync
+        # All the numbers reach the host in one sync.
+        numbers = torch.stack([x.max().float() for x in (*ratios.values(), *damage.values())]).tolist()
         faults += [_worst(name, x) for (name, x), most in zip(ratios.items(), numbers, strict=False) if not most <= 1]
         counts = zip(damage, numbers[len(ratios) :], strict=True)
         return faults + [f"{count:.0f} bytes {place} were written" for place, count in counts if count]

@@ -15,18 +15,21 @@ LEAST_TOKENS = 8
 
 
 def window(dice):
-    batch, heads, frames, dim = (
-        dice.size(2, small=1),
-        dice.size(3, small=1),
-        dice.size(20, small=5),
-        dice.among(64, 128),
-    )
+    batch, heads = dice.size(2, small=1), dice.size(3, small=1)
+    frames, dim = dice.size(20, small=5), dice.among(64, 128)
     height = dice.size(5, small=3)
     grid = frames, height, dice.size(1600 // (batch * heads * frames * height), small=7)
     sample = vdn_window.window(
-        grid, dice.among(0, dice.size(300, small=20), (3, 0, 17)), batch=batch, heads=heads, dim=dim, dtype=dice.half(),
-        anchors=dice.choice(ANCHORS), scale=dice.scale(dim), **_reach(dice),
-    )  # fmt: skip
+        grid,
+        dice.among(0, dice.size(300, small=20), (3, 0, 17)),
+        batch=batch,
+        heads=heads,
+        dim=dim,
+        dtype=dice.half(),
+        anchors=dice.choice(ANCHORS),
+        scale=dice.scale(dim),
+        **_reach(dice),
+    )
     return Trial(sample, rules.attention)
 
 
@@ -35,12 +38,19 @@ def branch(dice):
     frames = dice.size(70 if dice.chance(0.03) else 10, small=4)
     height = dice.size(9, small=3)
     grid = frames, height, dice.size(1000 // (batch * heads * frames * height), -(-LEAST_TOKENS // height), small=3)
-    bare = CONVS if dice.is_small else dice.among((), (), CONVS, CONVS[:2], CONVS[2:])
+    convs_left_out = CONVS if dice.is_small else dice.among((), (), CONVS, CONVS[:2], CONVS[2:])
     sample = vdn_branch.flat(
-        grid, batch=batch, heads=heads, **_kind(dice), without=(*bare, *dice.among((), ("text_state",))),
-        anchors=dice.choice(ANCHORS), rule=dice.choice(RULES), bridge=dice.among("alpha", "none"), **_reach(dice),
+        grid,
+        batch=batch,
+        heads=heads,
+        **_kind(dice),
+        without=(*convs_left_out, *dice.among((), ("text_state",))),
+        anchors=dice.choice(ANCHORS),
+        rule=dice.choice(RULES),
+        bridge=dice.among("alpha", "none"),
+        **_reach(dice),
         **dice.some(0.3, eps=1e-3),
-    )  # fmt: skip
+    )
     return Trial(_retyped(dice, sample, "beta", "text_state", "norm_weight", *CONVS), _recalled)
 
 
@@ -111,10 +121,11 @@ def gather(dice):
     sample = vdn_stages.gather(frames, heads, dim, has_text=dice.chance(), **_reach(dice))
     dtype = dice.variant(torch.float32, dice.floating())
     sample = _retyped(dice, sample, "alpha", "text_state").given(
-        **{name: sample.inputs[name].to(dtype) for name in ("prefix", "suffix")}, bridge=dice.among("alpha", "none"),
+        **{name: sample.inputs[name].to(dtype) for name in ("prefix", "suffix")},
+        bridge=dice.among("alpha", "none"),
         **dice.some(0.3, bounds=[(t - dice.size(frames, 0), t + dice.size(frames, 0)) for t in range(frames)]),
         out_dtype=dice.among(None, dice.variant(dtype, dice.floating())),
-    )  # fmt: skip
+    )
     return Trial(sample, rules.rounded_once)
 
 

@@ -23,7 +23,7 @@ class WithOurChoice(Trial):
         return replace(other, options={name: x for name, x in other.options.items() if name != "return_mask"})
 
 
-def layer(dice):
+def video_attention(dice):
     tile, (shape, room) = dice.choice(TILES), _shape(dice)
     frames = dice.size(12, small=5)
     height = dice.size(min(20, room // frames), small=5)
@@ -33,9 +33,14 @@ def layer(dice):
     count, first = int(tiles[-1]) + 1, int(tiles[sum(prefix)])
     choice = dice.among({"topk": dice.size(count + 1)}, {"sparsity": dice.among(0, 1, dice.random(), 0.8)}, None)
     sample = vsa.layer(
-        grid, tile=tile, prefix=prefix, gate=dice.among("tensor", "tensor", 0.0, 0.7), scale=dice.scale(shape["dim"]),
-        **shape, **choice or {"mask": _mask(dice, shape, count, count)},
-    )  # fmt: skip
+        grid,
+        tile=tile,
+        prefix=prefix,
+        gate=dice.among("tensor", "tensor", 0.0, 0.7),
+        scale=dice.scale(shape["dim"]),
+        **shape,
+        **choice or {"mask": _mask(dice, shape, count, count)},
+    )
     if len(prefix) == 1 and dice.chance():
         sample = sample.given(prefix=prefix[0])
     if not choice and dice.chance():
@@ -114,4 +119,9 @@ def _indexed(dice, sample, name):
     return sample if sizes is None else sample.given(**{name: sizes.to(dice.index())})
 
 
-CALLS = {"vsa": (layer, 10), "block_sparse_attention": (attention, 6), "block_mean": (mean, 2), "topk_mask": (topk, 2)}
+CALLS = {
+    "vsa": (video_attention, 10),
+    "block_sparse_attention": (attention, 6),
+    "block_mean": (mean, 2),
+    "topk_mask": (topk, 2),
+}

@@ -32,7 +32,7 @@ class VsaHandle:
 
     @sparsity.setter
     def sparsity(self, value: float) -> None:
-        self._hook.sparsity = _checked_sparsity(value)
+        self._hook.sparsity = _valid_sparsity(value)
 
     def disable(self) -> None:
         """Restore the model. That removes the gates, so save trained ones first. A second call does nothing."""
@@ -64,12 +64,12 @@ def enable_vsa(
         dense_layers: The indices of blocks that skip no tile. They need no gate, but use one that `gates` holds.
     """
     model, blocks = host.wan_model(transformer)
-    sparsity = _checked_sparsity(sparsity)
+    sparsity = _valid_sparsity(sparsity)
     tile = checked_tiling((1, 1, 1), tile, ()).box
-    dense = _checked_layers(dense_layers, len(blocks))
+    dense = _valid_layers(dense_layers, len(blocks))
     if any(isinstance(block.attn1.processor, VsaProcessor) or hasattr(block, GATE) for block in blocks):
         raise RuntimeError("VSA is already enabled on this model: set sparsity on its handle, or call disable() first")
-    host.check_processors(blocks)
+    host.validate_processors(blocks)
     modules = {} if gates is None else gate_modules(gates, blocks, dense)
     processors = [
         VsaProcessor(block, tile, is_gated=layer in modules, is_sparse=layer not in dense)
@@ -78,14 +78,14 @@ def enable_vsa(
     return VsaHandle(model.rope, RopeHook(sparsity, processors), modules)
 
 
-def _checked_sparsity(value: Any) -> float:
+def _valid_sparsity(value: Any) -> float:
     sparsity = validate.number("sparsity", value)
     if not 0 <= sparsity <= 1:
         raise ValueError(f"sparsity must lie in [0, 1], got {sparsity}")
     return sparsity
 
 
-def _checked_layers(layers: Any, count: int) -> set[int]:
+def _valid_layers(layers: Any, count: int) -> set[int]:
     if not isinstance(layers, Iterable):
         raise TypeError(f"dense_layers must be a collection of block indices, got {type(layers).__name__}")
     indices = validate.integers("dense_layers", tuple(layers), least=-count)

@@ -25,7 +25,7 @@ _NAME = re.compile(rf"(?:^|\.)(blocks\.\d+\.{GATE}\.(?:weight|bias))$")
 def gate_modules(gates: Gates, blocks: Sequence[Any], dense_layers: Collection[int]) -> dict[int, nn.Linear]:
     """Each layer's gate, not yet part of the model. Only a dense layer may be without one."""
     for block in blocks:
-        host.check_not_offloaded(block)
+        host.validate_not_offloaded(block)
     # Neither quantisation nor layerwise casting touches a norm, so its weight has the dtype that the block computes in.
     likes = [block.attn1.norm_q.weight for block in blocks]
     if isinstance(gates, str) and gates == "zeros":

@@ -32,7 +32,7 @@ def wan_model(transformer: object) -> tuple[Any, list[Any]]:
     return model, blocks
 
 
-def check_processors(blocks: Sequence[Any]) -> None:
+def validate_processors(blocks: Sequence[Any]) -> None:
     """The self-attention processors must be ones that VSA can stand in for."""
     for layer, block in enumerate(blocks):
         processor = block.attn1.processor
@@ -45,7 +45,7 @@ def check_processors(blocks: Sequence[Any]) -> None:
             )
 
 
-def check_not_offloaded(block: nn.Module) -> None:
+def validate_not_offloaded(block: nn.Module) -> None:
     """Offloading by layer or by group lists a block's weights when it is set up, and would not move later ones."""
     for module in block.modules():
         registry = getattr(module, "_diffusers_hook", None)

@@ -81,7 +81,7 @@ class VsaProcessor:
         return attn.to_out[1](attn.to_out[0](attended.flatten(2)))
 
     def _attend(self, attn: Any, x: Tensor, rotary: Rotary) -> Tensor:
-        """Apart from the caller, so that q, k, v and the gate are freed before the output projection."""
+        """This is a method of its own so that q, k, v and the gate are freed before the output projection."""
         cos, sin, grid, sparsity = rotary
         heads = (attn.heads, -1)
         q, k, v = attn.to_qkv(x).chunk(3, -1) if attn.fused_projections else (attn.to_q(x), attn.to_k(x), attn.to_v(x))

@@ -28,7 +28,7 @@ def borrower(module: str, homes: Mapping[str, Collection[str]]) -> Callable[[str
 
 
 def _real_module(name: str) -> ModuleType | None:
-    """One that ours hides runs under another name. What it imports from the package is still ours."""
+    """A real module that ours hides runs under another name. What it imports from the package is still ours."""
     real, alias = finder.real_spec(name), f"{name}_of_fastvideo"
     if real is None:
         return None

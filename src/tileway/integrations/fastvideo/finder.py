@@ -14,7 +14,7 @@ FOLDER = Path(__file__).with_name("kernel")
 class Finder:
     """Finds tileway's modules first, whatever `sys.path` holds, and leaves the rest to the real package."""
 
-    is_stand_in = True  # a process may hold two copies of this class
+    is_stand_in = True  # This marks the class, of which a process may hold two copies.
 
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
         if name == PACKAGE:
@@ -22,7 +22,8 @@ class Finder:
 
             spec = spec_from_file_location(name, FOLDER / "__init__.py")
             if spec is not None:
-                spec.loader_state = _ask_others(name, None)  # as in any import, later changes to sys.path do not count
+                # The real package is located now: as in any import, later changes to sys.path do not count.
+                spec.loader_state = _ask_others(name, None)
             return spec
         if not name.startswith(f"{PACKAGE}."):
             return None
@@ -37,7 +38,7 @@ def add() -> None:
     """Put the finder first in this process."""
     if is_added():
         return
-    for name in (PACKAGE, "fastvideo"):  # FastVideo remembers an import that failed, too
+    for name in (PACKAGE, "fastvideo"):  # FastVideo remembers an import that failed, too.
         if name in sys.modules:
             raise RuntimeError(
                 f"{name} is already imported: call tileway.integrations.fastvideo.install() before importing "

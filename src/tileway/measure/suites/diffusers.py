@@ -17,7 +17,7 @@ from tileway.integrations.diffusers import enable_vsa, host
 from tileway.integrations.diffusers.gates import GATE
 from tileway.measure.accuracy import Deviation
 from tileway.measure.cases import Benchmark, Mode, Peer, Target, Workload
-from tileway.measure.families.vsa.shapes import SMALL, WAN_1_3B, Clip
+from tileway.measure.families.vsa.shapes import SMALL, WAN_1_3B, Shape
 from tileway.measure.site import has_targets
 from tileway.measure.suites import Suite
 
@@ -33,7 +33,7 @@ TARGETS = (
 class Wan:
     """A model's configuration around its attention call, and the length of its prompt."""
 
-    clip: Clip
+    shape: Shape
     layers: int
     ffn_dim: int
     text_dim: int
@@ -49,7 +49,7 @@ def benchmarks(device: torch.device) -> list[Benchmark]:
     wan = REAL if device.type == "cuda" else TINY
     targets = TARGETS if has_targets(device) else ()
     dense = Peer(DENSE, partial(_dense_step, wan), yardstick=True)
-    return [Benchmark(wan.clip.name, "random weights", partial(_prepare, wan), [dense], targets=targets)]
+    return [Benchmark(wan.shape.name, "random weights", partial(_prepare, wan), [dense], targets=targets)]
 
 
 @lru_cache(maxsize=1)
@@ -58,15 +58,15 @@ def _dense_model(wan: Wan, device: torch.device) -> Any:
 
     with device:
         model = WanTransformer3DModel(
-            num_attention_heads=wan.clip.heads,
-            attention_head_dim=wan.clip.head_dim,
+            num_attention_heads=wan.shape.heads,
+            attention_head_dim=wan.shape.head_dim,
             num_layers=wan.layers,
             ffn_dim=wan.ffn_dim,
             text_dim=wan.text_dim,
         )
     for name, parameter in model.named_parameters():
-        if set(name.split(".")).isdisjoint(model._keep_in_fp32_modules):  # as from_pretrained casts
-            parameter.data = parameter.data.to(wan.clip.dtype)
+        if set(name.split(".")).isdisjoint(model._keep_in_fp32_modules):  # `from_pretrained` casts the same ones.
+            parameter.data = parameter.data.to(wan.shape.dtype)
     return model.eval()
 
 
@@ -81,36 +81,37 @@ def _dense_step(wan: Wan, latents: Tensor, timestep: Tensor, prompt: Tensor) -> 
 
 @torch.no_grad()
 def _prepare(wan: Wan, device: torch.device) -> Workload:
-    clip, randn = wan.clip, partial(torch.randn, dtype=wan.clip.dtype, device=device)
-    frames, height, width = clip.grid
+    shape, randn = wan.shape, partial(torch.randn, dtype=wan.shape.dtype, device=device)
+    frames, height, width = shape.grid
     latents = randn(1, CHANNELS, frames, 2 * height, 2 * width)
     prompt, timestep = randn(1, wan.text_tokens, wan.text_dim), torch.tensor([500], device=device)
 
     dense = _dense_model(wan, latents.device)
-    model = copy.deepcopy(dense, {id(parameter): parameter for parameter in dense.parameters()})  # shares the weights
-    enable_vsa(model, clip.sparsity, "zeros")
+    shared_weights = {id(parameter): parameter for parameter in dense.parameters()}
+    model = copy.deepcopy(dense, shared_weights)
+    enable_vsa(model, shape.sparsity, "zeros")
     for block in model.blocks:
         getattr(block, GATE).reset_parameters()
-    check = _checker(clip, model, latents)
+    check = _checker(shape, model, latents)
     return Workload({"latents": latents, "timestep": timestep, "prompt": prompt}, partial(_step, model), check)
 
 
-def _checker(clip: Clip, model: Any, latents: Tensor) -> Callable[[Tensor], Deviation]:
+def _checker(shape: Shape, model: Any, latents: Tensor) -> Callable[[Tensor], Deviation]:
     """A step must be finite, and the first block's attention right at full size.
 
     The step's own output is a poor witness: with random weights, attention is a small part of it.
     """
     block, rotary = model.blocks[0], model.rope(latents)
-    attn, heads = block.attn1, (clip.heads, clip.head_dim)
-    x = clip.noise(math.prod(clip.grid), latents.device).flatten(2)
+    attn, heads = block.attn1, (shape.heads, shape.head_dim)
+    x = shape.noise(math.prod(shape.grid), latents.device).flatten(2)
     turns = torch.complex(rotary[0][..., ::2].float(), rotary[1][..., ::2].float())
 
     def turned(y: Tensor) -> Tensor:
-        pairs = torch.view_as_complex(y.float().view(*x.shape[:2], clip.heads, -1, 2))
+        pairs = torch.view_as_complex(y.float().view(*x.shape[:2], shape.heads, -1, 2))
         return torch.view_as_real(pairs * turns).flatten(3).to(y.dtype)
 
     q, k = turned(attn.norm_q(attn.to_q(x))), turned(attn.norm_k(attn.to_k(x)))
-    judge = clip.checker(q, k, attn.to_v(x).unflatten(2, heads), getattr(block, GATE)(x).unflatten(2, heads))
+    judge = shape.checker(q, k, attn.to_v(x).unflatten(2, heads), getattr(block, GATE)(x).unflatten(2, heads))
 
     def check(out: Tensor) -> Deviation:
         attended: list[Tensor] = []

@@ -13,8 +13,8 @@ from torch import Tensor
 import tileway
 from tileway.integrations.fastvideo import finder
 from tileway.measure.cases import Benchmark, Mode, Peer, Target, Workload
-from tileway.measure.families.vsa.peers import FASTVIDEO_CUDA, FASTVIDEO_TRITON, fastvideo_layers
-from tileway.measure.families.vsa.shapes import SMALL, WAN_1_3B, WAN_14B, Clip
+from tileway.measure.families.vsa.peers import FASTVIDEO_CUDA, FASTVIDEO_TRITON, fastvideo_peers
+from tileway.measure.families.vsa.shapes import SMALL, WAN_1_3B, WAN_14B, Shape
 from tileway.measure.site import has_targets
 from tileway.measure.suites import Suite
 
@@ -32,28 +32,28 @@ def _benchmarks(device: torch.device) -> list[Benchmark]:
         return [Benchmark(SMALL.name, "independent", partial(_workload, SMALL), (), MODES)]
     targets = TARGETS if has_targets(device) else ()
     return [
-        Benchmark(clip.name, "independent", partial(_workload, clip), _peers(clip), MODES, targets)
-        for clip in (WAN_1_3B, WAN_14B)
+        Benchmark(shape.name, "independent", partial(_workload, shape), _peers(shape), MODES, targets)
+        for shape in (WAN_1_3B, WAN_14B)
     ]
 
 
-def _peers(clip: Clip) -> list[Peer]:
-    call = partial(_attend, finder.PACKAGE, clip.topk)
-    layers = fastvideo_layers(clip.grid, clip.topk)
-    return [replace(peer, call=call, why_absent=partial(_why_absent, peer.why_absent)) for peer in layers]
+def _peers(shape: Shape) -> list[Peer]:
+    call = partial(_attend, finder.PACKAGE, shape.topk)
+    peers = fastvideo_peers(shape.grid, shape.topk)
+    return [replace(peer, call=call, why_absent=partial(_why_absent, peer.why_absent)) for peer in peers]
 
 
 def _why_absent(otherwise: Callable[[], str]) -> str:
     return "the stand-in hides the real package: run without --fastvideo" if finder.is_added() else otherwise()
 
 
-def _workload(clip: Clip, device: torch.device) -> Workload:
-    layout, inputs = tileway.TileLayout(clip.grid), clip.inputs(device, smooth=False)
-    check = clip.checker(**inputs)
+def _workload(shape: Shape, device: torch.device) -> Workload:
+    layout, inputs = tileway.TileLayout(shape.grid), shape.inputs(device, smooth=False)
+    check = shape.checker(**inputs)
     tiled = {name: layout.tile(x).transpose(1, 2).contiguous() for name, x in inputs.items()}
     return Workload(
         {**tiled, "sizes": layout.sizes(device)},
-        partial(_attend, STAND_IN, clip.topk),
+        partial(_attend, STAND_IN, shape.topk),
         lambda out: check(layout.untile(out.transpose(1, 2))),
     )
 

@@ -28,7 +28,7 @@ def block_sparse_attn_from_indices(
     return sparse.attend(q, k, v, *sparse.from_indices(q2k_idx, q2k_num, variable_block_sizes), block)
 
 
-block_sparse_attn_triton = block_sparse_attn_from_indices  # the selector chooses the route, whatever the name says
+block_sparse_attn_triton = block_sparse_attn_from_indices  # The selector chooses the route, whatever the name says.
 
 
 def _map_to_index(block_map: Tensor) -> tuple[Tensor, Tensor]:

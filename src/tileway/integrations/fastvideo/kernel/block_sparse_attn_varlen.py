@@ -54,8 +54,8 @@ def block_sparse_attn_varlen(
         raise ValueError(f"the offsets and the lists must describe the same sequences, at least one, got {counts}")
 
     if sparse.reads_values(q):
-        _check_lengths("cu_seqlens_q", cu_seqlens_q, len(q), q_sizes, may_end_early=True)
-        _check_lengths("cu_seqlens_kv", cu_seqlens_kv, len(k), sizes, may_end_early=False)
+        _validate_lengths("cu_seqlens_q", cu_seqlens_q, len(q), q_sizes, may_end_early=True)
+        _validate_lengths("cu_seqlens_kv", cu_seqlens_kv, len(k), sizes, may_end_early=False)
 
     queries, keys = _tokens(q, cu_seqlens_q, q_sizes, block_size), _tokens(k, cu_seqlens_kv, sizes, block_size)
     qs, ks, vs = (
@@ -69,7 +69,7 @@ def block_sparse_attn_varlen(
     return outs[0].new_zeros(len(q) + 1, *q.shape[1:]).index_copy_(0, queries, torch.cat(outs))[:-1]
 
 
-def _check_lengths(name: str, offsets: Tensor, tokens: int, sizes: Sequence[Tensor], *, may_end_early: bool) -> None:
+def _validate_lengths(name: str, offsets: Tensor, tokens: int, sizes: Sequence[Tensor], *, may_end_early: bool) -> None:
     """A token outside the blocks would be dropped, and a key that is not there would take weight."""
     for index, (start, end) in enumerate(pairwise(offsets.tolist())):
         if not 0 <= start <= end <= tokens:
@@ -82,8 +82,8 @@ def _check_lengths(name: str, offsets: Tensor, tokens: int, sizes: Sequence[Tens
 def _tokens(x: Tensor, offsets: Tensor, sizes: Sequence[Tensor], block: int) -> Tensor:
     """The row of `x` that belongs in each slot of the padded blocks, and `len(x)` for padding."""
     offsets, ranks, parts = offsets.to(x.device).clamp(0, len(x)), torch.arange(block, device=x.device), []
-    for index, unchecked in enumerate(sizes):
-        own = unchecked.clamp(0, block)
+    for index, unclamped in enumerate(sizes):
+        own = unclamped.clamp(0, block)
         tokens = (offsets[index] + own.cumsum(0) - own)[:, None] + ranks
         parts.append(tokens.masked_fill((ranks >= own[:, None]) | (tokens >= offsets[index + 1]), len(x)))
     return torch.cat(parts).flatten()

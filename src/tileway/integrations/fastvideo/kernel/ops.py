@@ -54,7 +54,7 @@ def video_sparse_attn(
         compress_attn_weight: The gate, of q's shape. None means 1.
     """
     sizes, q_sizes, gate = variable_block_sizes, q_variable_block_sizes, compress_attn_weight
-    block = _checked_block(q, k, v, sizes, q_sizes, block_size, gate, 2)
+    block = _validate(q, k, v, sizes, q_sizes, block_size, gate, 2)
     means = fused_block_mean(q, q_sizes, block), fused_block_mean(k, sizes, block), fused_block_mean(v, sizes, block)
     coarse, mask = _coarse(*means, topk)
     attend = {64: block_sparse_attn, 128: block_sparse_attn_128, 256: block_sparse_attn_256}[block]
@@ -73,7 +73,7 @@ def video_sparse_attn_bshd(
 ) -> Tensor:
     """`video_sparse_attn` on `[batch, seq, heads, dim]` tensors."""
     sizes, q_sizes, gate = variable_block_sizes, q_variable_block_sizes, compress_attn_weight
-    block = _checked_block(q, k, v, sizes, q_sizes, block_size, gate, 1)
+    block = _validate(q, k, v, sizes, q_sizes, block_size, gate, 1)
     means = block_means(q, q_sizes, block, 1), block_means(k, sizes, block, 1), block_means(v, sizes, block, 1)
     coarse, mask = _coarse(*means, topk)
     if block == 64:
@@ -110,11 +110,17 @@ def _gate(weight: Tensor | None, like: Tensor, seq_dim: int) -> Tensor | float:
     return by_token("compress_attn_weight", weight, seq_dim)
 
 
-def _checked_block(
-    q: Tensor, k: Tensor, v: Tensor, sizes: Tensor, q_sizes: Tensor, block_size: int | Sequence[int],
-    gate: Tensor | None, seq_dim: int,
-) -> int:  # fmt: skip
-    """Checks all arguments before the first launch, and gives the tile's volume."""
+def _validate(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sizes: Tensor,
+    q_sizes: Tensor,
+    block_size: int | Sequence[int],
+    gate: Tensor | None,
+    seq_dim: int,
+) -> int:
+    """Validates all arguments before the first launch, and gives the tile's volume."""
     if isinstance(block_size, (tuple, list)):
         block = math.prod(validate.integers("block_size", block_size, least=1, length=3))
     else:

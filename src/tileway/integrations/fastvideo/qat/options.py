@@ -11,9 +11,9 @@ import torch
 
 from tileway.routing import variables
 
-SHORT = 2048  # tokens up to which every mode takes 32 keys at a time
-LOSSY = 4096  # keys from which `dv="normalized"` rounds most weights to zero
-SIDE = 32  # of the tiles and slabs that share a second scale
+SHORT = 2048  # Up to this many tokens, every mode takes 32 keys at a time.
+LOSSY = 4096  # From this many keys on, `dv="normalized"` rounds most weights to zero.
+SIDE = 32  # The tiles and slabs that share a second scale have this side.
 # How weights are rounded: not at all, by `fq`, or by `fq` after scaling by the maximum of a tile's row or of a tile.
 UNROUNDED, PLAIN, BY_ROW, BY_TILE = range(4)
 
@@ -33,7 +33,7 @@ class Flags(NamedTuple):
     use_global_sf_QKV: bool = True  # noqa: N815
 
 
-def checked_flags(values: Sequence[object]) -> Flags:
+def parse_flags(values: Sequence[object]) -> Flags:
     if len(values) > len(Flags._fields):
         raise TypeError(f"attention takes at most {len(Flags._fields)} flags after sm_scale, got {len(values)}")
     flags = Flags(*[bool(value) for value in values])
@@ -71,7 +71,7 @@ def dv() -> str:
 def warn_of_lost_dv(flags: Flags, dv: str, keys: int) -> None:
     """A second scale lifts the weights, so only plain rounding loses them."""
     is_lossy = dv == "normalized" and keys >= LOSSY and rounding(flags, backward=True) == PLAIN
-    if is_lossy and not torch.compiler.is_compiling():  # a warning would break the graph
+    if is_lossy and not torch.compiler.is_compiling():  # A warning would break the graph.
         _warn_once()
 
 

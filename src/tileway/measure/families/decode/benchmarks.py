@@ -1,4 +1,4 @@
-"""The family's benchmarks, and the targets that `decode_attention` is held to on an H100."""
+"""The benchmarks of decode attention, their peers, and the targets on an H100."""
 
 from __future__ import annotations
 
@@ -11,10 +11,9 @@ from torch import Tensor
 
 import tileway
 from tileway.measure.accuracy import Deviation, against_truth
-from tileway.measure.cases import Benchmark, Mode, Target, Workload, bar_and_goal
+from tileway.measure.cases import Benchmark, Mode, Peer, Target, Workload, bar_and_goal
 from tileway.measure.dense import CUDNN, FLASH, SDPA, SDPA_NAMES, heads_first_views, sdpa_backends
 from tileway.measure.families.decode import oracle
-from tileway.measure.families.decode.peers import BF16_CACHE, CONTIGUOUS, KEY_COPY, MERGE_CHAIN, TEN_CACHES
 from tileway.measure.site import has_targets
 from tileway.measure.timing import MAX_HOST_CALLS
 
@@ -36,6 +35,38 @@ class Shape:
         return f"batch {self.batch} {self.heads}/{self.kv_heads} heads {self.keys} keys D{self.head_dim}"
 
 
+def _unpaged(k: Tensor, v: Tensor, page_table: Tensor, **others: Tensor) -> dict[str, Tensor]:
+    return {"k": k[page_table].flatten(1, 2), "v": v[page_table].flatten(1, 2), **others}
+
+
+def _widened(q: Tensor, k: Tensor, v: Tensor) -> dict[str, Tensor]:
+    return {"q": q, "k": k.to(q.dtype), "v": v.to(q.dtype)}
+
+
+def _in_ten(q: Tensor, k: Tensor, v: Tensor) -> dict[str, Tensor]:
+    return {"q": q.repeat(10, 1, 1, 1), "k": k.view(10, -1, *k.shape[2:]), "v": v.view(10, -1, *v.shape[2:])}
+
+
+def _negated(k: Tensor, **_: Tensor) -> Tensor:
+    return -k
+
+
+def _merge(outs: Tensor, lses: Tensor) -> Tensor:
+    return oracle.merge_attention(outs, lses)[0]
+
+
+CONTIGUOUS = Peer(
+    "contiguous cubin", tileway.decode_attention, partial(tileway.use_route, decode_attention="cubin"), arrange=_unpaged
+)
+BF16_CACHE = replace(CONTIGUOUS, name="bf16 cubin", arrange=_widened)
+# The same keys as a batch of ten show what the length alone costs.
+TEN_CACHES = replace(CONTIGUOUS, name="ten caches", yardstick=True, arrange=_in_ten)
+# Reading k and writing as much is the traffic of reading k and v.
+# In a graph, `clone` would use the slower copy engine.
+KEY_COPY = Peer("device copy", _negated, yardstick=True)
+MERGE_CHAIN = Peer("PyTorch chain", _merge)
+
+
 SHORT = (Shape(1, 8, 8, 128, 64), Shape(1, 128, 1, 64), Shape(1, 8, 8, 64, 256))
 LONG, BUSY = Shape(1, 32, 8, 32_768), Shape(64, 32, 8, 4096)
 MILLION = Shape(1, 8, 2, 1_000_000)
@@ -55,7 +86,7 @@ TARGETS = {
 
 
 def decode_attention(device: torch.device) -> list[Benchmark]:
-    """Each shape beside SDPA. Then in shuffled pages, and the long ones in fp8, beside the plain call."""
+    """Each shape beside SDPA. Then in shuffled pages, and the long ones in fp8, beside the contiguous bf16 call."""
     if device.type != "cuda":
         small = Benchmark("small", "independent", partial(_contiguous, SHORT[0]), [SDPA], (Mode.FORWARD, Mode.HOST))
         return [small, *_growing_caches(SMALL_GROWING, device, ())]

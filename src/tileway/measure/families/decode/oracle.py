@@ -1,4 +1,4 @@
-"""The same arithmetic in the inputs' own dtype, sharing no code with the routes: the truth and the yardstick."""
+"""The oracle, which shares no code with the routes. In float64 it is the truth, and in 16 bits the yardstick."""
 
 from __future__ import annotations
 
@@ -9,11 +9,21 @@ from torch import Tensor
 
 
 def decode_attention(
-    q: Tensor, k: Tensor, v: Tensor, *, lengths: Tensor | None = None, starts: Tensor | None = None,
-    page_table: Tensor | None = None, window: int | None = None, sinks: Tensor | None = None,
-    softcap: float | None = None, scale: float | None = None, k_scale: float | Tensor = 1.0,
-    v_scale: float | Tensor = 1.0, return_lse: bool = False,
-) -> Tensor | tuple[Tensor, Tensor]:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    lengths: Tensor | None = None,
+    starts: Tensor | None = None,
+    page_table: Tensor | None = None,
+    window: int | None = None,
+    sinks: Tensor | None = None,
+    softcap: float | None = None,
+    scale: float | None = None,
+    k_scale: float | Tensor = 1.0,
+    v_scale: float | Tensor = 1.0,
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
     """One query token at a time, on just the keys that it sees. Every index must be in range."""
     (batch, tokens, heads, dim), (_, page_size, kv_heads, width) = q.shape, v.shape
     out = q.new_zeros(batch, tokens, heads, width)

@@ -16,7 +16,7 @@ from tileway.measure.families.decode import oracle
 from tileway.ops.decode.arguments import FP8
 
 CAPACITY, PAGE_SIZE = 1200, 16
-LENGTHS = (1187, 70, 0)  # split over blocks, not split, and a padding row
+LENGTHS = (1187, 70, 0)  # The first takes split-KV, the second does not, and the third is a padding row.
 
 
 def _inputs(tokens: int, heads: int, kv_heads: int, dim: int, dtype: torch.dtype) -> dict[str, Tensor]:

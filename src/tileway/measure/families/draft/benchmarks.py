@@ -1,4 +1,4 @@
-"""The family's benchmarks, and the targets that it is held to on an H100."""
+"""The benchmarks of drafting, their peers, and the targets on an H100."""
 
 from __future__ import annotations
 
@@ -9,14 +9,41 @@ from torch import Tensor
 
 import tileway
 from tileway.measure.accuracy import Deviation, against_truth
-from tileway.measure.cases import Benchmark, Mode, Workload, bar_and_goal
+from tileway.measure.cases import Benchmark, Mode, Peer, Workload, bar_and_goal
 from tileway.measure.families.draft import oracle, shapes
-from tileway.measure.families.draft.peers import ATTENTION_CHAIN, MARKOV_BF16, MARKOV_FP32
 from tileway.measure.site import has_targets
 
 TOKENS, HEADS, VOCABULARY = 5, 32, 129_280
 SAMPLED = 2  # requests
 WRONG = 2e-2  # The bf16 chains err by up to 6e-3.
+
+
+def _gathered(q: Tensor, ring: Tensor, slots: Tensor, block: Tensor, sinks: Tensor, **_: Tensor) -> dict[str, Tensor]:
+    """The benchmarks' rings are full and wholly visible, so the chain needs no mask."""
+    sinks = sinks.to(q.dtype).repeat(*q.shape[:2])[..., None]
+    return {"q": q, "keys": torch.cat([ring[slots], block], 1), "sinks": sinks}
+
+
+def _attention_chain(q: Tensor, keys: Tensor, sinks: Tensor) -> Tensor:
+    scores = q.flatten(1, 2) @ keys.mT * q.shape[3] ** -0.5
+    weights = torch.cat([scores, sinks], 2).softmax(2)[..., :-1]
+    out: Tensor = (weights @ keys).view(q.shape)
+    return out
+
+
+def _markov_fp32(base: Tensor, prev: Tensor, embed: Tensor, weight: Tensor) -> Tensor:
+    return base + embed[prev].float() @ weight.float().T
+
+
+def _markov_bf16(base: Tensor, prev: Tensor, embed: Tensor, weight: Tensor) -> Tensor:
+    """It rounds the sum to bf16, which changes which tokens are accepted."""
+    return base + embed[prev] @ weight.T
+
+
+ATTENTION_CHAIN = Peer("PyTorch bf16 chain", _attention_chain, arrange=_gathered)
+MARKOV_FP32 = Peer("PyTorch fp32 chain", _markov_fp32)
+MARKOV_BF16 = Peer("PyTorch bf16 chain", _markov_bf16)
+
 
 ATTENTION_TARGETS = bar_and_goal("cubin", Mode.GRAPH, 3.5, 6.0, (ATTENTION_CHAIN.name,))
 MARKOV_TARGETS = bar_and_goal("cubin", Mode.GRAPH, 1.2, 1.5, (MARKOV_BF16.name,))

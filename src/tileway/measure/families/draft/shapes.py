@@ -1,4 +1,4 @@
-"""Random arguments, for the family's examples, checks and benchmarks."""
+"""Random arguments, for the family's examples, smoke checks and benchmarks."""
 
 from __future__ import annotations
 

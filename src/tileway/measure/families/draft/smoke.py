@@ -1,4 +1,4 @@
-"""The family's smoke checks: against the recurrence, with NaN in the ring's hidden entries."""
+"""The family's smoke checks: against the oracle's online softmax, with NaN in the ring's hidden entries."""
 
 from __future__ import annotations
 

@@ -1,19 +1,19 @@
-"""The family's benchmarks, and the targets that `qat_attention` is held to on an H100."""
+"""The benchmarks of 4-bit attention, their peers, and the targets on an H100."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
 
 import torch
 from torch import Tensor
 
 import tileway
 from tileway.measure.accuracy import Deviation, against_truth
-from tileway.measure.cases import Benchmark, Mode, Workload, bar_and_goal
+from tileway.measure.cases import Benchmark, Mode, Peer, Workload, bar_and_goal
 from tileway.measure.dense import dense_attention
 from tileway.measure.families.qat import oracle
-from tileway.measure.families.qat.peers import COPY, FASTVIDEO
 from tileway.measure.site import has_targets
 
 SAMPLED_ROWS = 64
@@ -37,6 +37,48 @@ class Shape:
 
 VIDEO = Shape("6 heads of 31200", 31_200, 6)
 SMALL = Shape("small", 600, 2, head_dim=64, dtype=torch.float64)
+
+
+_FASTVIDEO_MODULE = "fastvideo_kernel.triton_kernels.attn_qat_train"
+# These are the flags that FastVideo trains with, in order: an autograd function's `apply` takes no keywords.
+_FASTVIDEO_FLAGS = {
+    "use_qat_qkv_backward": True,
+    "smooth_k": False,
+    "warp_specialize": True,
+    "IS_QAT": True,
+    "two_level_quant_P": False,
+    "fake_quant_P": True,
+    "use_high_prec_o": True,
+    "smooth_q": False,
+    "use_global_sf_P": False,
+    "use_global_sf_QKV": False,
+}
+
+
+def _fastvideo(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """FastVideo needs contiguous `[batch, heads, seq, dim]` tensors. Ours are views of such, so none is copied."""
+    operands = (x.transpose(1, 2).contiguous() for x in (q, k, v))
+    out: Tensor = import_module(_FASTVIDEO_MODULE).attention(
+        *operands, False, q.shape[3] ** -0.5, *_FASTVIDEO_FLAGS.values()
+    )
+    return out.transpose(1, 2)
+
+
+def _why_absent() -> str:
+    try:
+        import_module(_FASTVIDEO_MODULE)
+    except Exception as error:  # noqa: BLE001 (another package's import can fail in any way)
+        return f"fastvideo-kernel cannot be used: {error}"
+    return ""
+
+
+def _copy(x: Tensor) -> Tensor:
+    return x.clone()
+
+
+FASTVIDEO = Peer("FastVideo Attn-QAT", _fastvideo, why_absent=_why_absent)
+COPY = Peer("PyTorch copy", _copy, yardstick=True)
+
 
 MODES = (Mode.FORWARD, Mode.TRAINING_FORWARD, Mode.BACKWARD)
 TARGETS = (

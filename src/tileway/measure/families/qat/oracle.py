@@ -1,4 +1,4 @@
-"""The family's arithmetic in the inputs' own dtype, sharing no code with the routes. In float64 it is the truth.
+"""The oracle, which shares no code with the routes. It computes in the inputs' dtype, and in float64 is the truth.
 
 It holds all scores at once, rounds by looking up tables, walks the key tiles one by one, and leaves the gradients
 to autograd.
@@ -42,26 +42,28 @@ def qat_attention(
     scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
     if causal:
         scores = scores.masked_fill(torch.ones_like(scores[0, 0], dtype=torch.bool).triu(1), -math.inf)
-    out, peak, total = _recurrence(scores.detach(), v.detach(), kv_tile)
+    out, row_max, row_sum = _online_softmax(scores.detach(), v.detach(), kv_tile)
     if scores.requires_grad or v.requires_grad:
         weights = scores.softmax(-1)
         by_row_max = dv == "row_max"
-        rounded = nvfp4_fake_quantize((scores - peak).exp()) / total if by_row_max else nvfp4_fake_quantize(weights)
+        rounded = (
+            nvfp4_fake_quantize((scores - row_max).exp()) / row_sum if by_row_max else nvfp4_fake_quantize(weights)
+        )
         out = _with_gradient_of(weights @ v.detach() + rounded.detach() @ v, out)
-    lse = (peak + total.log())[..., 0].mT.float()
+    lse = (row_max + row_sum.log())[..., 0].mT.float()
     return (out.transpose(1, 2), lse) if return_lse else out.transpose(1, 2)
 
 
-def _recurrence(scores: Tensor, v: Tensor, kv_tile: int) -> tuple[Tensor, Tensor, Tensor]:
+def _online_softmax(scores: Tensor, v: Tensor, kv_tile: int) -> tuple[Tensor, Tensor, Tensor]:
     """The output, each row's maximum, and its softmax denominator."""
-    peak, total = torch.full_like(scores[..., :1], -math.inf), torch.zeros_like(scores[..., :1])
+    row_max, row_sum = torch.full_like(scores[..., :1], -math.inf), torch.zeros_like(scores[..., :1])
     out = v.new_zeros(*scores.shape[:3], v.shape[3])
     for tile, values in zip(torch.split(scores, kv_tile, -1), torch.split(v, kv_tile, -2), strict=True):
-        before, peak = peak, peak.maximum(tile.amax(-1, keepdim=True))
-        decay, weights = (before - peak).exp(), (tile - peak).exp()
-        total = total * decay + weights.sum(-1, keepdim=True)
+        before, row_max = row_max, row_max.maximum(tile.amax(-1, keepdim=True))
+        decay, weights = (before - row_max).exp(), (tile - row_max).exp()
+        row_sum = row_sum * decay + weights.sum(-1, keepdim=True)
         out = out * decay + nvfp4_fake_quantize(weights) @ values
-    return out / total, peak, total
+    return out / row_sum, row_max, row_sum
 
 
 def _nearest(x: Tensor, table: tuple[float, ...]) -> Tensor:
@@ -74,5 +76,5 @@ def _nearest(x: Tensor, table: tuple[float, ...]) -> Tensor:
 
 def _with_gradient_of(surrogate: Tensor, value: Tensor) -> Tensor:
     result = surrogate.clone()
-    result.detach().copy_(value)  # autograd does not see the write
+    result.detach().copy_(value)  # Autograd does not see the write.
     return result

@@ -11,7 +11,7 @@ from tileway.measure.accuracy import Deviation, against_truth
 from tileway.measure.cases import Benchmark, Mode, Peer, Target, Workload, bar_and_goal
 from tileway.measure.families.vdn_branch import oracle
 from tileway.measure.families.vdn_branch.peers import STAGED_CHAIN, staged_chain
-from tileway.measure.families.vdn_branch.shapes import CONVS, H3, SMALL, Clip, with_convs
+from tileway.measure.families.vdn_branch.shapes import CONVS, H3, SMALL, Shape, with_convs
 from tileway.measure.families.vdn_branch.smoke import OUT_LIMIT
 from tileway.measure.site import has_targets
 from tileway.ops.vdn.branch import api
@@ -26,39 +26,39 @@ TARGETS = (
 
 def linear_branch(device: torch.device) -> list[Benchmark]:
     """Both convs and a text state. The stages have no gradients, so the backward has another peer."""
-    clip, targets = _clip(device), TARGETS if has_targets(device) else ()
+    shape, targets = _shape(device), TARGETS if has_targets(device) else ()
     peers = {
-        Mode.FORWARD: Peer(STAGED_CHAIN, partial(with_convs, staged_chain, grid=clip.grid)),
-        Mode.BACKWARD: Peer("plain PyTorch", partial(with_convs, oracle.linear_branch, grid=clip.grid)),
+        Mode.FORWARD: Peer(STAGED_CHAIN, partial(with_convs, staged_chain, grid=shape.grid)),
+        Mode.BACKWARD: Peer("plain PyTorch", partial(with_convs, oracle.linear_branch, grid=shape.grid)),
     }
-    prepare = partial(_linear_branch, clip)
-    return [Benchmark(clip.name, "independent", prepare, [peer], [mode], targets) for mode, peer in peers.items()]
+    prepare = partial(_linear_branch, shape)
+    return [Benchmark(shape.name, "independent", prepare, [peer], [mode], targets) for mode, peer in peers.items()]
 
 
 def text_state(device: torch.device) -> list[Benchmark]:
-    """A prompt with the clip's heads."""
-    clip, peer = _clip(device), Peer("plain PyTorch", oracle.text_state)
-    return [Benchmark(clip.name, "independent", partial(_text_state, clip), [peer], (Mode.FORWARD, Mode.TRAINING))]
+    """A prompt with as many heads as the video."""
+    shape, peer = _shape(device), Peer("plain PyTorch", oracle.text_state)
+    return [Benchmark(shape.name, "independent", partial(_text_state, shape), [peer], (Mode.FORWARD, Mode.TRAINING))]
 
 
-def _clip(device: torch.device) -> Clip:
+def _shape(device: torch.device) -> Shape:
     return H3 if device.type == "cuda" else SMALL
 
 
-def _linear_branch(clip: Clip, device: torch.device) -> Workload:
-    inputs = clip.inputs(device)
+def _linear_branch(shape: Shape, device: torch.device) -> Workload:
+    inputs = shape.inputs(device)
     last_head = {name: inputs[name][:, :, -1:] for name in ("q", "k", "v", "alpha", "beta", "gate")}
-    last_head |= {name: inputs[name][-clip.head_dim :] for name in CONVS}
+    last_head |= {name: inputs[name][-shape.head_dim :] for name in CONVS}
     last_head |= {"text_state": inputs["text_state"][:, -1:], "norm_weight": inputs["norm_weight"]}
-    truth = with_convs(oracle.linear_branch, grid=clip.grid, **{name: x.double() for name, x in last_head.items()})
+    truth = with_convs(oracle.linear_branch, grid=shape.grid, **{name: x.double() for name, x in last_head.items()})
 
     def check(out: Tensor) -> Deviation:
         return against_truth("out", out[:, :, -1:], truth, OUT_LIMIT)
 
-    return Workload(inputs, partial(with_convs, api.linear_branch, grid=clip.grid), check)
+    return Workload(inputs, partial(with_convs, api.linear_branch, grid=shape.grid), check)
 
 
-def _text_state(clip: Clip, device: torch.device) -> Workload:
-    inputs = clip.prompt(PROMPT, device)
+def _text_state(shape: Shape, device: torch.device) -> Workload:
+    inputs = shape.prompt(PROMPT, device)
     truth = oracle.text_state(inputs["k"].double(), inputs["v"].double(), inputs["beta"].double())
     return Workload(inputs, api.text_state, partial(against_truth, "out", truth=truth, limit=OUT_LIMIT))

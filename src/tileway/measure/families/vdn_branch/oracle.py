@@ -1,4 +1,4 @@
-"""The linear branch in ordinary PyTorch under autograd. It shares no code with the routes.
+"""The oracle: the linear branch in ordinary PyTorch under autograd. It shares no code with the routes.
 
 In float64 it is the truth. In a 16-bit type the features have that type, and all from the frames' sums on is fp32.
 """
@@ -13,11 +13,25 @@ from torch.nn.functional import conv2d, normalize, pad, silu
 
 
 def linear_branch(
-    q: Tensor, k: Tensor, v: Tensor, *, grid: Sequence[int], alpha: Tensor, beta: Tensor, gate: Tensor,
-    norm_weight: Tensor, k_conv: Sequence[Tensor] | None = None, v_conv: Sequence[Tensor] | None = None,
-    text_state: Tensor | None = None, chunk: int = 5, radius: int = 1, anchors: str = "both", rule: str = "vdn_solve",
-    bridge: str = "alpha", eps: float = 1e-6,
-) -> Tensor:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    grid: Sequence[int],
+    alpha: Tensor,
+    beta: Tensor,
+    gate: Tensor,
+    norm_weight: Tensor,
+    k_conv: Sequence[Tensor] | None = None,
+    v_conv: Sequence[Tensor] | None = None,
+    text_state: Tensor | None = None,
+    chunk: int = 5,
+    radius: int = 1,
+    anchors: str = "both",
+    rule: str = "vdn_solve",
+    bridge: str = "alpha",
+    eps: float = 1e-6,
+) -> Tensor:
     first = int(anchors == "both")
     kept, wide = range(first, grid[0] - first), torch.promote_types(q.dtype, torch.float32)
     if not kept:
@@ -58,7 +72,7 @@ def _convolved(x: Tensor, conv: Sequence[Tensor] | None, grid: Sequence[int]) ->
     spatial, temporal = (weight.to(x.dtype)[:, None] for weight in conv)
     channels = len(spatial)
     images = conv2d(x.reshape(-1, *grid[1:], channels).movedim(3, 1), spatial, padding=2, groups=channels)
-    rows = images.movedim(1, 3).reshape(*x.shape[:3], channels).movedim(3, 1)  # each frame is one row of an image
+    rows = images.movedim(1, 3).reshape(*x.shape[:3], channels).movedim(3, 1)  # Each frame is one row of an image.
     return conv2d(rows, temporal[..., None], padding=(2, 0), groups=channels).movedim(1, 3).reshape(x.shape)
 
 

@@ -17,10 +17,21 @@ STAGED_CHAIN = "staged chain"
 
 
 def staged_chain(
-    q: Tensor, k: Tensor, v: Tensor, *, grid: Sequence[int], alpha: Tensor, beta: Tensor, gate: Tensor,
-    norm_weight: Tensor, k_conv: Sequence[Tensor], v_conv: Sequence[Tensor], text_state: Tensor, chunk: int = 5,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    grid: Sequence[int],
+    alpha: Tensor,
+    beta: Tensor,
+    gate: Tensor,
+    norm_weight: Tensor,
+    k_conv: Sequence[Tensor],
+    v_conv: Sequence[Tensor],
+    text_state: Tensor,
+    chunk: int = 5,
     radius: int = 1,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     """`linear_branch` of one sample from the public stages and PyTorch, with the default anchors and rule."""
     out, frames, per_frame = q.new_empty(q.shape), grid[0] - 2, grid[1] * grid[2]
     q, k, v, beta, gate = (x[0, per_frame:-per_frame] for x in (q, k, v, beta, gate))

@@ -1,4 +1,4 @@
-"""Inputs like a model's, for the checks and the benchmarks."""
+"""Inputs like a model's, for the smoke checks and the benchmarks."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ CONVS = ("k_spatial", "k_temporal", "v_spatial", "v_temporal")
 
 
 @dataclass(frozen=True)
-class Clip:
+class Shape:
     """The shape of one call of `linear_branch`."""
 
     name: str
@@ -46,6 +46,9 @@ class Clip:
         }
 
 
+Clip = Shape  # tests/support/vdn_branch.py imports this name.
+
+
 def with_convs(function: Callable[..., Tensor], **arguments: Any) -> Tensor:
     """Calls a version of `linear_branch` with each conv given as two tensors, as in `k_spatial` and `k_temporal`."""
     for name in "kv":
@@ -54,5 +57,5 @@ def with_convs(function: Callable[..., Tensor], **arguments: Any) -> Tensor:
     return function(**arguments)
 
 
-H3 = Clip("H3, 14 heads", (102, 24, 42), heads=14)
-SMALL = Clip("small", (18, 4, 6), heads=2, head_dim=32, dtype=torch.float32)
+H3 = Shape("H3, 14 heads", (102, 24, 42), heads=14)
+SMALL = Shape("small", (18, 4, 6), heads=2, head_dim=32, dtype=torch.float32)

@@ -16,8 +16,8 @@ from tileway.ops.vdn import stages
 
 def _example(stage: str, dtype: torch.dtype, head_dim: int, seq: int) -> dict[str, Any]:
     """The benchmarks' frames, and as many of them as hold `seq` tokens."""
-    clip = replace(H3, frames=-(-seq // H3.per_frame), dim=head_dim, dtype=dtype)
-    arguments: dict[str, Any] = getattr(shapes, stage)(clip, torch.device("meta"))
+    shape = replace(H3, frames=-(-seq // H3.per_frame), dim=head_dim, dtype=dtype)
+    arguments: dict[str, Any] = getattr(shapes, stage)(shape, torch.device("meta"))
     return arguments
 
 

@@ -1,4 +1,4 @@
-"""The same arithmetic in the inputs' own dtype, sharing no code with the routes: the truth and yardstick of tests."""
+"""The oracle, which shares no code with the routes. In float64 it is the truth, and in 16 bits the yardstick."""
 
 from __future__ import annotations
 
@@ -34,9 +34,15 @@ def linear_epilogue(readout: Tensor, weight: Tensor, gate: Tensor, eps: float) -
 
 
 def gather_linear_state(
-    prefix: Tensor, suffix: Tensor, alpha: Tensor, bounds: Sequence[tuple[int, int]], *, bridge: str = "alpha",
-    text_state: Tensor | None = None, out_dtype: torch.dtype | None = None,
-) -> Tensor:  # fmt: skip
+    prefix: Tensor,
+    suffix: Tensor,
+    alpha: Tensor,
+    bounds: Sequence[tuple[int, int]],
+    *,
+    bridge: str = "alpha",
+    text_state: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
     """Each state walks from its side of the window to the frame, and decays at every step."""
     start = torch.zeros_like(prefix[:1]) if text_state is None else text_state[None].to(prefix.dtype)
     befores, afters, last = torch.cat([start, prefix]), torch.cat([suffix, start]), len(prefix) - 1

@@ -1,4 +1,4 @@
-"""Inputs like a model's, for the examples, the checks and the benchmarks."""
+"""Inputs like a model's, for the examples, the smoke checks and the benchmarks."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ CHUNK, RADIUS, EPS = 5, 1, 1e-6
 
 
 @dataclass(frozen=True)
-class Clip:
+class Shape:
     """The sizes and type of a call. If `is_fused`, its tokens are views of a fused QKV tensor."""
 
     frames: int
@@ -33,42 +33,42 @@ class Clip:
         return torch.randn(shape, dtype=self.dtype, device=device)[:, -1]
 
 
-H3, SMALL = Clip(102, 24 * 42, 14), Clip(17, 35, 2, 32, torch.float32)
+H3, SMALL = Shape(102, 24 * 42, 14), Shape(17, 35, 2, 32, torch.float32)
 
 
-def temporal_conv_act(clip: Clip, device: torch.device) -> dict[str, Any]:
-    x = clip.tokens(device).view(clip.frames, clip.per_frame, -1)
-    weight = 0.4 * torch.randn(x.shape[2], TAPS, dtype=clip.dtype, device=device)
-    return {"x": x, "weight": weight, "heads": clip.heads, "head_dim": clip.dim, "l2norm": True}
+def temporal_conv_act(shape: Shape, device: torch.device) -> dict[str, Any]:
+    x = shape.tokens(device).view(shape.frames, shape.per_frame, -1)
+    weight = 0.4 * torch.randn(x.shape[2], TAPS, dtype=shape.dtype, device=device)
+    return {"x": x, "weight": weight, "heads": shape.heads, "head_dim": shape.dim, "l2norm": True}
 
 
-def silu_l2norm(clip: Clip, device: torch.device) -> dict[str, Any]:
+def silu_l2norm(shape: Shape, device: torch.device) -> dict[str, Any]:
     """A fused view stands for the queries, which the readout wants frame-major."""
-    return {"tokens": clip.tokens(device), "l2norm": True, "per_frame": clip.per_frame if clip.is_fused else None}
+    return {"tokens": shape.tokens(device), "l2norm": True, "per_frame": shape.per_frame if shape.is_fused else None}
 
 
-def frame_stats_prep(clip: Clip, device: torch.device) -> dict[str, Any]:
-    key, value = clip.tokens(device), clip.tokens(device)
-    beta = torch.rand(key.shape[:2], dtype=clip.dtype, device=device)
-    return {"key": key, "value": value, "beta": beta, "frames": clip.frames, "per_frame": clip.per_frame}
+def frame_stats_prep(shape: Shape, device: torch.device) -> dict[str, Any]:
+    key, value = shape.tokens(device), shape.tokens(device)
+    beta = torch.rand(key.shape[:2], dtype=shape.dtype, device=device)
+    return {"key": key, "value": value, "beta": beta, "frames": shape.frames, "per_frame": shape.per_frame}
 
 
-def linear_epilogue(clip: Clip, device: torch.device) -> dict[str, Any]:
-    readout = torch.randn(clip.frames, clip.heads, clip.per_frame, clip.dim, dtype=clip.dtype, device=device)
-    weight = torch.randn(clip.dim, dtype=clip.dtype, device=device)
-    return {"readout": readout, "weight": weight, "gate": clip.tokens(device), "eps": EPS}
+def linear_epilogue(shape: Shape, device: torch.device) -> dict[str, Any]:
+    readout = torch.randn(shape.frames, shape.heads, shape.per_frame, shape.dim, dtype=shape.dtype, device=device)
+    weight = torch.randn(shape.dim, dtype=shape.dtype, device=device)
+    return {"readout": readout, "weight": weight, "gate": shape.tokens(device), "eps": EPS}
 
 
-def gather_linear_state(clip: Clip, device: torch.device) -> dict[str, Any]:
-    """The states are fp32, and only the result has the clip's dtype."""
-    shape = clip.frames, clip.heads, clip.dim, clip.dim
+def gather_linear_state(shape: Shape, device: torch.device) -> dict[str, Any]:
+    """The states are fp32, and only the result has `shape.dtype`."""
+    states = shape.frames, shape.heads, shape.dim, shape.dim
     return {
-        "prefix": torch.randn(shape, device=device),
-        "suffix": torch.randn(shape, device=device),
-        "alpha": 1 - torch.rand(shape[:3], device=device) / 4,
-        "bounds": window_bounds(clip.frames, CHUNK, RADIUS),
-        "text_state": torch.randn(shape[1:], device=device),
-        "out_dtype": clip.dtype,
+        "prefix": torch.randn(states, device=device),
+        "suffix": torch.randn(states, device=device),
+        "alpha": 1 - torch.rand(states[:3], device=device) / 4,
+        "bounds": window_bounds(shape.frames, CHUNK, RADIUS),
+        "text_state": torch.randn(states[1:], device=device),
+        "out_dtype": shape.dtype,
     }
 
 

@@ -1,4 +1,4 @@
-"""Window attention through a dense token mask, sharing no code with the routes."""
+"""The oracle: window attention through a dense token mask, sharing no code with the routes."""
 
 from __future__ import annotations
 
@@ -11,9 +11,15 @@ from tileway.measure.families.vsa.oracle import attention
 
 
 def sees(
-    query: Tensor, key: Tensor, *, grid: Sequence[int], prefix: int | Sequence[int] = (), chunk: int = 5,
-    radius: int = 1, anchors: str = "both",
-) -> Tensor:  # fmt: skip
+    query: Tensor,
+    key: Tensor,
+    *,
+    grid: Sequence[int],
+    prefix: int | Sequence[int] = (),
+    chunk: int = 5,
+    radius: int = 1,
+    anchors: str = "both",
+) -> Tensor:
     """Whether the token at each position in `query` sees the one in `key`."""
     before = prefix if isinstance(prefix, int) else sum(prefix)
     row, column = (query - before) // (grid[1] * grid[2]), (key - before) // (grid[1] * grid[2])
@@ -26,9 +32,17 @@ def sees(
 
 
 def window_attention(
-    q: Tensor, k: Tensor, v: Tensor, *, grid: Sequence[int], prefix: int | Sequence[int] = (), chunk: int = 5,
-    radius: int = 1, anchors: str = "both", scale: float | None = None,
-) -> Tensor:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    grid: Sequence[int],
+    prefix: int | Sequence[int] = (),
+    chunk: int = 5,
+    radius: int = 1,
+    anchors: str = "both",
+    scale: float | None = None,
+) -> Tensor:
     """`tileway.vdn.window_attention`."""
     at = torch.arange(q.shape[1], device=q.device)
     visible = sees(at[:, None], at, grid=grid, prefix=prefix, chunk=chunk, radius=radius, anchors=anchors)

@@ -1,4 +1,4 @@
-"""The family's arithmetic in the plainest PyTorch, sharing no code with the routes.
+"""The oracle: the family's arithmetic in the plainest PyTorch, sharing no code with the routes.
 
 Everything is computed in the dtype of the inputs, through dense token masks, and autograd gives the gradients.
 In float64 this is the truth; in bf16 or fp16 it is the yardstick of the accuracy rule. Memory is quadratic in tokens.

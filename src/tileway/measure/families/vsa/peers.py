@@ -13,15 +13,14 @@ from torch import Tensor
 
 import tileway
 from tileway.measure.cases import Peer
-from tileway.measure.dense import dense_attention  # noqa: F401 (copies of the demo import it from here)
 from tileway.measure.families.vsa.oracle import tile_of_token
 
 FASTVIDEO_CUDA = "FastVideo CUDA"
 FASTVIDEO_TRITON = "FastVideo Triton"
 
 
-def ten_clips(grid: tuple[int, int, int], topk: int, values: str) -> Peer:
-    """The same tokens as a batch of ten clips, which shows what their length alone costs. Its time follows `values`."""
+def ten_videos(grid: tuple[int, int, int], topk: int, values: str) -> Peer:
+    """The same tokens as a batch of ten videos, which shows what length alone costs. Its time follows `values`."""
     call = partial(tileway.vsa, grid=(grid[0] // 10, *grid[1:]), topk=topk)
     return Peer(f"ten {values} clips", call, yardstick=True, arrange=_in_ten)
 
@@ -30,16 +29,16 @@ def _in_ten(**inputs: Tensor) -> dict[str, Tensor]:
     return {name: x.view(10, -1, *x.shape[2:]) for name, x in inputs.items()}
 
 
-def fastvideo_layers(grid: tuple[int, int, int], topk: int) -> list[Peer]:
-    """FastVideo's attention layer on each of its two routes."""
-    layer = partial(_fastvideo_layer, grid, topk)
+def fastvideo_peers(grid: tuple[int, int, int], topk: int) -> list[Peer]:
+    """FastVideo's video sparse attention on each of its two routes."""
+    call = partial(_fastvideo_vsa, grid, topk)
     return [
-        Peer(name, layer, partial(_fastvideo_route, triton), partial(_why_absent, triton))
+        Peer(name, call, partial(_fastvideo_route, triton), partial(_why_absent, triton))
         for name, triton in ((FASTVIDEO_CUDA, False), (FASTVIDEO_TRITON, True))
     ]
 
 
-def _fastvideo_layer(grid: tuple[int, int, int], topk: int, q: Tensor, k: Tensor, v: Tensor, gate: Tensor) -> Tensor:
+def _fastvideo_vsa(grid: tuple[int, int, int], topk: int, q: Tensor, k: Tensor, v: Tensor, gate: Tensor) -> Tensor:
     """All that `tileway.vsa` replaces in FastVideo: tiling the four inputs, `video_sparse_attn`, and untiling."""
     sizes, tokens, slots, slot_of_token = _fastvideo_indices(grid, q.device)
 

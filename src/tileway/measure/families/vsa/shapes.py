@@ -1,4 +1,4 @@
-"""Synthetic clips of production size, and a check of `vsa` that is cheap at that size."""
+"""Synthetic inputs of production shapes, and a check of `vsa` that is cheap at that size."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ WRONG = 2e-2  # bf16 errs by about 3e-3, and one wrong key tile among 144 by abo
 
 
 @dataclass(frozen=True)
-class Clip:
+class Shape:
     """The shape of one model's attention call, with tiles of 4×4×4."""
 
     name: str
@@ -86,14 +86,15 @@ class Clip:
         return check
 
 
-WAN_1_3B = Clip("Wan 1.3B", (21, 30, 52), heads=12, sparsity=0.8)
-WAN_14B = Clip("Wan 14B", (21, 45, 80), heads=40, sparsity=0.9)
-H3 = Clip("H3", (37, 24, 42), heads=56, sparsity=0.9)
-LONG = Clip("10x Wan 14B, 2 heads", (210, 45, 80), heads=2, sparsity=0.9887)  # as many tiles a query as Wan 14B
-TINY = Clip("512 tokens", (8, 8, 8), heads=2, sparsity=0.8)  # The GPU waits for the host at this size.
-SMALL = Clip("small", (9, 14, 18), heads=2, sparsity=0.8, head_dim=64, dtype=torch.float32)
+WAN_1_3B = Shape("Wan 1.3B", (21, 30, 52), heads=12, sparsity=0.8)
+WAN_14B = Shape("Wan 14B", (21, 45, 80), heads=40, sparsity=0.9)
+H3 = Shape("H3", (37, 24, 42), heads=56, sparsity=0.9)
+# Each query takes as many tiles as in Wan 14B.
+LONG = Shape("10x Wan 14B, 2 heads", (210, 45, 80), heads=2, sparsity=0.9887)
+TINY = Shape("512 tokens", (8, 8, 8), heads=2, sparsity=0.8)  # The GPU waits for the host at this size.
+SMALL = Shape("small", (9, 14, 18), heads=2, sparsity=0.8, head_dim=64, dtype=torch.float32)
 
 
-def typical_clip(device: torch.device) -> Clip:
+def typical_shape(device: torch.device) -> Shape:
     """Wan at 480p on a GPU, and something small on a CPU."""
     return WAN_1_3B if device.type == "cuda" else SMALL

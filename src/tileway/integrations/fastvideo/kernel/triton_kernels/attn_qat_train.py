@@ -35,9 +35,14 @@ def _consumer_blackwell_join_qat_pv_enabled() -> bool:
 
 
 def _use_sm100_optimized_qat(
-    device: torch.device, head_dim: int, causal: bool, is_qat: bool, fake_quant_p: bool, two_level_quant_p: bool,
+    device: torch.device,
+    head_dim: int,
+    causal: bool,
+    is_qat: bool,
+    fake_quant_p: bool,
+    two_level_quant_p: bool,
     use_global_sf_p: bool,
-) -> bool:  # fmt: skip
+) -> bool:
     """Whether the mode is `fast` by default."""
     has_modes = options.has_modes(head_dim, causal, is_qat, fake_quant_p, two_level_quant_p, use_global_sf_p)
     return has_modes and is_sm100(device)
@@ -74,7 +79,7 @@ class _attention(torch.autograd.Function):  # noqa: N801
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, causal: bool, sm_scale: float, *values: bool) -> Tensor:
-        flags, trains = options.checked_flags(values), any(ctx.needs_input_grad[:3])
+        flags, trains = options.parse_flags(values), any(ctx.needs_input_grad[:3])
         qkv = qkv_by_token(q, k, v)
         qkv, settings = arguments.qat_attention(*qkv, causal=bool(causal), scale=sm_scale, kv_tile=32, dv=options.dv())
         (_, qlen, _, dim), kvlen, dtype = qkv[0].shape, k.shape[2], qkv[0].dtype
