@@ -60,18 +60,24 @@ class Compiler:
             raise BuildError(f"{self.nvcc} --version names no CUDA release:\n{self.banner}")
         self.release = release[1]
 
-    def compile(self, source: Path, arch: str) -> Cubin:
+    def compile(self, source: Path, arch: str, appendix: str) -> Cubin:
+        """Compiles a source with more code at its end."""
         flags = ["-cubin", f"-arch=sm_{arch.removeprefix('sm')}", "-Xptxas=-v", *self.flags]
-        entry = self.cache / f"{source.stem}.{arch}.{self._key(source, flags)}.cubin"
+        entry = self.cache / f"{source.stem}.{arch}.{self._key(source, [*flags, appendix])}.cubin"
         log = entry.with_suffix(".log")
         cached = entry.is_file() and log.is_file()
         if not cached:
             with tempfile.TemporaryDirectory() as scratch:
-                output = Path(scratch, entry.name)
-                printed = _run([self.nvcc, *flags, *(f"-I{each}" for each in self.includes), "-o", output, source])
+                output, whole = Path(scratch, entry.name), Path(scratch, source.name)
+                whole.write_text(f'#include "{source}"\n{appendix}\n', encoding="utf-8")
+                printed = _run([self.nvcc, *flags, *(f"-I{each}" for each in self.includes), "-o", output, whole])
                 write_atomically(entry, output.read_bytes())
                 write_atomically(log, printed.encode())
         return Cubin(entry.read_bytes(), log.read_text(encoding="utf-8"), cached)
+
+    def text(self, source: Path) -> str:
+        """A source, followed by each header of this project that it reaches."""
+        return b"\n".join(self._contents(source.resolve(), set())).decode()
 
     def _key(self, source: Path, flags: Sequence[str]) -> str:
         # nvcc takes more flags from these two variables.

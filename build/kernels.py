@@ -2,6 +2,7 @@
 
 # One line per source, relative to kernels_cuda/. Without its suffix, it is the cubin's name.
 SOURCES = (
+    "portable/block_sparse/group_order.cu",
     "portable/block_sparse/mask_bits.cu",
     "portable/block_sparse/mask_transpose.cu",
     "portable/decode/attention.cu",

@@ -10,11 +10,13 @@ import os
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from compiler import BuildError, Compiler, Cubin, write_atomically
 from kernels import ARCHS, SOURCES
+from parameters import parameters
 
 ROOT = Path(__file__).resolve().parent.parent
 KERNELS = ROOT / "kernels_cuda"
@@ -59,11 +61,16 @@ def choose(targets: Sequence[Target], names: Sequence[str]) -> list[Target]:
     return chosen
 
 
+def compile_one(compiler: Compiler, target: Target) -> Cubin:
+    assertions = (line for parameter in parameters(compiler.text(target.source)) for line in parameter.assertions())
+    return compiler.compile(target.source, target.arch, "\n".join(assertions))
+
+
 def compile_all(compiler: Compiler, targets: Sequence[Target], verbose: bool) -> dict[Target, Cubin]:
     """Tries every target, so that one run shows every failure."""
     cubins, failures = {}, []
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        jobs = {target: pool.submit(compiler.compile, target.source, target.arch) for target in targets}
+        jobs = {target: pool.submit(compile_one, compiler, target) for target in targets}
         for target, job in jobs.items():
             try:
                 cubins[target] = cubin = job.result()
@@ -86,28 +93,30 @@ def report(target: Target, cubin: Cubin, verbose: bool) -> None:
     print(*lines, *cubin.remarks(), sep="\n", flush=True)
 
 
-def recorded_checksums(release: str) -> dict[str, str]:
-    """What an earlier run recorded, by file. A manifest names one CUDA release, so another's cubins do not count."""
-    try:
+def recorded(release: str) -> tuple[dict[str, str], dict[str, object]]:
+    """An earlier run's checksums by file, and its parameters by name. Those of another CUDA release do not count."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
         manifest = json.loads(MANIFEST.read_bytes())
-        return {entry["file"]: entry["sha256"] for entry in manifest["cubins"] if manifest["cuda"] == release}
-    except (OSError, ValueError, KeyError, TypeError):
-        return {}
+        if manifest["cuda"] == release:
+            return {entry["file"]: entry["sha256"] for entry in manifest["cubins"]}, manifest["parameters"]
+    return {}, {}
 
 
-def publish(targets: Sequence[Target], cubins: dict[Target, Cubin], release: str) -> None:
+def publish(compiler: Compiler, targets: Sequence[Target], cubins: dict[Target, Cubin]) -> None:
     """Writes the new cubins, keeps the earlier ones that are still in the build list, and removes the rest."""
-    checksums = recorded_checksums(release)
+    checksums, layouts = recorded(compiler.release)
     for target, cubin in cubins.items():
         write_atomically(OUTPUT / target.file, cubin.code)
         checksums[target.file] = hashlib.sha256(cubin.code).hexdigest()
+        layouts[target.name] = [parameter.record() for parameter in parameters(compiler.text(target.source))]
     entries = [
         {"name": target.name, "arch": target.arch, "file": target.file, "sha256": checksums[target.file]}
         for target in targets
         if target.file in checksums
     ]
-    manifest = {"version": 1, "cuda": release, "cubins": entries}
-    write_atomically(MANIFEST, f"{json.dumps(manifest, indent=2)}\n".encode())
+    layouts = {entry["name"]: layouts[entry["name"]] for entry in entries}
+    manifest = {"version": 1, "cuda": compiler.release, "cubins": entries, "parameters": layouts}
+    write_atomically(MANIFEST, f"{json.dumps(manifest)}\n".encode())
     for stale in set(OUTPUT.glob("*.cubin")) - {OUTPUT / entry["file"] for entry in entries}:
         stale.unlink(missing_ok=True)
 
@@ -123,7 +132,7 @@ def main() -> None:
         chosen = choose(targets, options.names)
         compiler = Compiler(INCLUDES, CACHE, (*FLAGS, "-lineinfo") if options.lineinfo else FLAGS)
         cubins = compile_all(compiler, chosen, options.verbose)
-        publish(targets, cubins, compiler.release)
+        publish(compiler, targets, cubins)
     except (BuildError, OSError) as error:
         sys.exit(f"error: {error}")
     compiled = sum(not cubin.cached for cubin in cubins.values())

@@ -9,6 +9,7 @@ import torch
 
 import tileway
 from support.routes import HAS_GPU, ROUTES
+from tileway.ops import plans
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -36,6 +37,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 @pytest.fixture(autouse=True)
 def _default_settings(monkeypatch: pytest.MonkeyPatch, tmp_path_factory: pytest.TempPathFactory) -> None:
     """Hides the developer's overrides from the test, and their routes.toml from its writes."""
+    plans.forget()  # The test before may have made them with other constants.
     for name in [name for name in os.environ if name.startswith(("TILEWAY_", "FASTVIDEO_"))]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))

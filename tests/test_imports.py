@@ -20,7 +20,8 @@ ALLOWED = {
     "measure": {"integrations", *LIBRARY},
     "integrations": LIBRARY,
     "distributed": LIBRARY,
-    ITSELF: {"distributed", "integrations", *LIBRARY},
+    "_loading": set(),
+    ITSELF: {"_loading", "distributed", "integrations", *LIBRARY},
     "vdn": {"ops"},
     "ops": BELOW_OPS,
     "routing": {"runtime"},
@@ -95,7 +96,6 @@ def test_a_part_imports_only_those_below_it(part):
     assert [(module, name) for module, name in imports if part_of(name) not in {part, *ALLOWED[part]}] == []
 
 
-@pytest.mark.xfail(strict=True, reason="window attention, QAT and the engine still import ops/vsa")
 def test_no_family_imports_the_internals_of_another():
     """Any family may use the engine. The engine and the modules that all families share know no family."""
     assert ENGINE in FAMILIES

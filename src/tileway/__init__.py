@@ -1,10 +1,12 @@
 """Prebuilt attention kernels for video diffusion and LLM decoding.
 
-The public names are imported on first use, so that `tileway --help` answers without loading torch.
+Importing it loads no torch, so that `tileway --help` answers at once. The operations arrive with torch.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING
+
+from tileway._loading import load_with_torch
 
 if TYPE_CHECKING:
     from tileway import distributed as distributed
@@ -54,3 +56,6 @@ def __getattr__(name: str) -> object:
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__, *_MODULES})
+
+
+load_with_torch()

@@ -31,7 +31,7 @@ SETMAXNREG_IGNORED = """
 extern "C" __global__ void unbounded(int* out) { asm volatile("setmaxnreg.inc.sync.aligned.u32 240;"); *out = 1; }
 """
 WGMMA_SERIALIZED = """
-extern "C" __global__ void hasty(float* out, unsigned long long a, unsigned long long b, int steps) {
+extern "C" __global__ void hasty(float* out, size_t a, size_t b, int steps) {
   float d[4] = {};
   for (int step = 0; step < steps; ++step) {
     asm volatile("wgmma.fence.sync.aligned;");

@@ -11,12 +11,14 @@ from tileway.kernels_triton.block_sparse import token_list
 from tileway.kernels_triton.tiles import topk
 from tileway.measure.accuracy import against_plain, assert_accurate
 from tileway.measure.families.vsa import oracle
-from tileway.ops.block_sparse import bits
+from tileway.ops.block_sparse import masks
+from tileway.ops.block_sparse import triton as engine
+from tileway.ops.block_sparse.interface import Backward, Forward, Mask, Settings
 from tileway.ops.block_sparse.tiling import Tiling
 from tileway.ops.vsa import reference
-from tileway.ops.vsa.interface import Pattern, backend
+from tileway.ops.vsa import triton as route
+from tileway.ops.vsa.interface import Top
 
-route = backend("triton")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
@@ -61,10 +63,10 @@ def test_the_maximum_suits_any_scale(scale, gain):
 def test_a_size_out_of_range_spoils_the_rows_that_it_feeds(size):
     qkv, tiling = [noise(128) for _ in range(3)], Tiling.blocks(128, 64)
     sizes = torch.tensor([size, 64], dtype=torch.int32, device=DEVICE)
-    pattern = Pattern(tiling, tiling, bits.pack(torch.eye(2, dtype=torch.bool, device=DEVICE)[None, None]), sizes)
-    result = route.attend(qkv, pattern, 0.125)
-    gradients = route.attend_backward(noise(128), qkv, result, pattern, 0.125)
-    for x in (result.out, result.lse, *gradients, route.tile_mean(qkv, tiling, sizes)[0]):
+    mask = Mask(masks.pack(torch.eye(2, dtype=torch.bool, device=DEVICE)[None, None]), sizes)
+    result = engine.forward(Forward(*qkv, mask), Settings(tiling, tiling, 0.125))
+    gradients = engine.backward(Backward(noise(128), *qkv, *result[:2], mask), Settings(tiling, tiling, 0.125))
+    for x in (result.out, result.lse, *gradients, route.mean((qkv, sizes), tiling)[0]):
         spoiled, sound = x.chunk(2, dim=1)
         assert spoiled.isnan().all()
         assert sound.isfinite().all()
@@ -80,8 +82,8 @@ def test_a_row_longer_than_the_registers_hold(k):
 
 @pytest.mark.parametrize("always", [0, 31, topk.CHUNK.value + 5])
 def test_the_choice_follows_any_number_of_prefix_tiles(always):
-    q_mean, k_mean = noise(3).round(), noise(300).round()  # whole scores, the same on every route
-    ours, truth = torch.zeros(2, 1, 1, 3, bits.words(always + 300), dtype=torch.int32, device=DEVICE)
-    route.choose(q_mean, k_mean, 1.0, 40, always, ours)
-    reference.choose(q_mean, k_mean, 1.0, 40, always, truth)
-    assert torch.equal(bits.unpack(ours, always + 300), bits.unpack(truth, always + 300))
+    means = torch.stack([noise(always + 300).round() for _ in range(2)])  # whole scores, the same on every route
+    ours, truth = torch.zeros(2, 1, 1, 3, masks.words(always + 300), dtype=torch.int32, device=DEVICE)
+    route.choose((means, ours), Top(range(3), always, 40, 1.0))
+    reference.choose((means, truth), Top(range(3), always, 40, 1.0))
+    assert torch.equal(masks.unpack(ours, always + 300), masks.unpack(truth, always + 300))

@@ -7,8 +7,8 @@ import torch
 
 from support.operations import LARGE, on_their_routes
 from support.tensors import assert_same
-from tileway.ops.block_sparse import slots
-from tileway.runtime import constants
+from tileway.ops import plans
+from tileway.runtime import tables
 
 pytestmark = [pytest.mark.usefixtures("route"), pytest.mark.heavy]
 
@@ -46,8 +46,8 @@ def test_results_may_be_written_to_and_share_no_memory(sample):
 @pytest.mark.usefixtures("deterministic")
 def test_the_default_dtype_and_device_change_nothing(sample, monkeypatch):
     expected = sample.results()
-    monkeypatch.setattr(constants, "_recent", type(constants._recent)())  # so that the tables are built anew
-    slots.slots.cache_clear()
+    monkeypatch.setattr(tables, "_cache", type(tables._cache)())  # so that the tables are built anew
+    plans.forget()
     torch.set_default_dtype(torch.bfloat16)
     try:
         with torch.device("meta"):

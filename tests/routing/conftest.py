@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import tileway.runtime
-from tileway.routing import Operation, Route, Stage, machine, operations, register, registry, selector
+from tileway.routing import Implementation, Operation, Route, Stage, machine, operations, register, registry, selector
 from tileway.runtime import manifest
 
 BUILT = [("attend", "sm90a"), ("pool", "sm80"), ("pool", "sm90a"), ("pool", "sm100f"), ("pool", "sm120")]
@@ -35,16 +35,20 @@ def too_short(call):
     return [] if call.length >= 1024 else [f"pays off from 1024 tokens, got {call.length}"]
 
 
+def route(name, *args, **kwargs):
+    return Route(name, Implementation("toys", *args, **kwargs))
+
+
 @pytest.fixture(autouse=True)
 def toys():
     real = operations()
     registry.OPERATIONS.clear()
-    reference, triton = Route("reference"), Route("triton", head_size, triton=True)
-    pool_routes = (Route("cubin", cubins=("pool",)), Route("triton", triton=True), reference)
+    reference, triton = route("reference"), route("triton", head_size, triton=True)
+    pool_routes = (route("cubin", cubins=("pool",)), route("triton", triton=True), reference)
     pool = register(Operation("pool", pool_routes, describe, "toys"))
     inner = register(Operation("inner", (triton, reference), describe, "toys"))
-    cubin = Route("cubin", head_size, lambda call: ["x is copied"], cubins=("attend",))
-    long = Route("triton_long", head_size, triton=True, declines=too_short)
+    cubin = route("cubin", head_size, lambda call: ["x is copied"], cubins=("attend",))
+    long = route("triton_long", head_size, triton=True, declines=too_short)
     stages = (Stage(pool, lambda call: call if call.pooled else None), Stage(inner, lambda call: call, fused=True))
     register(Operation("attend", (cubin, long, triton, reference), describe, "toys", stages))
     selector.reset()
@@ -52,7 +56,7 @@ def toys():
     def attend(x, *, pooled=True):
         raise AssertionError("explain must not call the function")
 
-    yield SimpleNamespace(Facts=Facts, attend_function=attend, **operations())
+    yield SimpleNamespace(Facts=Facts, route=route, attend_function=attend, **operations())
     registry.OPERATIONS.clear()
     registry.OPERATIONS.update(real)
     selector.reset()

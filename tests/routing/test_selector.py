@@ -6,7 +6,17 @@ import sys
 import pytest
 import torch
 
-from tileway.routing import Operation, Route, RouteError, RouteWarning, explain, register, selector, use_route
+from tileway.routing import (
+    Implementation,
+    Operation,
+    Route,
+    RouteError,
+    RouteWarning,
+    explain,
+    register,
+    selector,
+    use_route,
+)
 
 pytestmark = pytest.mark.filterwarnings("error::tileway.routing.RouteWarning")
 
@@ -99,7 +109,7 @@ def test_strict_raises_every_time_but_not_for_what_was_asked(run, toys, monkeypa
 
 
 def test_no_route_at_all_raises(run, toys):
-    register(Operation("picky", (Route("reference", lambda call: ["never"]),), toys.attend.describe, "toys"))
+    register(Operation("picky", (toys.route("reference", lambda call: ["never"]),), toys.attend.describe, "toys"))
     with pytest.raises(RouteError, match="reference refuses: never"):
         run("picky")
 
@@ -146,3 +156,19 @@ def test_importing_loads_no_torch_triton_or_operation():
     code = "import sys, tileway.routing; print(sorted({'torch', 'triton', 'tileway.ops'} & set(sys.modules)))"
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True) == "[]\n"
+
+
+def test_a_route_has_an_implementation_for_each_group_of_chips(toys, run, box):
+    hopper = Implementation(
+        "json", lambda call: ["too short"] * (call.length < 64), cubins=("attend",), chips=((9, 0),)
+    )
+    cubin = Route("cubin", hopper, Implementation("math", cubins=("pool",)))
+    operation = register(Operation("twofold", (cubin, toys.route("triton", triton=True)), toys.pool.describe, "toys"))
+    device = torch.device("cuda", 0)
+    assert (run("twofold").route, operation.steps("cubin", device).__name__) == ("cubin", "json")
+    assert run("twofold", length=1).refused["cubin"] == ["too short"]
+    assert box.loaded == [("attend", (9, 0))]
+
+    box.capability = (8, 6)
+    selector.reset()
+    assert (run("twofold", length=1).route, operation.steps("cubin", device).__name__) == ("cubin", "math")

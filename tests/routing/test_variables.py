@@ -1,6 +1,6 @@
 import pytest
 
-from tileway.routing import Operation, Route, register, variables
+from tileway.routing import Operation, register, variables
 
 
 @pytest.mark.parametrize(
@@ -19,8 +19,8 @@ def test_only_listed_variables_can_be_read():
 
 def test_a_switch_that_a_route_reads_is_honoured_between_calls(toys, run, monkeypatch):
     monkeypatch.setitem(variables.VARIABLES, "TILEWAY_FAST", "a toy")
-    fast = Route("fast", lambda call: [] if variables.switch("TILEWAY_FAST", default=True) else ["switched off"])
-    register(Operation("switched", (fast, Route("steady")), toys.pool.describe, "toys"))
+    fast = toys.route("fast", lambda call: [] if variables.switch("TILEWAY_FAST", default=True) else ["switched off"])
+    register(Operation("switched", (fast, toys.route("steady")), toys.pool.describe, "toys"))
     assert run("switched").route == "fast"
     monkeypatch.setenv("TILEWAY_FAST", "off")
     assert run("switched").route == "steady"

@@ -12,12 +12,13 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from tileway.ops import shortcut
+from tileway.ops import plans
 from tileway.routing import devices, selector
-from tileway.runtime import counters, driver, kernel
+from tileway.runtime import counters, driver, kernel, launch
 
 NOT_FOUND, INVALID_VALUE = 500, 1
 MAX_THREADS, PARAMETER = 0x05, 0x17  # attributes in a cubin's .nv.info sections
+COUNTERS = 1 << 40
 
 
 class Launch(NamedTuple):
@@ -25,28 +26,27 @@ class Launch(NamedTuple):
     blocks: int
     threads: int
     shared: int
-    stream: int
+    pdl: bool
     params: bytes
-    overlaps_previous: bool = False
 
 
 def kernels_of(image):
-    """Each kernel's block size and the size of its parameters, from the cubin's ELF sections."""
+    """Each kernel's block size and the sizes of its parameters, from the cubin's ELF sections."""
     (table,), (count, names) = struct.unpack_from("<Q", image, 40), struct.unpack_from("<HH", image, 60)
     sections = [struct.unpack_from("<I20xQQ", image, table + 64 * index) for index in range(count)]
     kernels = {}
     for name_at, start, size in sections:
         name = image[sections[names][1] + name_at :].partition(b"\0")[0].decode()
         if name.startswith(".nv.info."):
-            found, at = SimpleNamespace(sizes=[]), start
+            found, at = SimpleNamespace(name=name.removeprefix(".nv.info."), sizes=[]), start
             while at < start + size:
                 form, attribute, value = struct.unpack_from("<BBH", image, at)
                 if attribute == MAX_THREADS:
                     (found.threads,) = struct.unpack_from("<I", image, at + 4)
-                elif attribute == PARAMETER:  # the last parameter comes first
+                elif attribute == PARAMETER:  # The last parameter comes first.
                     found.sizes.insert(0, struct.unpack_from("<I", image, at + 12)[0] >> 18)
                 at += 4 + (value if form == 4 else 0)
-            kernels[name.removeprefix(".nv.info.")] = found
+            kernels[found.name] = found
     return kernels
 
 
@@ -76,7 +76,7 @@ class FakeDriver:
 
     def cuLibraryGetKernel(self, handle, library, name):
         found = self.handles[library.value].get(name.decode())
-        return self._hand_out(handle, SimpleNamespace(**vars(found), name=name.decode())) if found else NOT_FOUND
+        return self._hand_out(handle, found) if found else NOT_FOUND
 
     def cuKernelGetFunction(self, function, handle):
         function._obj.value = handle.value
@@ -87,28 +87,19 @@ class FakeDriver:
     def cuFuncSetAttribute(self, function, _attribute, value):
         self.handles[function.value].most_shared = value
 
-    def cuFuncGetParamInfo(self, function, index, _offset, size):
-        size._obj.value = self.handles[function.value].sizes[index.value]
-
     def cuTensorMapEncodeTiled(self, to, _type, rank, base, sizes, strides, box, *_):
         fields = struct.pack(f"<Q{rank}I{rank}Q{rank}I", base.value, *sizes, *strides, *box)
         ctypes.memmove(to, fields, len(fields))
 
-    def cuLaunchKernel(self, function, blocks, _y, _z, threads, _ty, _tz, shared, stream, addresses, _extra):
-        found = self.handles[function.value]
-        params = b"".join(map(ctypes.string_at, addresses, found.sizes))
-        return self._record(found, Launch(found.name, blocks, threads, shared, stream.value or 0, params))
-
-    def cuLaunchKernelEx(self, config, function, addresses, _extra):
+    def cuLaunchKernelEx(self, config, function, parameters, _extra):
         found, config = self.handles[function.value], config._obj
-        params = ctypes.string_at(addresses._obj, *found.sizes)
-        sizes = config.grid[0], config.block[0], config.shared
-        return self._record(found, Launch(found.name, *sizes, config.stream or 0, params, config.attribute_count > 0))
-
-    def _record(self, found, launch):
-        if launch.blocks < 1 or launch.threads > found.threads or launch.shared > found.most_shared:
+        blocks, threads, shared = config.grid[0], config.block[0], config.shared
+        if blocks < 1 or threads > found.threads or shared > found.most_shared or len(parameters) != len(found.sizes):
             return INVALID_VALUE
-        return self.launches.append(launch)
+        params = b"".join(
+            map(ctypes.string_at, (ctypes.c_void_p * len(parameters)).from_buffer(parameters), found.sizes)
+        )
+        return self.launches.append(Launch(found.name, blocks, threads, shared, config.attribute_count > 0, params))
 
 
 @contextmanager
@@ -119,12 +110,12 @@ def fake_gpu(capability=(9, 0), version=13000, multiprocessors=132):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(driver, "library", lambda: fake)
         patch.setattr(devices, "chip_of", lambda _: chip)
-        patch.setattr(shortcut, "checks_values", lambda _: False)
-        patch.setattr(counters, "address", lambda *_: 1 << 40)
+        patch.setattr(plans, "checks_values", lambda _: False)
+        patch.setattr(counters, "address", lambda *_: COUNTERS)
         patch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
         patch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
-        patch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 0, raising=False)
-        patch.setattr(torch._C, "_cuda_getDevice", lambda: None, raising=False)
+        patch.setattr(launch, "current_stream", lambda _: 0)
+        patch.setattr(launch, "current_device", lambda: None)  # as a CPU tensor's index is
         _forget_the_machine()
         try:
             yield fake
@@ -134,5 +125,6 @@ def fake_gpu(capability=(9, 0), version=13000, multiprocessors=132):
 
 def _forget_the_machine():
     selector.reset()
+    plans.forget()
     for cached in (kernel.load, kernel.kernel, kernel.multiprocessors, driver._primary_context):
         cached.cache_clear()

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tileway.runtime import torch_compat
+
 _HAS_NO_BIAS = "_tileway_has_no_bias"
 _MEMO = "_tileway_memo"
 
@@ -55,7 +57,7 @@ def visible_keys(mask: Tensor, batch: int, spacing: int, layer: int | None) -> K
     """The indices for a cache in which key j of sequence b is page `b * spacing + j`. A step's layers share them."""
     if not isinstance(layer, int) or torch.compiler.is_compiling():
         return _derive(mask, batch, spacing)
-    facts = batch, spacing, None if mask.is_inference() else mask._version
+    facts = batch, spacing, None if mask.is_inference() else torch_compat.version(mask)
     known, first_layer, keys = getattr(mask, _MEMO, (None, 0, None))
     # Coming back to a layer is a new step, and in inference mode nothing else shows that the mask was rewritten.
     if keys is None or known != facts or layer <= first_layer:

@@ -31,6 +31,8 @@ def sort_routes(operation: Operation[Any], device: torch.device) -> tuple[list[R
     Triton's interpreter does not count as a way to run: it gets bf16 wrong.
     """
     chip = devices.chip_of(device)
-    limits = {route: machine.lacks(route, chip, False, variables.snapshot()).limits for route in operation.routes}
+    limits = {
+        route: machine.lacks(route.on(chip), chip, False, variables.snapshot()).limits for route in operation.routes
+    }
     expected = [route for route, reasons in limits.items() if not reasons]
     return expected, {route.name: "; ".join(reasons) for route, reasons in limits.items() if reasons}

@@ -88,7 +88,8 @@ def _run_trial(trial: Trial) -> Result:
         with tileway.use_route(**{trial.op: trial.route}):  # The public name also registers the operations.
             (route,) = (route for route in operations()[trial.op].routes if route.name == trial.route)
             chip = devices.chip_of(device)
-            faults = machine.lacks(route, chip, True, variables.snapshot()).faults or machine.load_faults(route, chip)
+            runs = route.on(chip)
+            faults = machine.lacks(runs, chip, True, variables.snapshot()).faults or machine.load_faults(runs, chip)
             return Refusal("; ".join(faults)) if faults else trial.check.run(device)
     except RouteError as refusal:
         return Refusal(str(refusal))

@@ -1,6 +1,8 @@
 """The families of operations. Importing this package registers them all."""
 
-# The commands list the operations in this order. A family comes after any whose code it uses, as VDN uses VSA's.
+import torch  # noqa: F401 (it comes first, so that no family is half made when `tileway._loading` sees it arrive)
+
+# The commands list the operations in this order.
 from tileway.ops import decode, draft, qat, vsa, vdn  # isort: skip
 
 __all__ = ["decode", "draft", "qat", "vdn", "vsa"]

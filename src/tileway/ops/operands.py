@@ -1,13 +1,19 @@
-"""What the fast routes ask of a tensor, and the copies that this forces."""
+"""What the fast routes ask of a tensor, the copies that this forces, and new tensors for their results."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from tileway.routing import variables
+from tileway.runtime import torch_compat
+
+Named = TypeVar("Named")  # a named tuple of tensors
 
 ALIGNMENT = 16  # bytes: the width of a vector load, and what TMA asks of a base and of each stride
 HALVES = (torch.bfloat16, torch.float16)
@@ -36,7 +42,33 @@ def copy_notes(**tensors: object) -> tuple[str, ...]:
 
 
 def readable(x: Tensor) -> Tensor:
-    return x.clone(memory_format=torch.contiguous_format) if copy_reason(x) else x
+    return copy(x) if copy_reason(x) else x
+
+
+def copy(x: Tensor) -> Tensor:
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def reader(
+    tensors: Sequence[Tensor | None], needs_copy: Callable[[Tensor], object] = copy_reason
+) -> tuple[Sequence[Any], Callable[[Sequence[Any]], Sequence[Any]]]:
+    """For a plan: tensors that are laid out as a kernel will see these, and a function that makes a call's so."""
+    copied = [x is not None and bool(needs_copy(x)) for x in tensors]
+    if not any(copied):
+        return tensors, tuple
+
+    def mapped(change: Callable[[Tensor], Tensor], each: Sequence[Any]) -> Sequence[Any]:
+        return [change(x) if is_copied else x for x, is_copied in zip(each, copied, strict=True)]
+
+    return mapped(lambda x: x.new_empty(x.shape), tensors), partial(mapped, copy)
+
+
+class Output:
+    """For a plan: a contiguous tensor that each call makes with `new()`. It has the device and dtype of `like`."""
+
+    def __init__(self, like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> None:
+        self.new = torch_compat.allocator(tuple(shape), dtype or like.dtype, like.device)
+        self.meta = torch.empty(tuple(shape), dtype=dtype or like.dtype, device="meta")
 
 
 def is_dense(x: Tensor) -> bool:
@@ -45,7 +77,7 @@ def is_dense(x: Tensor) -> bool:
 
 
 def dense(x: Tensor) -> Tensor:
-    return x if is_dense(x) else x.clone(memory_format=torch.contiguous_format)
+    return x if is_dense(x) else copy(x)
 
 
 def _is_aligned(x: Tensor) -> bool:
@@ -71,3 +103,21 @@ def bounded(name: str, indices: Tensor, low: int, high: int) -> Tensor:
     if indices.dtype != torch.int32:
         indices = indices.clamp(low - 1, high + 1).to(torch.int32)
     return indices.contiguous()
+
+
+def through_copies(
+    prepare: Callable[[Named], Callable[[Named], None]], tensors: Named, copied: Sequence[str]
+) -> Callable[[Named], None]:
+    """Prepares a step that fills `tensors.out`, such that the tensors of these names go in as contiguous copies."""
+
+    def replaced(change: Callable[[Tensor], Tensor], each: Any) -> Any:
+        return each._replace(**{name: change(getattr(each, name)) for name in copied})
+
+    step = prepare(replaced(lambda x: x.new_empty(x.shape), tensors))
+
+    def run(each: Any) -> None:
+        step(copies := replaced(copy, each))
+        if copies.out is not each.out:
+            each.out.copy_(copies.out)
+
+    return run

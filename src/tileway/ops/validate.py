@@ -7,6 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from tileway.runtime.torch_compat import is_any_autocast_enabled
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 INDICES = (torch.int32, torch.int64)
@@ -113,7 +116,33 @@ def autocast(x: Any) -> Any:
     return x.to(torch.get_autocast_dtype(x.device.type)) if torch.is_autocast_enabled(x.device.type) else x
 
 
+def under_autocast(*values: Any) -> tuple[Any, ...]:
+    """`autocast` of each. A public function calls it first, so that its plan sees the tensors that the kernels get."""
+    if is_dynamo_compiling() or is_any_autocast_enabled():
+        return tuple([autocast(x) for x in values])
+    return values
+
+
 def choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be {' or '.join([repr(each) for each in choices])}, got {value!r}")
     return value
+
+
+def no_gradients(operation: str, **tensors: Tensor | None) -> None:
+    for name, x in tensors.items():
+        if x is not None and x.requires_grad and torch.is_grad_enabled():
+            raise RuntimeError(
+                f"{operation} is inference only, but {name} requires grad: call it under torch.no_grad(), or detach"
+            )
+
+
+def out(value: Any, like: Tensor, expected: tuple[int, ...]) -> Tensor | None:
+    """Where the caller wants a result of this shape and of the dtype of `like`, if anywhere."""
+    if value is None:
+        return None
+    x = shaped("out", value, (like.dtype,), like, expected, "the result's")
+    for length, stride in zip(x.shape, x.stride(), strict=True):
+        if stride == 0 and length > 1 and x.numel() > 0:
+            raise ValueError(f"out must have memory for each element, got an expanded tensor with strides {x.stride()}")
+    return x

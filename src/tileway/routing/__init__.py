@@ -1,13 +1,14 @@
 """Chooses the route that runs each call, and says why. Importing it loads neither torch nor any operation."""
 
 from tileway.routing.decision import Decision, RouteError, RouteWarning
-from tileway.routing.operation import Operation, Route, Stage
+from tileway.routing.operation import Implementation, Operation, Route, Stage
 from tileway.routing.overrides import Override, active_overrides, forced, use_route
 from tileway.routing.registry import operations, register
-from tileway.routing.selector import explain, plan, select
+from tileway.routing.selector import explain, plan, select, select_steps
 
 __all__ = [
     "Decision",
+    "Implementation",
     "Operation",
     "Override",
     "Route",
@@ -21,5 +22,6 @@ __all__ = [
     "plan",
     "register",
     "select",
+    "select_steps",
     "use_route",
 ]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tileway.routing import variables
 from tileway.routing.devices import Chip
-from tileway.routing.operation import Route
+from tileway.routing.operation import Implementation
 from tileway.runtime import manifest
 
 
@@ -22,11 +22,11 @@ class Lacks(NamedTuple):
 
 # Cached because a new shape should not cost a checksum of every cubin. `environment` is only part of the key.
 @lru_cache(maxsize=1024)
-def lacks(route: Route[Any], chip: Chip, is_forced: bool, environment: variables.Snapshot) -> Lacks:
-    """What keeps a route off a chip, short of loading its cubins."""
-    if not route.cubins and not route.triton:
+def lacks(implementation: Implementation[Any], chip: Chip, is_forced: bool, environment: variables.Snapshot) -> Lacks:
+    """What keeps an implementation off a chip, short of loading its cubins."""
+    if not implementation.cubins and not implementation.triton:
         return Lacks()
-    if chip.arch == "cpu" and not route.cubins:
+    if chip.arch == "cpu" and not implementation.cubins:
         if is_forced and variables.triton_interprets():
             return Lacks(triton_problems())
         return Lacks(("needs a CUDA GPU, got CPU tensors (taken only when forced, under TRITON_INTERPRET=1)",))
@@ -36,19 +36,19 @@ def lacks(route: Route[Any], chip: Chip, is_forced: bool, environment: variables
         return Lacks((f"needs a CUDA GPU, got {chip.arch.upper()} tensors",))
     if chip.capability < (8, 0):
         return Lacks((f"needs sm80 or newer, got {chip.arch}",))
-    limits, faults = _cubin_lacks(route.cubins, chip, chip.capability) if route.cubins else Lacks()
-    return Lacks(limits + (triton_problems() if route.triton else ()), faults)
+    limits, faults = _cubin_lacks(implementation.cubins, chip, chip.capability) if implementation.cubins else Lacks()
+    return Lacks(limits + (triton_problems() if implementation.triton else ()), faults)
 
 
 @lru_cache(maxsize=1024)
-def load_faults(route: Route[Any], chip: Chip) -> tuple[str, ...]:
+def load_faults(implementation: Implementation[Any], chip: Chip) -> tuple[str, ...]:
     """Loads the cubins of a route that is about to be chosen, and says what the driver refused."""
-    if not route.cubins or chip.planned or chip.capability is None:
+    if not implementation.cubins or chip.planned or chip.capability is None:
         return ()
     from tileway.runtime import kernel
 
     faults = []
-    for name in route.cubins:
+    for name in implementation.cubins:
         try:
             kernel.load(name, chip.capability)
         except manifest.CubinError as error:

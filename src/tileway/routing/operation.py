@@ -4,7 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from tileway.routing import devices
+from tileway.routing.devices import Chip
+from tileway.runtime.locks import Lock
 
 if TYPE_CHECKING:
     import torch
@@ -12,26 +18,50 @@ if TYPE_CHECKING:
 Call = TypeVar("Call", bound=Hashable)
 """The facts of one call that its routes judge. Equal facts get equal decisions, so it holds no tensor."""
 
+_importing = Lock()
+
 
 def _nothing(_: object) -> Sequence[str]:
     return ()
 
 
 @dataclass(frozen=True, eq=False)
-class Route(Generic[Call]):
-    """One way to run an operation.
+class Implementation(Generic[Call]):
+    """What a route runs on one group of chips: on those in `chips`, or by default on any that has its cubins.
 
-    `refuses` and `notes` speak of the call alone. The selector adds what the machine lacks, which it derives
-    from `cubins` and `triton`. `declines` gives the reasons to pass over a call that the route could run: they
-    do not count when it is forced. All three may read the switches in `variables.VARIABLES`.
+    `module` has the steps of the family's interface. It is given by name if it imports Triton. `refuses` and `notes`
+    speak of the call alone: the selector adds what the machine lacks, which it derives from `cubins` and `triton`.
+    `declines` gives the reasons to pass over a call that could run; they do not count when the route is forced. All
+    three may read the switches in `variables.VARIABLES`.
     """
 
-    name: str
+    module: ModuleType | str
     refuses: Callable[[Call], Sequence[str]] = _nothing
     notes: Callable[[Call], Sequence[str]] = _nothing
     cubins: tuple[str, ...] = ()
     triton: bool = False
     declines: Callable[[Call], Sequence[str]] = _nothing
+    chips: tuple[tuple[int, int], ...] = ()
+
+    def steps(self) -> Any:
+        if not isinstance(self.module, str):
+            return self.module
+        with _importing:  # Two threads that enter Triton's packages by different doors can deadlock.
+            return import_module(self.module)
+
+
+class Route(Generic[Call]):
+    """One way to run an operation, with an implementation for each group of chips."""
+
+    def __init__(self, name: str, *implementations: Implementation[Call]) -> None:
+        self.name, self.implementations = name, implementations
+        self.cubins = tuple(dict.fromkeys(cubin for each in implementations for cubin in each.cubins))
+        self.triton = any(each.triton for each in implementations)
+
+    def on(self, chip: Chip) -> Implementation[Call]:
+        """The first implementation that is meant for the chip. If none is, the last, which then lacks its cubins."""
+        meant = (each for each in self.implementations if chip.capability in each.chips or not each.chips)
+        return next(meant, self.implementations[-1])
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,3 +90,7 @@ class Operation(Generic[Call]):
     describe: Callable[..., tuple[Call, torch.device]]
     cases: str
     stages: tuple[Stage[Call], ...] = ()
+
+    def steps(self, route: str, device: torch.device) -> Any:
+        """The module that runs this route on a device."""
+        return next(each for each in self.routes if each.name == route).on(devices.chip_of(device)).steps()

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from tileway.routing import config, registry, variables
 from tileway.routing.operation import Operation
+from tileway.runtime.locks import Lock
 
 
 class Override(NamedTuple):
@@ -22,7 +22,7 @@ class Override(NamedTuple):
 Level = dict[str | None, Override]
 """Overrides of equal strength, by the operation that they name."""
 
-_lock = threading.Lock()
+_lock = Lock()
 _frames: dict[object, str] = {}
 # The frames again, innermost first: "vsa=triton,=reference;=cubin". A plain global string is what torch.compile
 # can read and guard on.

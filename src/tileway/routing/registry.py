@@ -11,9 +11,14 @@ OPERATIONS: dict[str, Operation[Any]] = {}
 
 
 def register(operation: Operation[Call]) -> Operation[Call]:
-    """Makes an operation known to `explain`, the overrides and the CLI, and returns it."""
-    if OPERATIONS.setdefault(operation.name, operation) is not operation:
+    """Makes an operation known to `explain`, the overrides and the CLI, and returns it.
+
+    Its own module may register it anew, as it does when it runs again after an interrupted import.
+    """
+    known = OPERATIONS.get(operation.name)
+    if known and (known.describe is operation.describe or known.describe.__module__ != operation.describe.__module__):
         raise ValueError(f"an operation named {operation.name!r} is already registered")
+    OPERATIONS[operation.name] = operation
     return operation
 
 

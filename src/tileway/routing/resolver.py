@@ -46,7 +46,8 @@ class Resolver:
             raise RouteError(f"no route can run {where}:{_listing(refused)}")
         if not wanted:
             self._alert(where, route.name, refused, faults)
-        decision = Decision(operation.name, route.name, self.chip.arch, source, refused, tuple(route.notes(call)))
+        notes = tuple(route.on(self.chip).notes(call))
+        decision = Decision(operation.name, route.name, self.chip.arch, source, refused, notes)
         return self._with_stages(decision, operation, call, parents)
 
     def _judge(
@@ -55,11 +56,11 @@ class Resolver:
         """The route that runs, every refusal, and the faults that cost the call a faster route."""
         chosen, refused, costly = None, {}, list[str]()
         for route in operation.routes:
-            is_forced = route.name == wanted
-            limits, faults = machine.lacks(route, self.chip, is_forced, self.environment)
-            reasons = [*limits, *route.refuses(call), *(() if is_forced else route.declines(call))]
+            implementation, is_forced = route.on(self.chip), route.name == wanted
+            limits, faults = machine.lacks(implementation, self.chip, is_forced, self.environment)
+            reasons = [*limits, *implementation.refuses(call), *(() if is_forced else implementation.declines(call))]
             if chosen is None and not reasons and (is_forced or not wanted):
-                faults = faults or machine.load_faults(route, self.chip)
+                faults = faults or machine.load_faults(implementation, self.chip)
                 costly += faults
                 chosen = None if faults else route
             if reasons or faults:

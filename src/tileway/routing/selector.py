@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import warnings
 from collections.abc import Callable, Hashable
 from functools import lru_cache
@@ -12,12 +11,13 @@ from tileway.routing import config, devices, machine, overrides, registry, varia
 from tileway.routing.decision import Decision, RouteError, RouteWarning
 from tileway.routing.operation import Call, Operation
 from tileway.routing.resolver import Alert, Resolver
+from tileway.runtime.locks import Lock
 
 if TYPE_CHECKING:
     import torch
 
 _reported: set[str] = set()
-_reporting = threading.RLock()
+_reporting = Lock()
 _resets = 0
 
 
@@ -32,10 +32,15 @@ def select(operation: Operation[Call], call: Call, device: torch.device, forced:
     return _select(operation, call, device, forced, environment, saved, len(registry.OPERATIONS))
 
 
-def conditions(*, is_exact: bool = False) -> Hashable:
+def select_steps(operation: Operation[Call], call: Call, device: torch.device, forced: str) -> Any:
+    """The module that runs the route of `select`."""
+    return operation.steps(select(operation, call, device, forced).route, device)
+
+
+def conditions(may_lag: bool = False) -> Hashable:
     """All that a decision depends on beside the call and `forced()`, for a caller that keeps what it made of one."""
     environment = variables.snapshot()
-    return environment, (config.snapshot if is_exact else config.recent)(environment), _resets
+    return environment, (config.recent if may_lag else config.snapshot)(environment), _resets
 
 
 # Only a miss can have something new to warn about, and an error is never cached, so it is raised on every call.

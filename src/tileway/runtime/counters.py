@@ -1,48 +1,60 @@
 """Counters in device memory, for kernels that find them zero and leave them zero. That saves a memset a call.
 
 Kernels that may run at the same time never share one: each stream has its own, and so has each captured call.
-They are never freed, since a graph may hold their address.
 """
 
 from __future__ import annotations
 
-import threading
+import weakref
 from collections import defaultdict
+from contextlib import suppress
 
 import torch
 from torch import Tensor
 
-from tileway.runtime.constants import upload
+from tileway.runtime import streams, tables
+from tileway.runtime.torch_compat import current_stream
 
 MOST = 1024  # for one call
-_SLAB = 64 * MOST
+_SLAB = 16 * MOST
 
-_slabs: defaultdict[int, list[Tensor]] = defaultdict(list)
-_used: dict[int, int] = {}
-_of_streams: dict[tuple[int, int], int] = {}
-_lock = threading.Lock()
+_of_streams: dict[tuple[int, int], Tensor] = {}
+_spare_slabs: defaultdict[int, list[Tensor]] = defaultdict(list)  # by device
 
 
 def address(device: int, count: int) -> int:
-    """Of `count` int32 counters for a launch on this device's current stream."""
-    if _is_capturing(device):
-        return _take(device, count)
-    key = device, torch._C._cuda_getCurrentRawStream(device)
-    return _of_streams.get(key) or _of_streams.setdefault(key, _take(device, MOST))
+    """The address of `count` int32 counters for a launch on this device's current stream."""
+    stream = current_stream(device)
+    if stream and streams.is_capturing(device):  # The legacy stream, whose handle is 0, cannot be captured.
+        of_graph: _GraphCounters = streams.held_by_graph(device).setdefault(
+            ("counters", device), _GraphCounters(device)
+        )
+        return of_graph.take(count)
+    if (counters := _of_streams.get((device, stream))) is None:
+        counters = _of_streams.setdefault((device, stream), _zeros(device, MOST))
+    return counters.data_ptr()
 
 
-def _is_capturing(device: int) -> bool:
-    if torch._C._cuda_getDevice() == device:
-        return torch.cuda.is_current_stream_capturing()
-    with torch.cuda.device(device):
-        return torch.cuda.is_current_stream_capturing()
+def _zeros(device: int, count: int) -> Tensor:
+    return tables.upload([torch.zeros(count, dtype=torch.int32, device="cpu")], torch.device("cuda", device))[0]
 
 
-def _take(device: int, count: int) -> int:
-    with _lock:
-        if _used.get(device, _SLAB) + count > _SLAB:
-            zeros = torch.zeros(_SLAB, dtype=torch.int32, device="cpu")
-            _slabs[device].append(upload(zeros, torch.device("cuda", device)))
-            _used[device] = 0
-        _used[device] += count
-        return _slabs[device][-1].data_ptr() + 4 * (_used[device] - count)
+class _GraphCounters:
+    """The counters of one graph's calls. When the graph is gone, its slabs serve the next."""
+
+    def __init__(self, device: int) -> None:
+        self._device, self._used = device, _SLAB
+        self._slabs: list[Tensor] = []
+        weakref.finalize(self, _spare_slabs[device].extend, self._slabs)
+
+    def take(self, count: int) -> int:
+        if self._used + count > _SLAB:
+            self._slabs.append(self._new_slab())
+            self._used = 0
+        self._used += count
+        return self._slabs[-1].data_ptr() + 4 * (self._used - count)
+
+    def _new_slab(self) -> Tensor:
+        with suppress(IndexError):
+            return _spare_slabs[self._device].pop()
+        return _zeros(self._device, _SLAB)

@@ -1,12 +1,17 @@
-"""The cubins that ship in the wheel: which exist, which chip each serves, and whether they are intact."""
+"""The cubins that ship in the wheel: which exist, which chip each serves, what they take, whether they are intact."""
 
 from __future__ import annotations
 
 import hashlib
 import json
 import re
+import struct
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from packaging.version import Version
 
@@ -45,9 +50,39 @@ class Entry:
         return image
 
 
+class Field(NamedTuple):
+    """A scalar among a kernel's parameters, which count as lying end to end."""
+
+    offset: int
+    code: str  # of the struct module
+
+
+class Parameters(NamedTuple):
+    """What the kernels of a cubin take, as build/parameters.py recorded it."""
+
+    sizes: tuple[int, ...]
+    fields: dict[str, Field]  # by full name, such as "xs[1].strides.head"
+    inside: dict[str, list[str]]  # for each field, struct and array, the fields that it consists of
+
+
 def entries() -> tuple[Entry, ...]:
     """Every cubin that the build recorded. Raises `CubinError` if the manifest is missing or damaged."""
-    return _load()[1]
+    with _reading() as manifest:
+        return tuple(map(_entry, manifest["cubins"]))
+
+
+def parameters(name: str) -> Parameters:
+    sizes, fields, inside = list[int](), {}, defaultdict(list)
+    with _reading() as manifest:
+        for parameter in manifest["parameters"][name]:
+            for field, (offset, code) in parameter["fields"].items():
+                if not 0 <= offset <= parameter["size"] - struct.calcsize(code):
+                    raise ValueError(f"{field} lies outside the parameters of {name}")
+                fields[field] = Field(sum(sizes) + offset, code)
+                for end in re.finditer(r"[.\[]|$", field):
+                    inside[field[: end.start()]].append(field)
+            sizes.append(parameter["size"])
+    return Parameters(tuple(sizes), fields, dict(inside))
 
 
 def find(name: str, capability: tuple[int, int]) -> Entry | None:
@@ -64,7 +99,8 @@ def unlisted(name: str) -> CubinError:
 
 def cuda_version() -> Version:
     """The CUDA version that the cubins were built with."""
-    return _load()[0]
+    with _reading() as manifest:
+        return Version(manifest["cuda"])
 
 
 def check_driver(supported: tuple[int, int] | None) -> None:
@@ -90,14 +126,17 @@ def _read(path: Path) -> bytes:
         raise CubinError(f"{path} cannot be read: {error.strerror}. {_FIX}") from error
 
 
-def _load() -> tuple[Version, tuple[Entry, ...]]:
+@contextmanager
+def _reading() -> Iterator[Any]:
+    """Yields the manifest, and reports it as damaged if the block cannot make sense of it."""
     path = DIRECTORY / "manifest.json"
     try:
         manifest = json.loads(_read(path))
         if manifest["version"] != _FORMAT:
             raise CubinError(f"{path} has version {manifest['version']!r}, expected {_FORMAT}. {_FIX}")
-        return Version(manifest["cuda"]), tuple(map(_entry, manifest["cubins"]))
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        Version(manifest["cuda"])
+        yield manifest
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError, struct.error) as error:
         raise CubinError(f"{path} is damaged ({type(error).__name__}: {error}). {_FIX}") from error
 
 

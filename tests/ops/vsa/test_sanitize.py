@@ -9,6 +9,7 @@ import tileway
 from support.routes import only
 from support.tensors import LAYOUTS, assert_same, coins, indices
 from support.vsa import attention, layer, mean, rows_holding, topk
+from tileway.ops import plans
 from tileway.ops.block_sparse.sm90 import schedule
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sanitize, pytest.mark.usefixtures("route"), only("cubin")]
@@ -54,6 +55,7 @@ def test_launches_that_take_turns_give_the_bits_of_one(name, share, monkeypatch)
     whole = sample.results()
     monkeypatch.setattr(schedule, "SELECTED_BYTES", 0)
     monkeypatch.setattr(schedule, "SELECTED_SHARE", share)
+    plans.forget()
     assert_same(sample.results(), whole)
 
 

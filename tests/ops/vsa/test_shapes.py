@@ -9,7 +9,7 @@ from support.routes import fast_routes, only
 from support.tensors import LAYOUTS, assert_same
 from support.vsa import large, layer
 from tileway.measure.accuracy import relative_error
-from tileway.ops.vsa import reference
+from tileway.ops.block_sparse import reference
 
 pytestmark = pytest.mark.usefixtures("route")
 

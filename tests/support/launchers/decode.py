@@ -39,7 +39,7 @@ def call_decode(batch, tokens, dim, heads, dtype, layout):
 def call_short_kernels(batch, heads, words):
     x, base = torch.empty(batch, heads, heads, 512, dtype=torch.bfloat16), torch.empty(batch, words)
     index = torch.empty(batch, heads, dtype=torch.int32 if batch % 16 else torch.int64)
-    decode.merge(x[None], torch.empty(1, batch, heads, heads), torch.empty(heads) if batch > 1 else None)
+    decode.merge((x[None], torch.empty(1, batch, heads, heads), torch.empty(heads) if batch > 1 else None))
     attention = Attention(x, x[:, 0], index, *[index[:, 0]] * 3, x[:, 0], torch.empty(heads), x)
     draft.prepare_attention(attention, 1.0)(attention)
     weight = torch.empty(words, 256, dtype=torch.bfloat16)

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from support.routes import DEVICE
-from tileway.ops import shortcut
+from tileway.ops import plans
 from tileway.ops.operands import ALIGNMENT
+from tileway.runtime import torch_compat
 
 BAND = 1 << 14  # bytes
 REGULAR = 16  # elements: Triton compiles anew for a stride that is not a multiple of this
@@ -35,7 +36,8 @@ class Guard:
             patch.setattr(torch.Tensor, "new_empty", lambda x, *size, **kind: self._allocate(x, size, **kind))
             patch.setattr(torch.Tensor, "new_zeros", lambda x, *size, **kind: x.new_empty(*size, **kind).zero_())
             patch.setattr(torch, "empty_like", lambda x: _dense(x.new_empty(x.shape), x))
-            patch.setattr(shortcut, "allocator", _allocator)
+            patch.setattr(torch_compat, "allocator", _allocator)
+            plans.forget()  # A plan from before the guard would allocate as it did then.
             yield self
 
     def placed(self, x, dice, is_regular=False):
@@ -86,9 +88,9 @@ def _dense(new, like):
     return new.set_(new.untyped_storage(), new.storage_offset(), like.shape, strides)
 
 
-def _allocator(like):
+def _allocator(shape, dtype, device):
     """A plan outlives the guard, so it looks `new_empty` up on each call."""
-    nothing, shape = _new_empty(like, 0), like.shape
+    nothing = torch.empty(0, dtype=dtype, device=device)
     return lambda: nothing.new_empty(shape)
 
 

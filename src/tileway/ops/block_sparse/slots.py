@@ -1,7 +1,7 @@
 """How the kernels see a tiling: as groups of 64 slots, with little padding.
 
 A tile is cut into boxes that TMA can fetch from raster order: *wholes* of 64 tokens, and *quarters* of at most 16
-at the edges. A group is one whole, or up to four quarters of different tiles. On the side that a kernel keeps still,
+at the edges. A group is one whole, or up to four quarters of different tiles. On a kernel's stationary side,
 a group is the 64 rows of one matmul, and each warp's 16 rows follow their own tile's mask row. On the side that it
 streams, any four selected quarters make one step. So edge tiles cost what they hold, not what they could hold.
 """
@@ -41,7 +41,6 @@ class Slots(NamedTuple):
     pieces: dict[int, Piece]  # by first slot
 
 
-@lru_cache(maxsize=16)
 def slots(tiling: Tiling) -> Slots:
     pieces: dict[int, Piece] = {}
     groups = _groups(tiling)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -103,6 +104,18 @@ def checked_tiling(grid: object, tile: object, prefix: object) -> Tiling:
     if tiling.volume not in VOLUMES:
         raise ValueError(f"tile must have a volume of 64, 128 or 256, got {tiling.box} with volume {tiling.volume}")
     return tiling
+
+
+def checked_video(q: Any, k: Any, v: Any, tiling: Tiling) -> tuple[Tensor, Tensor, Tensor]:
+    """The operands of self-attention over a prefix and a video."""
+    qkv = validate.qkv(q, k, v)
+    validate.shape("k", k, q.shape, "q's shape")
+    if q.shape[1] != tiling.num_tokens:
+        raise ValueError(
+            f"q must hold {tiling.num_tokens} tokens for grid {tiling.grid} and prefix {tiling.prefix}, "
+            f"got shape {tuple(q.shape)} as [batch, seq, heads, dim]"
+        )
+    return qkv
 
 
 def _cuts(length: int, step: int) -> int:

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from typing import Literal, overload
 
-import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from tileway.ops import validate
 from tileway.ops.decode import ops
@@ -14,18 +12,40 @@ from tileway.ops.decode import ops
 
 @overload
 def decode_attention(
-    q: Tensor, k: Tensor, v: Tensor, *, lengths: Tensor | None = ..., starts: Tensor | None = ...,
-    page_table: Tensor | None = ..., window: int | None = ..., sinks: Tensor | None = ..., softcap: float | None = ...,
-    scale: float | None = ..., k_scale: float | Tensor = ..., v_scale: float | Tensor = ..., out: Tensor | None = ...,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    lengths: Tensor | None = ...,
+    starts: Tensor | None = ...,
+    page_table: Tensor | None = ...,
+    window: int | None = ...,
+    sinks: Tensor | None = ...,
+    softcap: float | None = ...,
+    scale: float | None = ...,
+    k_scale: float | Tensor = ...,
+    v_scale: float | Tensor = ...,
+    out: Tensor | None = ...,
     return_lse: Literal[False] = ...,
-) -> Tensor: ...  # fmt: skip
+) -> Tensor: ...
 @overload
 def decode_attention(
-    q: Tensor, k: Tensor, v: Tensor, *, lengths: Tensor | None = ..., starts: Tensor | None = ...,
-    page_table: Tensor | None = ..., window: int | None = ..., sinks: Tensor | None = ..., softcap: float | None = ...,
-    scale: float | None = ..., k_scale: float | Tensor = ..., v_scale: float | Tensor = ..., out: Tensor | None = ...,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    lengths: Tensor | None = ...,
+    starts: Tensor | None = ...,
+    page_table: Tensor | None = ...,
+    window: int | None = ...,
+    sinks: Tensor | None = ...,
+    softcap: float | None = ...,
+    scale: float | None = ...,
+    k_scale: float | Tensor = ...,
+    v_scale: float | Tensor = ...,
+    out: Tensor | None = ...,
     return_lse: Literal[True],
-) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+) -> tuple[Tensor, Tensor]: ...
 def decode_attention(
     q: Tensor,
     k: Tensor,
@@ -61,9 +81,8 @@ def decode_attention(
         out: Written and returned.
         return_lse: Also return the natural log of the denominator without sinks, fp32 `[batch, T, heads]`.
     """
-    if is_dynamo_compiling() or torch._C._is_any_autocast_enabled():
-        q, k, v = validate.autocast(q), validate.autocast(k), validate.autocast(v)
-    result: Tensor | tuple[Tensor, Tensor] = ops.decode(
+    q, k, v = validate.under_autocast(q, k, v)
+    result: Tensor | tuple[Tensor, Tensor] = ops.call_decode(
         q, k, v, out, lengths, starts, page_table, sinks, k_scale, v_scale, window, softcap, scale, return_lse
     )
     return result
@@ -77,5 +96,5 @@ def merge_attention(outs: Tensor, lses: Tensor, *, sinks: Tensor | None = None) 
         lses: Each part's `lse`, fp32 `[parts, batch, T, heads]`. A part with `-inf` drops out.
         sinks: `[heads]` logits that join the denominator of `out`. `lse` leaves them out.
     """
-    result: tuple[Tensor, Tensor] = ops.merge(outs, lses, sinks)
+    result: tuple[Tensor, Tensor] = ops.call_merge(outs, lses, sinks)
     return result

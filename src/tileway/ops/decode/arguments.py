@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tileway.ops import inference, validate
+from tileway.ops import validate
 from tileway.ops.decode import reference
-from tileway.ops.decode.interface import Settings, Tensors
+from tileway.ops.decode.interface import Parts, Settings, Tensors
 from tileway.ops.operands import bounded
 
 FP8 = torch.float8_e4m3fn
@@ -18,10 +18,21 @@ _EXTREME_CAP = 2.0**64  # a larger one caps nothing, one below its inverse leave
 
 
 def decode_attention(
-    q: Any, k: Any, v: Any, out: Any = None, lengths: Any = None, starts: Any = None, page_table: Any = None,
-    sinks: Any = None, k_scale: Any = 1.0, v_scale: Any = 1.0, window: Any = None, softcap: Any = None,
-    scale: Any = None, return_lse: Any = False,
-) -> tuple[Tensors, Settings]:  # fmt: skip
+    q: Any,
+    k: Any,
+    v: Any,
+    out: Any = None,
+    lengths: Any = None,
+    starts: Any = None,
+    page_table: Any = None,
+    sinks: Any = None,
+    k_scale: Any = 1.0,
+    v_scale: Any = 1.0,
+    window: Any = None,
+    softcap: Any = None,
+    scale: Any = None,
+    return_lse: Any = False,
+) -> tuple[Tensors, Settings]:
     """q, k and v come after autocast. `out` is None unless it was given, and `lse` is None."""
     q = validate.activation("q", q)
     batch, tokens, heads, _ = q.shape
@@ -33,12 +44,12 @@ def decode_attention(
     for name, x in (("lengths", lengths), ("starts", starts)):
         if x is not None:
             validate.shaped(name, x, validate.INDICES, q, (batch,), "q's batch")
-    out, sinks = inference.out(out, q, (batch, tokens, heads, v.shape[3])), _sinks(sinks, q)
+    out, sinks = validate.out(out, q, (batch, tokens, heads, v.shape[3])), _sinks(sinks, q)
     (k_scales, k_scale), (v_scales, v_scale) = _factor("k_scale", k_scale, q), _factor("v_scale", v_scale, q)
     if window is not None:
         window = min(validate.integer("window", window, least=1), _WIDEST_WINDOW)
     validate.flag("return_lse", return_lse)
-    inference.no_gradients("decode_attention", q=q, k=k, v=v, out=out, sinks=sinks, k_scale=k_scales, v_scale=v_scales)
+    validate.no_gradients("decode_attention", q=q, k=k, v=v, out=out, sinks=sinks, k_scale=k_scales, v_scale=v_scales)
     tensors = Tensors(q, k, v, out, None, lengths, starts, page_table, sinks, k_scales, v_scales)
     return tensors, Settings(window, _softcap(softcap), validate.scale(scale, q), k_scale, v_scale, False)
 
@@ -55,12 +66,13 @@ def operator(tensors: Tensors) -> None:
             raise ValueError(f"lse must be contiguous, got strides {lse.stride()}")
 
 
-def merge_attention(outs: Any, lses: Any, sinks: Any = None) -> None:
+def merge_attention(outs: Any, lses: Any, sinks: Any = None) -> Parts:
     validate.with_axes("outs", validate.tensor("outs", outs, validate.FLOATS), "parts", "batch", "seq", "heads", "dim")
     if outs.shape[4] == 0:
         raise ValueError(f"outs must have dim > 0, got shape {tuple(outs.shape)}")
     validate.shaped("lses", lses, validate.exact(outs.dtype), outs, outs.shape[:4], "that of outs without dim")
-    inference.no_gradients("merge_attention", outs=outs, lses=lses, sinks=_sinks(sinks, outs))
+    validate.no_gradients("merge_attention", outs=outs, lses=lses, sinks=_sinks(sinks, outs))
+    return Parts(outs, lses, sinks)
 
 
 def indices(tensors: Tensors, settings: Settings) -> None:

@@ -1,39 +1,26 @@
-"""The `cubin` route: the launcher of decode.cu."""
+"""The `cubin` route: launchers of the kernels in kernels_cuda/portable/decode/."""
 
 from __future__ import annotations
 
-from ctypes import Structure, c_float, c_int, c_int64
-from functools import partial
+from collections.abc import Callable
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
 
-from tileway.ops.decode.cubin_merge import merge as merge  # noqa: PLC0414  # the rest of `Backend`
-from tileway.ops.decode.interface import Run, Settings, Tensors
+from tileway.ops.decode.interface import MAX_KEYS, Parts, Run, Settings, Tensors
 from tileway.ops.decode.splits import LEAST_CHUNK, Splits, splits
-from tileway.ops.operands import copy_reason, readable
+from tileway.ops.operands import ALIGNMENT, Output, copy, copy_reason, through_copies
 from tileway.runtime import counters
 from tileway.runtime.kernel import TYPE_NAMES, kernel, multiprocessors
-from tileway.runtime.replay import Divisor, Replay, Scalars, Strides
+from tileway.runtime.launch import PER_CALL, Launch, addresses, divisor, scalars
 
-ROWS, WARPS, WIDTH, EXTRA, STEP = 16, 8, 128, 4, 16  # as in decode.cu and its headers
-LEAST_ROWS = 4  # for 128 heads on 64 keys: 3.6 µs, against 4.1 with 2 rows, 3.8 with 8 and 4.7 with 16
+ATTENTION, MERGE = "portable/decode/attention", "portable/decode/merge_attention"
+
+ROWS, WARPS, WIDTH, EXTRA, STEP = 16, 8, 128, 4, 16  # as in attention.cu and its headers
+LEAST_ROWS = 4  # For 128 heads on 64 keys it takes 3.6 µs, against 4.1 with 2 rows, 3.8 with 8 and 4.7 with 16.
 EXCHANGE_BYTES = 16 * 1024
-POINTERS = len(Tensors._fields) + 2  # then the partial results and their counters
-MAX_KEYS = 1 << 30
-
-
-class Layout(Structure):
-    """Mirrors the rest of `Params` in decode_params.cuh."""
-
-    _fields_ = (
-        *((name, Strides) for name in ("q", "k", "v", "out")),
-        *(("v_channel", c_int64), ("pages_row", c_int64)),
-        *((name, Scalars) for name in Tensors._fields[5:]),
-        *((name, Divisor) for name in ("row_tiles", "kv_heads", "splits", "group", "page_size", "chunks", "quads")),
-        *((name, c_int) for name in ("tokens", "block_rows", "capacity", "page_count", "window", "least", "team_bits")),
-        *((name, c_float) for name in ("scale", "softcap", "v_factor")),
-    )
+MERGE_CHANNELS = 8  # to a thread
 
 
 def is_transposed(v: Tensor, *, is_paged: bool) -> bool:
@@ -45,36 +32,81 @@ def is_transposed(v: Tensor, *, is_paged: bool) -> bool:
 
 
 def prepare(tensors: Tensors, settings: Settings) -> Run:
-    q, k, v, out, *_ = tensors
-    transposed = is_transposed(v, is_paged=tensors.page_table is not None)
-    if any(copy_reason(x) for x in (q, k, out, *(() if transposed else (v,)))):
-        return partial(_through_copies, settings, transposed)
-    (batch, tokens, heads, dim), (pages, page_size, kv_heads, _), table = q.shape, k.shape, tensors.page_table
-    capacity = page_size * (1 if table is None else table.shape[1])
-    window, rows = min(settings.window or MAX_KEYS, MAX_KEYS), tokens * heads // kv_heads
-    keys, width = min(capacity, window + tokens + STEP), min(dim, WIDTH)
-    block_rows = _block_rows(rows, keys, multiprocessors(q.device) // (batch * kv_heads))
-    row_tiles = -(-rows // block_rows)
-    units = batch * kv_heads * row_tiles
-    cuts = splits(
-        units, keys, multiprocessors(q.device), is_ragged=tensors.lengths is not None,
-        is_deterministic=settings.is_deterministic,
-    )  # fmt: skip
-    if units > counters.MOST and not settings.is_deterministic:
-        cuts = Splits(1, 1)
-    layout = Layout(
-        *map(Strides.of, (q, k, v, out)), v.stride(3), 0 if table is None else table.stride(0),
-        *map(Scalars.of, tensors[5:]),
-        *map(Divisor.of, (row_tiles, kv_heads, cuts.blocks, heads // kv_heads, page_size, cuts.chunks, dim // 4)),
-        tokens, block_rows, capacity, pages, window, LEAST_CHUNK, (dim // width).bit_length() - 1,
-        settings.scale * settings.k_scale, settings.softcap or 0, settings.v_scale,
-    )  # fmt: skip
+    transposed = is_transposed(tensors.v, is_paged=tensors.page_table is not None)
+    judged = ("q", "k", "out") if transposed else ("q", "k", "v", "out")
+    in_place = partial(_prepare_in_place, settings=settings, transposed=transposed)
+    copied = [name for name in judged if copy_reason(getattr(tensors, name))]
+    return through_copies(in_place, tensors, copied) if copied else in_place(tensors)
+
+
+def _prepare_in_place(tensors: Tensors, settings: Settings, transposed: bool) -> Run:
+    """The cache's length and strides come with each call. The grid changes only once in `LEAST_CHUNK` keys."""
+    q, k, _, out, _, lengths, starts, table, sinks, k_scale, v_scale = tensors
+    (batch, tokens, heads, dim), (pages, page_size, kv_heads, _) = q.shape, k.shape
+    window, rows, width = min(settings.window or MAX_KEYS, MAX_KEYS), tokens * heads // kv_heads, min(dim, WIDTH)
     name = f"decode_{TYPE_NAMES[q.dtype]}_{TYPE_NAMES[k.dtype]}_{width}_{'columns' if transposed else 'rows'}"
-    function = kernel("portable/decode/attention", name, q.device, shared=_shared_bytes(ROWS, 2 * WIDTH))
-    launch = Replay(function, units * cuts.blocks, POINTERS, layout, _shared_bytes(block_rows, dim))
-    if cuts.blocks == 1:
-        return lambda each: launch(*[0 if x is None else x.data_ptr() for x in each], 0, 0)
-    return partial(_split, launch, units, units * cuts.blocks * block_rows * (dim + EXTRA))
+    function = kernel(ATTENTION, name, q.device, shared=_shared_bytes(ROWS, 2 * WIDTH), pdl=True)
+    processors, device, is_ragged = multiprocessors(q.device), q.device.index, lengths is not None
+    like, most_chunks = q.new_empty(0), -(-(window + tokens + STEP) // LEAST_CHUNK)
+    params: dict[str, object] = {
+        **dict.fromkeys(("q", "k", "v", "out", "lse", "lengths", "starts", "pages", "sinks"), PER_CALL),
+        **dict.fromkeys(("k_scale", "v_scale", "partials", "counters", "capacity", "pages_row"), PER_CALL),
+        **dict.fromkeys(("k_strides", "v_strides", "v_channel"), PER_CALL),
+        "q_strides": q.stride()[:3],
+        "out_strides": out.stride()[:3],
+        "length_type": scalars(lengths),
+        "start_type": scalars(starts),
+        "page_type": scalars(table),
+        "sink_type": scalars(sinks),
+        "k_scale_type": scalars(k_scale),
+        "v_scale_type": scalars(v_scale),
+        "kv_heads": divisor(kv_heads),
+        "group": divisor(heads // kv_heads),
+        "page_size": None if table is None else divisor(page_size),
+        "quads": divisor(dim // 4),
+        "tokens": tokens,
+        "page_count": pages,
+        "window": window,
+        "least_chunk": LEAST_CHUNK,
+        "team_bits": (dim // width).bit_length() - 1,
+        "scale": settings.scale * settings.k_scale,
+        "softcap": settings.softcap,
+        "v_factor": settings.v_scale,
+    }
+
+    @lru_cache(maxsize=16)
+    def launch_for(chunks: int) -> tuple[Launch, int, Callable[[], Tensor] | None]:
+        """The launch for up to so many `LEAST_CHUNK`s of keys, its units, and what makes its split-KV scratch."""
+        keys = chunks * LEAST_CHUNK
+        block_rows = _block_rows(rows, keys, processors // (batch * kv_heads))
+        row_tiles = -(-rows // block_rows)
+        units = batch * kv_heads * row_tiles
+        cuts = splits(units, keys, processors, is_ragged, settings.is_deterministic)
+        if units > counters.MOST and not settings.is_deterministic:
+            cuts = Splits(1, 1)
+        grid = {"row_tiles": divisor(row_tiles), "splits": divisor(cuts.blocks), "chunk_count": divisor(cuts.chunks)}
+        sized = function._replace(shared=_shared_bytes(block_rows, dim))
+        launch = Launch(sized, units * cuts.blocks, **params, **grid, block_rows=block_rows)
+        partials = Output(like, (units * cuts.blocks * block_rows * (dim + EXTRA),), torch.float32)
+        return launch, units, partials.new if cuts.blocks > 1 else None
+
+    def run(each: Tensors) -> None:
+        k, v, table = each[1], each[2], each[7]
+        capacity, pages_row = (k.shape[1], 0) if table is None else (page_size * table.shape[1], table.stride(0))
+        chunks = -(-capacity // LEAST_CHUNK)
+        launch, units, new_partials = launch_for(min(most_chunks, chunks))
+        scratch = arrivals = 0
+        if new_partials:
+            partials = new_partials()
+            zeros = like.new_zeros(units, dtype=torch.int32) if units > counters.MOST else None
+            scratch, arrivals = (
+                partials.data_ptr(),
+                counters.address(device, units) if zeros is None else zeros.data_ptr(),
+            )
+        pointers = [0 if x is None else x.data_ptr() for x in each]
+        launch(*pointers, scratch, arrivals, capacity, pages_row, *k.stride()[:3], *v.stride())
+
+    return run
 
 
 def _block_rows(rows: int, keys: int, processors: int) -> int:
@@ -87,18 +119,39 @@ def _shared_bytes(rows: int, dim: int) -> int:
     return 4 * WARPS * rows * (min(dim, WIDTH) + EXTRA) + (EXCHANGE_BYTES if dim > WIDTH else 0)
 
 
-def _split(launch: Replay, units: int, floats: int, tensors: Tensors) -> None:
-    q = tensors.q
-    partials = q.new_empty(floats, dtype=torch.float32)
-    zeros = q.new_zeros(units, dtype=torch.int32) if units > counters.MOST else None
-    arrivals = counters.address(q.get_device(), units) if zeros is None else zeros.data_ptr()
-    launch(*[0 if x is None else x.data_ptr() for x in tensors], partials.data_ptr(), arrivals)
+def parts_copy_reason(outs: Tensor) -> str | None:
+    """Why the merging kernel cannot read these parts in place."""
+    if len(outs) > 1 and outs.stride(0) % MERGE_CHANNELS:
+        return f"the stride between its parts is not a multiple of {ALIGNMENT} bytes"
+    return copy_reason(outs[0]) if len(outs) else None
 
 
-def _through_copies(settings: Settings, transposed: bool, tensors: Tensors) -> None:
-    q, k, v, out, *_ = tensors
-    result = q.new_empty(out.shape) if copy_reason(out) else out
-    copies = tensors._replace(q=readable(q), k=readable(k), v=v if transposed else readable(v), out=result)
-    prepare(copies, settings)(copies)
-    if result is not out:
-        out.copy_(result)
+def prepare_merge(tensors: Parts) -> Callable[[Parts], tuple[Tensor, Tensor]]:
+    (outs, lses, sinks), is_copied = tensors, parts_copy_reason(tensors.outs)
+    parts, batch, tokens, heads, dim = outs.shape
+    out, lse = Output(outs, outs.shape[1:]), Output(outs, outs.shape[1:4], torch.float32)
+    part_strides = (outs.new_empty(outs.shape) if is_copied else outs).stride()
+    function = kernel(MERGE, f"merge_attention_{TYPE_NAMES[outs.dtype]}", outs.device)
+    threads = batch * tokens * heads * dim // MERGE_CHANNELS
+    launch = Launch(
+        function,
+        function.blocks(threads),
+        **dict.fromkeys(("outs", "lses", "sinks", "out", "lse"), PER_CALL),
+        out_part=part_strides[0],
+        out_strides=part_strides[1:4],
+        lse_part=lses.stride(0),
+        lse_strides=lses.stride()[1:],
+        threads=threads,
+        sink_type=scalars(sinks),
+        parts=parts,
+        tokens=tokens,
+        heads=heads,
+        chunks=dim // MERGE_CHANNELS,
+    )
+
+    def run(each: Parts) -> tuple[Tensor, Tensor]:
+        outs, results = copy(each.outs) if is_copied else each.outs, (out.new(), lse.new())
+        launch(*addresses(outs, each.lses, each.sinks, *results))
+        return results
+
+    return run

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
-from importlib import import_module
-from typing import NamedTuple, Protocol, cast
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
+
+MAX_KEYS = 1 << 30  # of a sequence, on the fast routes
 
 
 class Tensors(NamedTuple):
@@ -35,20 +35,20 @@ class Settings(NamedTuple):
     is_deterministic: bool
 
 
+class Parts(NamedTuple):
+    outs: Tensor
+    lses: Tensor
+    sinks: Tensor | None
+
+
 Run = Callable[[Tensors], None]
 
 
-class Backend(Protocol):
+class Steps(Protocol):
     def prepare(self, tensors: Tensors, settings: Settings) -> Run:
-        """What fills `out` and `lse` for any tensors of these shapes, strides, dtypes, device and alignment.
+        """What fills `out` and `lse` for any tensors of the same signature. It holds on to none.
 
-        It holds on to no tensor. Callers keep it, so that a repeated call costs little more than its launch.
+        The cache's length and strides, and those of the page table, may change from call to call.
         """
 
-    def merge(self, outs: Tensor, lses: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]: ...
-
-
-@cache
-def backend(route: str) -> Backend:
-    """A route's module, imported on first use so that Triton is needed only by its own route."""
-    return cast("Backend", import_module(f"tileway.ops.decode.{route}"))
+    def prepare_merge(self, tensors: Parts, /) -> Callable[[Parts], tuple[Tensor, Tensor]]: ...

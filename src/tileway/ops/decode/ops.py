@@ -2,51 +2,77 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _increment_version
 
-from tileway.ops import library, shortcut
+from tileway.ops import library, plans
 from tileway.ops.decode import arguments, reference, routes
-from tileway.ops.decode.interface import Run, Settings, Tensors, backend
-from tileway.routing import forced, select
+from tileway.ops.decode.interface import MAX_KEYS, Parts, Run, Settings, Steps, Tensors
+from tileway.ops.operands import Output
+from tileway.routing import select_steps
+from tileway.runtime.torch_compat import increment_version
 
 
-def _prepare(tensors: Tensors, settings: Settings, overrides: str) -> Run:
+def _growth(table_place: int) -> plans.Growth:
+    """k, v and the page table may grow under one plan. k and v are the second and the third argument."""
+
+    def facts(each: plans.Arguments) -> Hashable:
+        k, v, table = each[1], each[2], each[table_place]
+        keys, (k_batch, k_key, k_head, k_channel), (v_batch, v_key, v_head, v_channel) = (
+            k.shape[1],
+            k.stride(),
+            v.stride(),
+        )
+        if table is not None:  # The pool of pages stays as it is.
+            pages = table.shape[1]
+            return k.shape, k.stride(), v.shape, v.stride(), table.stride(1), min(pages, 2), keys * pages > MAX_KEYS
+        outer = k_batch | k_key | k_head | v_batch | v_key | v_head
+        if 1 < keys == v.shape[1] <= MAX_KEYS and k_channel == v_channel == 1 and not outer % 16 and k_key and v_key:
+            return None
+        # Whether a kernel can read a tensor in place follows from these.
+        kinds = tuple((min(stride, 2), stride % 16) for stride in (*k.stride(), *v.stride()))
+        return kinds, keys - v.shape[1], min(keys, 2), keys > MAX_KEYS
+
+    return plans.Growth((1, 2, table_place), facts)
+
+
+def _prepare(tensors: Tensors, settings: Settings, forced: str) -> Run:
     q, k = tensors.q, tensors.k
-    route = select(routes.DECODE_ATTENTION, routes.facts(tensors), q.device, overrides).route
-    steps = backend(route if q.numel() and k.numel() and reference.capacity(tensors) else "reference")
-    run = steps.prepare(tensors, settings._replace(is_deterministic=torch.are_deterministic_algorithms_enabled()))
+    steps: Steps = select_steps(routes.DECODE_ATTENTION, routes.facts(tensors), q.device, forced)
+    prepare = steps.prepare if q.numel() and k.numel() and reference.capacity(tensors) else reference.prepare
+    run = prepare(tensors, settings._replace(is_deterministic=torch.are_deterministic_algorithms_enabled()))
 
     def checked(each: Tensors) -> None:
         arguments.indices(each, settings)
         run(each)
 
-    return checked if shortcut.checks_values(q.device) else run
+    return checked if plans.checks_values(q.device) else run
 
 
-def _with_results(tensors: Tensors, *, return_lse: bool) -> Tensors:
-    q, k, v, out, _, *others = tensors  # torch 2.8 cannot trace a slice of a named tuple
-    result = q.new_empty((*q.shape[:3], v.shape[3])) if out is None else out
-    lse = q.new_empty(q.shape[:3], dtype=torch.float32) if return_lse else None
-    return Tensors(q, k, v, result, lse, *others)
-
-
-def _plan_call(overrides: str, *values: Any) -> shortcut.Plan:
+def _with_results(*values: Any) -> tuple[Tensors, Settings]:
+    """Checks the public function's arguments, which end in `return_lse`, and makes room for its results."""
     tensors, settings = arguments.decode_attention(*values)
-    tensors = _with_results(tensors, return_lse=values[-1])
-    run, new_out = _prepare(tensors, settings, overrides), shortcut.allocator(tensors.out)
-    new_lse = None if tensors.lse is None else shortcut.allocator(tensors.lse)
+    q, k, v, out, _, *others = tensors  # Torch 2.8 cannot trace a slice of a named tuple.
+    result = q.new_empty((*q.shape[:3], v.shape[3])) if out is None else out
+    lse = q.new_empty(q.shape[:3], dtype=torch.float32) if values[-1] else None
+    return Tensors(q, k, v, result, lse, *others), settings
+
+
+def _plan_call(*values: Any) -> plans.Plan:
+    tensors, settings = _with_results(*values[:-1])
+    run, new_out = _prepare(tensors, settings, values[-1]), Output(tensors.out, tensors.out.shape).new
+    new_lse = None if tensors.lse is None else Output(tensors.lse, tensors.lse.shape).new
     has_k_scale, has_v_scale = tensors.k_scale is not None, tensors.v_scale is not None
 
-    def call(each: tuple[Any, ...]) -> Any:
-        q, k, v, out, lengths, starts, page_table, sinks, k_scale, v_scale, _, _, _, _ = each
+    def call(each: plans.Arguments) -> Any:
+        q, k, v, out, lengths, starts, page_table, sinks, k_scale, v_scale, _, _, _, _, _ = each
         if out is None:
             out = new_out()
         else:
-            _increment_version((out,))
+            increment_version((out,))
         lse = None if new_lse is None else new_lse()
         k_scale, v_scale = k_scale if has_k_scale else None, v_scale if has_v_scale else None
         run(tuple.__new__(Tensors, (q, k, v, out, lse, lengths, starts, page_table, sinks, k_scale, v_scale)))
@@ -55,23 +81,22 @@ def _plan_call(overrides: str, *values: Any) -> shortcut.Plan:
     return call
 
 
-def _plan_operator(overrides: str, *values: Any) -> shortcut.Plan:
+def _plan_operator(*values: Any) -> plans.Plan:
     count = len(Tensors._fields)
     tensors = Tensors(*values[:count])
     arguments.operator(tensors)
-    run = _prepare(tensors, Settings._make((*values[count:], False)), overrides)
+    run = _prepare(tensors, Settings._make((*values[count:-1], False)), values[-1])
 
-    def call(each: tuple[Any, ...]) -> None:
-        _increment_version((each[3],))
+    def call(each: plans.Arguments) -> None:
+        increment_version((each[3],))
         run(Tensors(*each[:count]))
 
     return call
 
 
 def _dispatch(*values: Any) -> Tensor | tuple[Tensor, Tensor]:
-    tensors, settings = arguments.decode_attention(*values)
-    tensors = _with_results(tensors, return_lse=values[-1])
-    decode_attention(*tensors, *tuple(settings)[:-1], forced())
+    tensors, settings = _with_results(*values[:-1])
+    decode_attention(*tensors, *tuple(settings)[:-1], values[-1])
     return tensors.out if tensors.lse is None else (tensors.out, tensors.lse)
 
 
@@ -79,31 +104,27 @@ decode_attention = library.define(
     "decode_attention(Tensor q, Tensor k, Tensor v, Tensor(a!) out, Tensor(b!)? lse, Tensor? lengths, Tensor? starts, "
     "Tensor? page_table, Tensor? sinks, Tensor? k_scales, Tensor? v_scales, SymInt? window, float? softcap, "
     "float scale, float k_scale, float v_scale, str forced) -> ()",
-    shortcut.operator(_plan_operator),
+    plans.operator(plans.Plans(_plan_operator, is_brief=True, growth=_growth(table_place=7))),
     lambda *_: None,
 )
-decode = shortcut.eager(_plan_call, _dispatch)
+call_decode = plans.eager(plans.Plans(_plan_call, is_brief=True, growth=_growth(table_place=6)), _dispatch)
 
 
-def _plan_merge(overrides: str, outs: Tensor, lses: Tensor, sinks: Tensor | None) -> shortcut.Plan:
-    arguments.merge_attention(outs, lses, sinks)
-    route = select(routes.MERGE_ATTENTION, routes.merge_facts(outs), outs.device, overrides).route
-    run = backend(route if outs.numel() else "reference").merge
-    return lambda each: run(*each)
+def _plan_merge(outs: Tensor, lses: Tensor, sinks: Tensor | None, forced: str) -> plans.Plan:
+    parts = arguments.merge_attention(outs, lses, sinks)
+    steps: Steps = select_steps(routes.MERGE_ATTENTION, routes.merge_facts(outs), outs.device, forced)
+    run = steps.prepare_merge(parts) if outs.numel() else reference.merge
+    return lambda each: run(Parts(*each[:3]))
 
 
 def _merge_shapes(outs: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     return outs.new_empty(outs.shape[1:]), outs.new_empty(outs.shape[1:4], dtype=torch.float32)
 
 
-def _dispatch_merge(outs: Any, lses: Any, sinks: Any) -> Any:
-    arguments.merge_attention(outs, lses, sinks)
-    return merge_attention(outs, lses, sinks, forced())
-
-
+_merge_plans = plans.Plans(_plan_merge, is_brief=True)
 merge_attention = library.define(
     "merge_attention(Tensor outs, Tensor lses, Tensor? sinks, str forced) -> (Tensor, Tensor)",
-    shortcut.operator(_plan_merge),
+    plans.operator(_merge_plans),
     _merge_shapes,
 )
-merge = shortcut.eager(_plan_merge, _dispatch_merge)
+call_merge = plans.function(arguments.merge_attention, merge_attention, _merge_plans)

@@ -8,9 +8,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tileway.ops.decode.interface import Run, Settings, Tensors
+from tileway.ops.decode.interface import Parts, Run, Settings, Tensors
 from tileway.ops.library import without_autocast
 from tileway.ops.operands import wide
+from tileway.ops.plans import as_is
 
 CHUNK = 512
 
@@ -34,13 +35,17 @@ def prepare(tensors: Tensors, settings: Settings) -> Run:
     return partial(_attend_apart if is_apart else _attend, settings)
 
 
-def merge(outs: Tensor, lses: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
+def merge(tensors: Parts) -> tuple[Tensor, Tensor]:
+    outs, lses, sinks = tensors
     lses = lses.to(wide(outs.dtype))
-    top = _finite(lses.amax(0)) if len(lses) else lses.new_zeros(lses.shape[1:])
-    weights = (lses - top).exp()
-    total = (weights[..., None] * outs.masked_fill(lses.isneginf()[..., None], 0)).sum(0)
-    out, lse = _normalized(total, weights.sum(0), top, sinks)
+    row_max = _finite(lses.amax(0)) if len(lses) else lses.new_zeros(lses.shape[1:])
+    weights = (lses - row_max).exp()
+    acc = (weights[..., None] * outs.masked_fill(lses.isneginf()[..., None], 0)).sum(0)
+    out, lse = _normalized(acc, weights.sum(0), row_max, sinks)
     return out.to(outs.dtype).contiguous(), lse.float().contiguous()
+
+
+prepare_merge = as_is(merge)
 
 
 @without_autocast
@@ -55,8 +60,8 @@ def _attend(settings: Settings, tensors: Tensors) -> None:
         if x is not None:
             is_wrong |= ((x < 0) | (x.long() > capacity(tensors)))[:, None]
 
-    top, mass = q.new_full(q.shape[:4], -math.inf), q.new_zeros(q.shape[:4])
-    total = q.new_zeros(*q.shape[:4], tensors.v.shape[3])
+    row_max, row_sum = q.new_full(q.shape[:4], -math.inf), q.new_zeros(q.shape[:4])
+    acc = q.new_zeros(*q.shape[:4], tensors.v.shape[3])
     for start in range(0, capacity(tensors), CHUNK):
         places = torch.arange(start, min(start + CHUNK, capacity(tensors)), device=q.device)
         sees = (first[..., None] <= places) & (places < end[..., None])
@@ -66,14 +71,14 @@ def _attend(settings: Settings, tensors: Tensors) -> None:
         if settings.softcap is not None:
             scores = settings.softcap * (scores / settings.softcap).tanh()
         scores = scores.masked_fill(~sees[:, :, None, None], -math.inf)
-        previous, top = top, top.maximum(scores.amax(4))
-        weights, decay = (scores - _finite(top)[..., None]).exp(), (previous - _finite(top)).exp()
+        previous, row_max = row_max, row_max.maximum(scores.amax(4))
+        weights, decay = (scores - _finite(row_max)[..., None]).exp(), (previous - _finite(row_max)).exp()
         v = v.masked_fill(~(sees.any(1) & ~is_missing)[..., None, None], 0)  # a zero weight would not hide a NaN
-        mass = mass * decay + weights.sum(4)
-        total = total * decay[..., None] + torch.einsum("bthgn,bnhd->bthgd", weights, v)
+        row_sum = row_sum * decay + weights.sum(4)
+        acc = acc * decay[..., None] + torch.einsum("bthgn,bnhd->bthgd", weights, v)
 
-    total, mass, top = (x.flatten(2, 3) for x in (total * v_scale, mass, _finite(top)))
-    out, lse = _normalized(total, mass.masked_fill(is_wrong[..., None], math.nan), top, tensors.sinks)
+    acc, row_sum, row_max = (x.flatten(2, 3) for x in (acc * v_scale, row_sum, _finite(row_max)))
+    out, lse = _normalized(acc, row_sum.masked_fill(is_wrong[..., None], math.nan), row_max, tensors.sinks)
     tensors.out.copy_(out)
     if tensors.lse is not None:
         tensors.lse.copy_(lse)
@@ -100,12 +105,12 @@ def _rows(tensors: Tensors, places: Tensor, dtype: torch.dtype) -> tuple[Tensor,
     return k.to(dtype), v.to(dtype), (ids < 0) | (ids >= pages)
 
 
-def _finite(top: Tensor) -> Tensor:
+def _finite(row_max: Tensor) -> Tensor:
     """A maximum that can be subtracted, even where nothing is visible."""
-    return top.masked_fill(top.isneginf(), 0)
+    return row_max.masked_fill(row_max.isneginf(), 0)
 
 
-def _normalized(total: Tensor, mass: Tensor, top: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
-    """`out` and `lse` from the sums of values and of weights, both relative to `exp(top)`."""
-    denominator = mass if sinks is None else mass + (sinks.to(mass.dtype) - top).exp()
-    return (total / denominator[..., None]).masked_fill((mass == 0)[..., None], 0), top + mass.log()
+def _normalized(acc: Tensor, row_sum: Tensor, row_max: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
+    """`out` and `lse` from the sums of values and of weights, both relative to `exp(row_max)`."""
+    denominator = row_sum if sinks is None else row_sum + (sinks.to(row_sum.dtype) - row_max).exp()
+    return (acc / denominator[..., None]).masked_fill((row_sum == 0)[..., None], 0), row_max + row_sum.log()

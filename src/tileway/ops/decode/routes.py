@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from tileway.ops import validate
-from tileway.ops.decode import arguments, cubin, cubin_merge, reference
-from tileway.ops.decode.interface import Tensors
+from tileway.ops.decode import arguments, cubin, reference
+from tileway.ops.decode.interface import MAX_KEYS, Tensors
 from tileway.ops.operands import HALVES, copy_notes, dtype_refusals
-from tileway.routing import Operation, Route, register
+from tileway.routing import Implementation, Operation, Route, register
 
 DIMS = (64, 128, 256, 512)
 MLA = (576, 512)
@@ -33,7 +33,7 @@ class Call(NamedTuple):
 
 def facts(tensors: Tensors) -> Call:
     batch, tokens, heads, dim = tensors.q.shape
-    is_long = reference.capacity(tensors) > cubin.MAX_KEYS
+    is_long = reference.capacity(tensors) > MAX_KEYS
     return Call(tensors.q.dtype, batch * tokens * heads > MAX_ROWS, (dim, tensors.v.shape[3]), tokens, is_long)
 
 
@@ -45,7 +45,7 @@ def _size_refusals(call: Call) -> list[str]:
     reasons = {
         f"q has {call.tokens} tokens, needs at most {MAX_TOKENS}": call.tokens > MAX_TOKENS,
         f"batch x tokens x heads is more than {MAX_ROWS:,}": call.has_too_many_rows,
-        f"the cache holds more than {cubin.MAX_KEYS:,} keys a sequence": call.has_too_many_keys,
+        f"the cache holds more than {MAX_KEYS:,} keys a sequence": call.has_too_many_keys,
     }
     return [reason for reason, applies in reasons.items() if applies]
 
@@ -66,7 +66,7 @@ def _merge_refusals(call: Call) -> list[str]:
 
 
 def _cubin_merge_refusals(call: Call) -> list[str]:
-    dim, chunk = call.dims[0], cubin_merge.CHUNK
+    dim, chunk = call.dims[0], cubin.MERGE_CHANNELS
     size = [f"head size is {dim}, needs a multiple of {chunk}"] if dim % chunk else []
     return dtype_refusals(call.dtype) + size + _size_refusals(call)
 
@@ -88,20 +88,21 @@ def _describe_decode(q: Any, k: Any, v: Any, **options: Any) -> tuple[Call, torc
 def _describe_merge(outs: Any, lses: Any, *, sinks: Any = None) -> tuple[Call, torch.device]:
     with torch.no_grad():
         arguments.merge_attention(outs, lses, sinks)
-    reason = cubin_merge.reason_to_copy(outs)
+    reason = cubin.parts_copy_reason(outs)
     copies = (f"outs is copied: {reason}",) if reason else ()
     return merge_facts(outs)._replace(cubin_copies=copies), outs.device
 
 
+_TRITON = "tileway.ops.decode.triton"
 _DECODE_ROUTES: tuple[Route[Call], ...] = (
-    Route("cubin", _cubin_refusals, _cubin_copies, cubins=("portable/decode/attention",)),
-    Route("triton", _triton_refusals, triton=True),
-    Route("reference"),
+    Route("cubin", Implementation(cubin, _cubin_refusals, _cubin_copies, cubins=(cubin.ATTENTION,))),
+    Route("triton", Implementation(_TRITON, _triton_refusals, triton=True)),
+    Route("reference", Implementation(reference)),
 )
 _MERGE_ROUTES: tuple[Route[Call], ...] = (
-    Route("cubin", _cubin_merge_refusals, _cubin_copies, cubins=("portable/decode/merge_attention",)),
-    Route("triton", _merge_refusals, triton=True),
-    Route("reference"),
+    Route("cubin", Implementation(cubin, _cubin_merge_refusals, _cubin_copies, cubins=(cubin.MERGE,))),
+    Route("triton", Implementation(_TRITON, _merge_refusals, triton=True)),
+    Route("reference", Implementation(reference)),
 )
 
 DECODE_ATTENTION = register(Operation("decode_attention", _DECODE_ROUTES, _describe_decode, CASES))

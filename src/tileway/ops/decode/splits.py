@@ -1,7 +1,8 @@
-"""Over how many blocks a sequence's keys are spread."""
+"""Split-KV: over how many blocks a sequence's keys are spread."""
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import NamedTuple
 
 LEAST_CHUNK = 256  # keys: below this, a second block costs more in merging than it saves
@@ -18,7 +19,8 @@ class Splits(NamedTuple):
     blocks: int
 
 
-def splits(units: int, keys: int, processors: int, *, is_ragged: bool, is_deterministic: bool) -> Splits:
+@lru_cache(maxsize=1024)
+def splits(units: int, keys: int, processors: int, is_ragged: bool, is_deterministic: bool) -> Splits:
     """For `units` sequences and heads of up to `keys` keys, with one block on a processor at a time."""
     most = min(-(-keys // LEAST_CHUNK), MOST_SPLITS)
     if is_deterministic:  # the cuts then depend on a sequence's own length alone

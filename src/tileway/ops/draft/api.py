@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from tileway.ops import validate
 from tileway.ops.draft import ops
@@ -39,9 +37,8 @@ def draft_attention(
         scale: The factor on the scores; `dim ** -0.5` by default.
         out: Written and returned.
     """
-    if is_dynamo_compiling() or torch._C._is_any_autocast_enabled():
-        q, ring, block = validate.autocast(q), validate.autocast(ring), validate.autocast(block)
-    result: Tensor = ops.attention(q, ring, positions, slots, lo, last, block, sinks, out, scale)
+    q, ring, block = validate.under_autocast(q, ring, block)
+    result: Tensor = ops.call_attention(q, ring, positions, slots, lo, last, block, sinks, out, scale)
     return result
 
 
@@ -55,5 +52,5 @@ def markov_logits(base: Tensor, prev: Tensor, embed: Tensor, weight: Tensor, *, 
         weight: `[vocabulary, rank]`, of embed's dtype.
         out: Written and returned. It may be `base`.
     """
-    result: Tensor = ops.markov(base, prev, embed, weight, out)
+    result: Tensor = ops.call_markov(base, prev, embed, weight, out)
     return result

@@ -4,15 +4,23 @@ from __future__ import annotations
 
 from typing import Any
 
-from tileway.ops import inference, validate
+from tileway.ops import validate
 from tileway.ops.draft.interface import Attention, Markov
 from tileway.ops.operands import bounded
 
 
 def draft_attention(
-    q: Any, ring: Any, positions: Any, slots: Any, lo: Any, last: Any, block: Any, sinks: Any, out: Any = None,
+    q: Any,
+    ring: Any,
+    positions: Any,
+    slots: Any,
+    lo: Any,
+    last: Any,
+    block: Any,
+    sinks: Any,
+    out: Any = None,
     scale: Any = None,
-) -> tuple[Attention, float]:  # fmt: skip
+) -> tuple[Attention, float]:
     """q, ring and block come after autocast. `out` is None unless it was given."""
     batch, tokens, heads, dim = validate.activation("q", q).shape
     validate.with_axes("ring", validate.tensor("ring", ring, (q.dtype,), q.device), "slots", "window", "dim")
@@ -24,8 +32,8 @@ def draft_attention(
         validate.shaped(name, x, validate.INDICES, q, (batch,), "q's batch")
     validate.shaped("block", block, (q.dtype,), q, (batch, tokens, dim), "q's batch, tokens and dim")
     validate.shaped("sinks", sinks, validate.exact(q.dtype), q, (heads,), "one for each head")
-    out = inference.out(out, q, q.shape)
-    inference.no_gradients("draft_attention", q=q, ring=ring, block=block, sinks=sinks, out=out)
+    out = validate.out(out, q, q.shape)
+    validate.no_gradients("draft_attention", q=q, ring=ring, block=block, sinks=sinks, out=out)
     return Attention(q, ring, positions, slots, lo, last, block, sinks, out), validate.scale(scale, q)
 
 
@@ -40,8 +48,8 @@ def markov_logits(base: Any, prev: Any, embed: Any, weight: Any, out: Any = None
         raise ValueError(f"embed must have at least one row and one column, got shape {tuple(embed.shape)}")
     validate.shaped("prev", prev, validate.INDICES, base, (batch,), "base's batch")
     validate.shaped("weight", weight, (embed.dtype,), base, (vocabulary, rank), "base's vocabulary and embed's rank")
-    out = inference.out(out, base, base.shape)
-    inference.no_gradients("markov_logits", base=base, embed=embed, weight=weight, out=out)
+    out = validate.out(out, base, base.shape)
+    validate.no_gradients("markov_logits", base=base, embed=embed, weight=weight, out=out)
     return Markov(base, prev, embed, weight, out)
 
 

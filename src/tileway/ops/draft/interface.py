@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
-from importlib import import_module
-from typing import NamedTuple, Protocol, cast
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -34,7 +32,7 @@ class Markov(NamedTuple):
     out: Tensor
 
 
-class Backend(Protocol):
+class Steps(Protocol):
     """Each returns what fills `out` for any tensors of these shapes, strides, dtypes, device and alignment.
 
     That holds on to no tensor. Callers keep it, so that a repeated call costs little more than its launch.
@@ -43,9 +41,3 @@ class Backend(Protocol):
     def prepare_attention(self, tensors: Attention, scale: float) -> Callable[[Attention], None]: ...
 
     def prepare_markov(self, tensors: Markov) -> Callable[[Markov], None]: ...
-
-
-@cache
-def backend(route: str) -> Backend:
-    """A route's module, imported on first use so that Triton is needed only by its own route."""
-    return cast("Backend", import_module(f"tileway.ops.draft.{route}"))

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from torch import Tensor
-from torch._C import _increment_version
 
-from tileway.ops import library, shortcut
-from tileway.ops.draft import arguments, routes
-from tileway.ops.draft.interface import Attention, Markov, backend
-from tileway.routing import forced, select
+from tileway.ops import library, plans
+from tileway.ops.draft import arguments, reference, routes
+from tileway.ops.draft.interface import Attention, Markov, Steps
+from tileway.ops.operands import Output
+from tileway.routing import select_steps
+from tileway.runtime.torch_compat import increment_version
 
 T = TypeVar("T", Attention, Markov)
 
@@ -19,22 +20,22 @@ T = TypeVar("T", Attention, Markov)
 def _with_out(tensors: T) -> T:
     """Both operations' results are like their first tensor, and `out` is their last."""
     out: Tensor | None = tensors.out
-    *inputs, _ = tensors  # torch 2.8 can trace neither a named tuple's `_replace` nor a slice of one.
+    *inputs, _ = tensors  # Torch 2.8 can trace neither a named tuple's `_replace` nor a slice of one.
     values: list[Any] = [*inputs, tensors[0].new_empty(tensors[0].shape) if out is None else out]
     return type(tensors)(*values)
 
 
-def _plan(tensors: T, run: Callable[[T], None], check: Callable[[T], None]) -> shortcut.Plan:
+def _plan(tensors: T, run: Callable[[T], None], check: Callable[[T], None]) -> plans.Plan:
     kind = type(tensors)
     inputs: int = len(tensors) - 1
-    allocate, is_checked = shortcut.allocator(tensors.out), shortcut.checks_values(tensors.out.device)
+    new_out, is_checked = Output(tensors.out, tensors.out.shape).new, plans.checks_values(tensors.out.device)
 
-    def call(values: tuple[Any, ...]) -> Tensor:
+    def call(values: plans.Arguments) -> Tensor:
         out: Tensor | None = values[inputs]
         if out is None:
-            out = allocate()
+            out = new_out()
         else:
-            _increment_version((out,))
+            increment_version((out,))
         each = tuple.__new__(kind, (*values[:inputs], out))
         if is_checked:
             check(each)
@@ -44,23 +45,23 @@ def _plan(tensors: T, run: Callable[[T], None], check: Callable[[T], None]) -> s
     return call
 
 
-def _plan_attention(overrides: str, *values: Any) -> shortcut.Plan:
-    tensors, scale = arguments.draft_attention(*values)
+def _plan_attention(*values: Any) -> plans.Plan:
+    tensors, scale = arguments.draft_attention(*values[:-1])
     tensors = _with_out(tensors)
-    route = select(routes.DRAFT_ATTENTION, routes.facts(tensors), tensors.q.device, overrides).route
-    steps = backend(route if tensors.out.numel() else "reference")
-    return _plan(tensors, steps.prepare_attention(tensors, scale), arguments.attention_indices)
+    steps: Steps = select_steps(routes.DRAFT_ATTENTION, routes.facts(tensors), tensors.q.device, values[-1])
+    prepare = steps.prepare_attention if tensors.out.numel() else reference.prepare_attention
+    return _plan(tensors, prepare(tensors, scale), arguments.attention_indices)
 
 
-def _plan_markov(overrides: str, *values: Any) -> shortcut.Plan:
-    tensors = _with_out(arguments.markov_logits(*values))
-    route = select(routes.MARKOV_LOGITS, routes.markov_facts(tensors), tensors.base.device, overrides).route
-    steps = backend(route if tensors.out.numel() else "reference")
-    return _plan(tensors, steps.prepare_markov(tensors), arguments.markov_indices)
+def _plan_markov(*values: Any) -> plans.Plan:
+    tensors = _with_out(arguments.markov_logits(*values[:-1]))
+    steps: Steps = select_steps(routes.MARKOV_LOGITS, routes.markov_facts(tensors), tensors.base.device, values[-1])
+    prepare = steps.prepare_markov if tensors.out.numel() else reference.prepare_markov
+    return _plan(tensors, prepare(tensors), arguments.markov_indices)
 
 
-def _define(schema: str, planner: shortcut.Planner) -> Any:
-    run = shortcut.operator(planner)
+def _define(schema: str, planner: plans.Planner) -> Any:
+    run = plans.operator(plans.Plans(planner, is_brief=True))
 
     def returning_nothing(*values: Any) -> None:
         run(*values)
@@ -69,15 +70,15 @@ def _define(schema: str, planner: shortcut.Planner) -> Any:
 
 
 def _dispatch_attention(*values: Any) -> Tensor:
-    tensors, scale = arguments.draft_attention(*values)
+    tensors, scale = arguments.draft_attention(*values[:-1])
     tensors = _with_out(tensors)
-    draft_attention(*tensors, scale, forced())
+    draft_attention(*tensors, scale, values[-1])
     return tensors.out
 
 
 def _dispatch_markov(*values: Any) -> Tensor:
-    tensors = _with_out(arguments.markov_logits(*values))
-    markov_logits(*tensors, forced())
+    tensors = _with_out(arguments.markov_logits(*values[:-1]))
+    markov_logits(*tensors, values[-1])
     return tensors.out
 
 
@@ -89,5 +90,5 @@ draft_attention = _define(
 markov_logits = _define(
     "markov_logits(Tensor base, Tensor prev, Tensor embed, Tensor weight, Tensor(a!) out, str forced)", _plan_markov
 )
-attention = shortcut.eager(_plan_attention, _dispatch_attention)
-markov = shortcut.eager(_plan_markov, _dispatch_markov)
+call_attention = plans.eager(plans.Plans(_plan_attention, is_brief=True), _dispatch_attention)
+call_markov = plans.eager(plans.Plans(_plan_markov, is_brief=True), _dispatch_markov)

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tileway.ops import validate
-from tileway.ops.draft import arguments
+from tileway.ops.draft import arguments, cubin, reference
 from tileway.ops.draft.interface import Attention, Markov
 from tileway.ops.operands import copy_notes, dtype_refusals
-from tileway.routing import Operation, Route, register
+from tileway.routing import Implementation, Operation, Route, register
 
 DIM, WINDOW, MAX_TOKENS, RANK = 512, 128, 8, 256
 CASES = "tileway.measure.families.draft.cases"
@@ -78,16 +79,15 @@ def _describe_markov(*args: Any, **kwargs: Any) -> tuple[Call, torch.device]:
     return markov_facts(tensors)._replace(cubin_copies=copies), tensors.base.device
 
 
-_ATTENTION_ROUTES: tuple[Route[Call], ...] = (
-    Route("cubin", _attention_refusals, _cubin_copies, cubins=("portable/draft/attention",)),
-    Route("triton", _attention_refusals, triton=True),
-    Route("reference"),
-)
-_MARKOV_ROUTES: tuple[Route[Call], ...] = (
-    Route("cubin", _markov_refusals, _cubin_copies, cubins=("portable/draft/markov_logits",)),
-    Route("triton", _markov_refusals, triton=True),
-    Route("reference"),
-)
+def _routes(refuses: Callable[[Call], list[str]], name: str) -> tuple[Route[Call], ...]:
+    return (
+        Route("cubin", Implementation(cubin, refuses, _cubin_copies, cubins=(name,))),
+        Route("triton", Implementation("tileway.ops.draft.triton", refuses, triton=True)),
+        Route("reference", Implementation(reference)),
+    )
 
-DRAFT_ATTENTION = register(Operation("draft_attention", _ATTENTION_ROUTES, _describe_attention, CASES))
-MARKOV_LOGITS = register(Operation("markov_logits", _MARKOV_ROUTES, _describe_markov, CASES))
+
+DRAFT_ATTENTION = register(
+    Operation("draft_attention", _routes(_attention_refusals, cubin.ATTENTION), _describe_attention, CASES)
+)
+MARKOV_LOGITS = register(Operation("markov_logits", _routes(_markov_refusals, cubin.MARKOV), _describe_markov, CASES))

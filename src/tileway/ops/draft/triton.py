@@ -14,18 +14,14 @@ def prepare_attention(tensors: Attention, scale: float) -> Callable[[Attention],
     (batch, tokens, heads, dim), device = q.shape, q.device
     programs = batch * -(-tokens * heads // draft_attention.ROWS.value)
     q_steps, out_steps, ring_steps, block_steps = map(steps, (q, out, ring, block))
-    layout = (
-        *map(form, (positions, slots, lo, last, sinks)), positions.stride(0) * positions.element_size(),
-        tokens, heads, *ring.shape[:2], float(scale), dim,
-    )  # fmt: skip
+    forms = *map(form, (positions, slots, lo, last, sinks)), positions.stride(0) * positions.element_size()
+    layout = *forms, tokens, heads, *ring.shape[:2], float(scale), dim
+    options = {"num_warps": draft_attention.WARPS, "num_stages": draft_attention.STAGES}
 
     def run(each: Attention) -> None:
-        launch(
-            draft_attention.draft_attention, device, programs,
-            (each.q, *q_steps), (each.out, *out_steps), (each.ring, *ring_steps), (each.block, *block_steps),
-            each.positions, each.slots, each.lo, each.last, each.sinks, *layout,
-            num_warps=draft_attention.WARPS, num_stages=draft_attention.STAGES,
-        )  # fmt: skip
+        vectors = (each.q, *q_steps), (each.out, *out_steps), (each.ring, *ring_steps), (each.block, *block_steps)
+        indices = each.positions, each.slots, each.lo, each.last
+        launch(draft_attention.draft_attention, device, programs, *vectors, *indices, each.sinks, *layout, **options)
 
     return run
 

@@ -4,29 +4,42 @@ from __future__ import annotations
 
 from typing import Literal, overload
 
-import torch
 from torch import Tensor
 
-from tileway.ops.qat import arguments, ops
-from tileway.routing import forced
+from tileway.ops.qat import ops
+from tileway.ops.validate import under_autocast
 
 
 def nvfp4_fake_quantize(x: Tensor) -> Tensor:
     """`x` rounded to NVFP4 in groups of 16 along its last axis, in its own dtype. The gradient is the identity."""
-    rounded: Tensor = ops.nvfp4_fake_quantize(arguments.nvfp4_fake_quantize(x), forced())
+    rounded: Tensor = ops.call_quantize(x)
     return rounded
 
 
 @overload
 def qat_attention(
-    q: Tensor, k: Tensor, v: Tensor, *, causal: bool = ..., scale: float | None = ..., kv_tile: int = ...,
-    dv: str = ..., return_lse: Literal[False] = ...,
-) -> Tensor: ...  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = ...,
+    scale: float | None = ...,
+    kv_tile: int = ...,
+    dv: str = ...,
+    return_lse: Literal[False] = ...,
+) -> Tensor: ...
 @overload
 def qat_attention(
-    q: Tensor, k: Tensor, v: Tensor, *, causal: bool = ..., scale: float | None = ..., kv_tile: int = ...,
-    dv: str = ..., return_lse: Literal[True],
-) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = ...,
+    scale: float | None = ...,
+    kv_tile: int = ...,
+    dv: str = ...,
+    return_lse: Literal[True],
+) -> tuple[Tensor, Tensor]: ...
 def qat_attention(
     q: Tensor,
     k: Tensor,
@@ -51,9 +64,5 @@ def qat_attention(
             ("normalized"). The second is FastVideo's, and rounds most of them to zero on long sequences.
         return_lse: Also return the natural log of the softmax denominator, fp32 `[batch, seq, heads]`.
     """
-    qkv, settings = arguments.qat_attention(
-        q, k, v, causal=causal, scale=scale, kv_tile=kv_tile, dv=dv, return_lse=return_lse
-    )
-    trains = torch.is_grad_enabled() and any(x.requires_grad for x in qkv)
-    out, _, lse, _ = ops.qat_attention(*qkv, *settings, trains, forced())
+    out, _, lse, _ = ops.call_attention(*under_autocast(q, k, v), causal, scale, kv_tile, dv, return_lse)
     return (out, lse) if return_lse else out

@@ -21,9 +21,16 @@ def nvfp4_fake_quantize(x: Any) -> Tensor:
 
 
 def qat_attention(
-    q: Any, k: Any, v: Any, *, causal: Any = False, scale: Any = None, kv_tile: Any = 128, dv: Any = "row_max",
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    causal: Any = False,
+    scale: Any = None,
+    kv_tile: Any = 128,
+    dv: Any = "row_max",
     return_lse: Any = False,
-) -> tuple[tuple[Tensor, Tensor, Tensor], Settings]:  # fmt: skip
+) -> tuple[tuple[Tensor, Tensor, Tensor], Settings]:
     validate.flag("return_lse", return_lse)
     q, k, v = validate.qkv(q, k, v)
     validate.flag("causal", causal)

@@ -1,84 +1,101 @@
-"""The `cubin` route. Attention runs on the block-sparse kernels' schedule, with every tile selected."""
+"""The `cubin` route. Attention runs on the block-sparse engine's Hopper schedule, with every tile selected."""
 
 from __future__ import annotations
 
-import ctypes
-from collections.abc import Sequence
-from ctypes import c_float, c_int, c_int64, c_void_p
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from tileway.ops.block_sparse.sm90 import attention
-from tileway.ops.block_sparse.sm90.schedule import Still, Streamed, launch
+from tileway.ops.block_sparse import interface as engine
+from tileway.ops.block_sparse.sm90 import attention, schedule
+from tileway.ops.block_sparse.sm90.schedule import Entry, Stationary, Streamed
 from tileway.ops.block_sparse.tiling import Tiling
-from tileway.ops.operands import readable
-from tileway.ops.qat.interface import GROUP, Attended, Settings
-from tileway.ops.vsa import interface as sparse
-from tileway.runtime.kernel import TYPE_NAMES, Rows, kernel
+from tileway.ops.operands import Output, copy, reader
+from tileway.ops.qat.interface import GROUP, Attended, Backward, Qkv, Settings
+from tileway.runtime.kernel import TYPE_NAMES, kernel
+from tileway.runtime.launch import PER_CALL, Launch, addresses, rows
+
+QUANTIZE, FORWARD, DKDV = "portable/qat/nvfp4_quantize", "sm90/qat/forward", Entry("sm90/qat/dkdv", "qat_dkdv")
+ATTENTION_CUBINS = QUANTIZE, FORWARD, attention.DQ.cubin, DKDV.cubin
 
 KV_TILE = 128
 
 
-class Quantize(ctypes.Structure):
-    """Mirrors `Params` in nvfp4_quantize.cu."""
-
-    _fields_ = (
-        *(("x", Rows), ("out", c_void_p), ("chunks", c_int64)),
-        *((name, c_int) for name in ("tokens", "padded", "heads", "dim", "interleaves")),
-    )
-
-
-class Forward(ctypes.Structure):
-    """Mirrors `Params` in qat_forward.cu."""
-
-    _fields_ = (
-        *((name, Rows) for name in ("q", "out", "high_precision", "lse", "row_max")),
-        *(("scale", c_float), ("keys", c_int)),
-    )
+def prepare_quantize(x: Tensor) -> Callable[[Tensor], Tensor]:
+    shape = x.shape
+    if short := -shape[-1] % GROUP:
+        whole_groups = prepare_quantize(torch.nn.functional.pad(x, (0, short)))
+        return lambda each: copy(whole_groups(torch.nn.functional.pad(each, (0, short)))[..., :-short])
+    _, quantize = _quantizer(_as_rows(x))
+    return lambda each: quantize(_as_rows(each)).resize_(shape)  # Autograd would not let the caller write to a view.
 
 
-def quantize(x: Tensor) -> Tensor:
-    if short := -x.shape[-1] % GROUP:
-        return quantize(torch.nn.functional.pad(x, (0, short)))[..., :-short].clone(
-            memory_format=torch.contiguous_format
-        )
-    rows = x[(None,) * (4 - x.dim())] if x.dim() < 4 else x.flatten(0, -4)
-    return _quantized(rows).resize_(x.shape)  # not a view, or autograd would not let the caller write to it
+def _as_rows(x: Tensor) -> Tensor:
+    return x[(None,) * (4 - x.dim())] if x.dim() < 4 else x.flatten(0, -4)
 
 
-def _quantized(x: Tensor, *, for_forward: bool = False) -> Tensor:
-    """`for_forward` pads the keys to whole tiles and interleaves them."""
-    x = readable(x)
+def _quantizer(x: Tensor, *, is_streamed: bool = False) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """A stand-in for the quantised tensor, and what makes it. The forward streams keys padded and interleaved."""
+    (x,), read = reader((x,))
     batch, tokens, heads, dim = x.shape
-    padded = tokens + (-tokens % KV_TILE if for_forward else 0)
-    out = x.new_empty(batch, padded, heads, dim)
-    params = Quantize(Rows.of(x), out.data_ptr(), out.numel() // 8, tokens, padded, heads, dim, for_forward)
-    kernel("portable/qat/nvfp4_quantize", f"nvfp4_quantize_{TYPE_NAMES[x.dtype]}", x.device).launch_threads(
-        params.chunks, params
+    padded = tokens + (-tokens % KV_TILE if is_streamed else 0)
+    new_out, chunks = Output(x, (batch, padded, heads, dim)).new, batch * padded * heads * dim // 8
+    function = kernel(QUANTIZE, f"nvfp4_quantize_{TYPE_NAMES[x.dtype]}", x.device)
+    sizes = {"chunks": chunks, "tokens": tokens, "padded": padded, "heads": heads, "dim": dim}
+    launch = Launch(function, function.blocks(chunks), x=rows(x), out=PER_CALL, interleaves=is_streamed, **sizes)
+
+    def run(each: Tensor) -> Tensor:
+        (source,), out = read((each,)), new_out()
+        launch(source.data_ptr(), out.data_ptr())
+        return out
+
+    return new_out(), run
+
+
+def prepare_forward(qkv: Qkv, settings: Settings, trains: bool) -> Callable[[Qkv], Attended]:
+    q, round_q = _quantizer(qkv[0])
+    (k, round_k), (v, round_v) = (_quantizer(x, is_streamed=True) for x in qkv[1:])
+    out, per_row = Output(q, q.shape), Output(q, q.shape[:3], torch.float32)
+    attend = schedule.prepare(
+        Entry(FORWARD, "qat_training" if trains else "qat_forward"),
+        Stationary(_blocks(q)),
+        Streamed(k, v, _blocks(k)),
+        q=rows(q),
+        out=rows(out.meta),
+        high_precision=rows(out.meta if trains else None),
+        lse=rows(per_row.meta),
+        row_max=rows(per_row.meta),
+        scale=abs(settings.scale),
+        keys=qkv[1].shape[1],
     )
-    return out
+
+    def run(each: Qkv) -> Attended:
+        q, k, v = round_q(each[0]), round_k(each[1]), round_v(each[2])
+        if settings.scale < 0:
+            q.neg_()
+        result = Attended(out.new(), out.new() if trains else None, per_row.new(), per_row.new())
+        attend(k, v, engine.Mask(), None, addresses(q, *result))
+        return result
+
+    return run
 
 
-def attend(qkv: Sequence[Tensor], settings: Settings, trains: bool) -> Attended:
-    q, (k, v) = _quantized(qkv[0]), (_quantized(x, for_forward=True) for x in qkv[1:])
-    if settings.scale < 0:
-        q.neg_()
-    lse, row_max = (q.new_empty(q.shape[:3], dtype=torch.float32) for _ in range(2))
-    result = Attended(torch.empty_like(q), torch.empty_like(q) if trains else None, lse, row_max)
-    params = Forward(*map(Rows.of, (q, *result)), abs(settings.scale), qkv[1].shape[1])
-    name = "qat_training" if trains else "qat_forward"
-    launch("sm90/qat/forward", Still(_blocks(q), None), Streamed(k, v, _blocks(k)), params, name)
-    return result
+def prepare_backward(x: Backward, settings: Settings) -> Callable[[Backward], Qkv]:
+    (q, round_q), (k, round_k), (v, round_v) = map(_quantizer, x.qkv)
+    differentiate = attention.prepare_backward(
+        engine.Backward(x.d_out, q, k, v, x.high_precision, x.lse),
+        engine.Settings(_blocks(q), _blocks(k), settings.scale),
+        x.row_max if settings.dv == "row_max" else x.lse,
+        DKDV,
+    )
 
+    def run(each: Backward) -> Qkv:
+        q, k, v = each.qkv
+        tensors = engine.Backward(each.d_out, round_q(q), round_k(k), round_v(v), each.high_precision, each.lse)
+        return differentiate(tensors, each.row_max if settings.dv == "row_max" else each.lse)
 
-def attend_backward(
-    d_out: Tensor, qkv: Sequence[Tensor], high_precision: Tensor, lse: Tensor, row_max: Tensor, settings: Settings
-) -> tuple[Tensor, Tensor, Tensor]:
-    q, k, v = map(_quantized, qkv)
-    pattern, result = sparse.Pattern(_blocks(q), _blocks(k)), sparse.Attended(high_precision, lse)
-    unit = row_max if settings.dv == "row_max" else lse
-    return attention.attend_backward(d_out, (q, k, v), result, pattern, settings.scale, row_max=unit)
+    return run
 
 
 def _blocks(x: Tensor) -> Tiling:

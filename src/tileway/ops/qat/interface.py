@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import cache
-from importlib import import_module
-from typing import NamedTuple, Protocol, cast
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 GROUP = 16  # values that share a scale
+
+Qkv = tuple[Tensor, Tensor, Tensor]
 
 
 class Settings(NamedTuple):
@@ -30,25 +30,22 @@ class Attended(NamedTuple):
     row_max: Tensor  # fp32 [B, S, H]: m, the largest visible score, scale included
 
 
-class Backend(Protocol):
-    """Inputs are checked, not empty, not yet quantised, and may have any strides. Results are contiguous."""
-
-    def quantize(self, x: Tensor) -> Tensor: ...
-
-    def attend(self, qkv: Sequence[Tensor], settings: Settings, trains: bool) -> Attended: ...
-
-    def attend_backward(
-        self,
-        d_out: Tensor,
-        qkv: Sequence[Tensor],
-        high_precision: Tensor,
-        lse: Tensor,
-        row_max: Tensor,
-        settings: Settings,
-    ) -> tuple[Tensor, Tensor, Tensor]: ...
+class Backward(NamedTuple):
+    d_out: Tensor
+    qkv: Qkv
+    high_precision: Tensor
+    lse: Tensor
+    row_max: Tensor
 
 
-@cache
-def backend(route: str) -> Backend:
-    """A route's module, imported on first use so that Triton is needed only by its own routes."""
-    return cast("Backend", import_module(f"tileway.ops.qat.{route}"))
+class Steps(Protocol):
+    """Each `prepare` returns what runs its step on any tensors of the same signature, and holds on to none.
+
+    Inputs are checked, not empty, not yet quantised, and may have any strides. Results are contiguous.
+    """
+
+    def prepare_quantize(self, x: Tensor, /) -> Callable[[Tensor], Tensor]: ...
+
+    def prepare_forward(self, qkv: Qkv, /, settings: Settings, trains: bool) -> Callable[[Qkv], Attended]: ...
+
+    def prepare_backward(self, tensors: Backward, /, settings: Settings) -> Callable[[Backward], Qkv]: ...

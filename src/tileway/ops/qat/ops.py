@@ -9,41 +9,56 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tileway.ops import library
+from tileway.ops import library, plans
 from tileway.ops.qat import arguments, routes
-from tileway.ops.qat.interface import Backend, Settings, backend
-from tileway.routing import select
+from tileway.ops.qat.interface import Backward, Settings, Steps
+from tileway.routing import select_steps
 
 _SETTINGS = "bool causal, float scale, SymInt kv_tile, str dv"
 
-_recheck = library.without_autocast(arguments.qat_attention)
+
+def _plan_quantize(x: Tensor, forced: str) -> plans.Plan:
+    steps: Steps = select_steps(routes.NVFP4_FAKE_QUANTIZE, routes.quantize_facts(x), x.device, forced)
+    quantize = steps.prepare_quantize(x) if x.numel() else _quantized_shape
+    return lambda each: quantize(each[0])
 
 
-def _quantize(x: Tensor, forced: str) -> Tensor:
-    steps = backend(select(routes.NVFP4_FAKE_QUANTIZE, routes.quantize_facts(x), x.device, forced).route)
-    return steps.quantize(x) if x.numel() else x.new_empty(x.shape)
+def _quantized_shape(x: Tensor, *_: object) -> Tensor:
+    return x.new_empty(x.shape)
 
 
+_quantize_plans = plans.Plans(_plan_quantize)
 nvfp4_fake_quantize = library.define(
-    "nvfp4_fake_quantize(Tensor x, str forced) -> Tensor", _quantize, lambda x, _: x.new_empty(x.shape)
+    "nvfp4_fake_quantize(Tensor x, str forced) -> Tensor", plans.operator(_quantize_plans), _quantized_shape
 )
-torch.library.register_autograd(nvfp4_fake_quantize, lambda _, d_out: (d_out.contiguous(), None))
+library.differentiate(nvfp4_fake_quantize, lambda _, d_out: (d_out.contiguous(), None))
+call_quantize = plans.function(lambda x: (arguments.nvfp4_fake_quantize(x),), nvfp4_fake_quantize, _quantize_plans)
 
 
-def _steps(q: Tensor, k: Tensor, settings: Settings, forced: str) -> Backend:
-    return backend(select(routes.QAT_ATTENTION, routes.facts(q, k, settings), q.device, forced).route)
+def _steps(q: Tensor, k: Tensor, settings: Settings, forced: str) -> Steps:
+    steps: Steps = select_steps(routes.QAT_ATTENTION, routes.facts(q, k, settings), q.device, forced)
+    return steps
 
 
-def _attention(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, ...]:
-    """The fields of `Attended`. An operator cannot return None, so an empty tensor stands for an absent O'."""
+def _plan_attention(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> plans.Plan:
+    """The plan gives the fields of `Attended`. An operator cannot return None, so an empty tensor stands for that."""
     *fields, trains, forced = options
-    _, settings = _recheck(q, k, v, **Settings(*fields)._asdict())  # for a traced graph
+    _, settings = library.without_autocast(arguments.qat_attention)(q, k, v, **Settings(*fields)._asdict())
     steps = _steps(q, k, settings, forced)
     if q.numel() == 0 or k.numel() == 0:
-        out, unrounded, lse, row_max = _attention_shapes(q, k, v, *options)
-        return out.zero_(), unrounded.zero_(), lse.fill_(-math.inf), row_max.fill_(-math.inf)
-    out, high_precision, lse, row_max = steps.attend((q, k, v), settings, trains)
-    return out, q.new_empty(0) if high_precision is None else high_precision, lse, row_max
+        return _attend_to_nothing
+    attend = steps.prepare_forward((q, k, v), settings, trains)
+
+    def run(each: plans.Arguments) -> tuple[Tensor, ...]:
+        out, high_precision, lse, row_max = attend(each[:3])
+        return out, out.new_empty(0) if high_precision is None else high_precision, lse, row_max
+
+    return run
+
+
+def _attend_to_nothing(each: plans.Arguments) -> tuple[Tensor, ...]:
+    out, high_precision, lse, row_max = _attention_shapes(*each)
+    return out.zero_(), high_precision.zero_(), lse.fill_(-math.inf), row_max.fill_(-math.inf)
 
 
 def _attention_shapes(q: Tensor, _k: Tensor, _v: Tensor, *options: Any) -> tuple[Tensor, ...]:
@@ -52,16 +67,22 @@ def _attention_shapes(q: Tensor, _k: Tensor, _v: Tensor, *options: Any) -> tuple
     return q.new_empty(q.shape), q.new_empty(q.shape if trains else (0,)), lse, row_max
 
 
-def _attention_backward(
-    d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, high_precision: Tensor, lse: Tensor, row_max: Tensor, *options: Any
-) -> tuple[Tensor, ...]:
+def _plan_backward(*values: Any) -> plans.Plan:
+    (d_out, q, k, v, high_precision, lse, row_max), (*fields, forced) = values[:7], values[7:]
     if q.numel() == 0 or k.numel() == 0:
-        return tuple(x.new_zeros(x.shape) for x in (q, k, v))
-    *fields, forced = options
+        return lambda each: tuple(x.new_zeros(x.shape) for x in each[1:4])
+    if high_precision.numel() == 0:  # vmap, or a trace made without gradients, hid from the forward that it trains.
+        return _with_another_forward
     settings = Settings(*fields)
-    if high_precision.numel() == 0:  # vmap, or a trace made without gradients, hid from the forward that it trains
-        _, high_precision, lse, row_max = _attention(q, k, v, *fields, True, forced)
-    return _steps(q, k, settings, forced).attend_backward(d_out, (q, k, v), high_precision, lse, row_max, settings)
+    tensors = Backward(d_out, (q, k, v), high_precision, lse, row_max)
+    differentiate = _steps(q, k, settings, forced).prepare_backward(tensors, settings)
+    return lambda each: differentiate(Backward(each[0], each[1:4], *each[4:7]))
+
+
+def _with_another_forward(each: plans.Arguments) -> Any:
+    (d_out, *qkv), (*fields, forced) = each[:4], each[7:]
+    _, *saved = _attention(*qkv, *fields, True, forced)
+    return _attention_backward(d_out, *qkv, *saved, *fields, forced)
 
 
 def _attention_save(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
@@ -79,6 +100,16 @@ def _attention_gradients(ctx: Any, d_out: Tensor | None, *_: object) -> tuple[Te
     return *qat_attention_backward(d_out, *ctx.saved_tensors, *ctx.settings, ctx.forced), *options
 
 
+def _checked(q: Any, k: Any, v: Any, *options: Any) -> tuple[Any, ...]:
+    causal, scale, kv_tile, dv, return_lse = options
+    qkv, settings = arguments.qat_attention(
+        q, k, v, causal=causal, scale=scale, kv_tile=kv_tile, dv=dv, return_lse=return_lse
+    )
+    return *qkv, *settings, plans.trains(*qkv)
+
+
+_attention_plans = plans.Plans(_plan_attention)
+_attention, _attention_backward = plans.operator(_attention_plans), plans.operator(plans.Plans(_plan_backward))
 qat_attention = library.define(
     f"qat_attention(Tensor q, Tensor k, Tensor v, {_SETTINGS}, bool trains, str forced) "
     "-> (Tensor, Tensor, Tensor, Tensor)",
@@ -91,4 +122,5 @@ qat_attention_backward = library.define(
     _attention_backward,
     lambda _, q, k, v, *__: tuple(x.new_empty(x.shape) for x in (q, k, v)),
 )
-library.differentiate(qat_attention, _attention_save, _attention_gradients, qat_attention_backward)
+library.differentiate(qat_attention, _attention_gradients, _attention_save, qat_attention_backward)
+call_attention = plans.function(_checked, qat_attention, _attention_plans)

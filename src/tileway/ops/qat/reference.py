@@ -10,7 +10,8 @@ from torch import Tensor
 
 from tileway.ops.library import without_autocast
 from tileway.ops.operands import wide
-from tileway.ops.qat.interface import GROUP, Attended, Settings
+from tileway.ops.plans import as_is
+from tileway.ops.qat.interface import GROUP, Attended, Backward, Qkv, Settings
 
 CHUNK = 1 << 22  # scores held at once, so that memory stays linear in tokens
 E2M1_MAX, E4M3_MAX = 6.0, 448.0
@@ -101,3 +102,10 @@ def by_token(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _as(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.to(dtype, memory_format=torch.contiguous_format, copy=True)
+
+
+def _backward(x: Backward, settings: Settings) -> Qkv:
+    return attend_backward(*x, settings)
+
+
+prepare_quantize, prepare_forward, prepare_backward = as_is(quantize), as_is(attend), as_is(_backward)

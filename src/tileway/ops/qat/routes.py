@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from tileway.ops.operands import copy_notes, dtype_refusals
-from tileway.ops.qat import arguments, switches
+from tileway.ops.qat import arguments, cubin, reference, switches
 from tileway.ops.qat.interface import GROUP, Settings
-from tileway.routing import Operation, Route, register
+from tileway.routing import Implementation, Operation, Route, register
 
 MAX_TOKENS = 1 << 27
 MAX_AXIS = (1 << 31) - GROUP  # the quantisers round a 32-bit size up to whole groups
@@ -111,21 +111,18 @@ def _describe_attention(*args: Any, **kwargs: Any) -> tuple[Call, torch.device]:
     return facts(q, k, settings)._replace(cubin_copies=copy_notes(q=q, k=k, v=v)), q.device
 
 
+_TRITON = "tileway.ops.qat.triton"
 _QUANTIZE_ROUTES: tuple[Route[Call], ...] = (
-    Route("cubin", _quantize_refusals, _cubin_copies, cubins=("portable/qat/nvfp4_quantize",)),
-    Route("triton", _quantize_refusals, _copies, triton=True),
-    Route("reference"),
+    Route("cubin", Implementation(cubin, _quantize_refusals, _cubin_copies, cubins=(cubin.QUANTIZE,))),
+    Route("triton", Implementation(_TRITON, _quantize_refusals, _copies, triton=True)),
+    Route("reference", Implementation(reference)),
 )
+_LONG = Implementation(f"{_TRITON}_long", _long_refusals, _triton_notes, triton=True, declines=_long_declines)
 _ATTENTION_ROUTES: tuple[Route[Call], ...] = (
-    Route(
-        "cubin",
-        _cubin_refusals,
-        _cubin_copies,
-        cubins=("portable/qat/nvfp4_quantize", "sm90/qat/forward", "sm90/block_sparse/dq", "sm90/qat/dkdv"),
-    ),
-    Route("triton_long", _long_refusals, _triton_notes, triton=True, declines=_long_declines),
-    Route("triton", _triton_refusals, _triton_notes, triton=True),
-    Route("reference"),
+    Route("cubin", Implementation(cubin, _cubin_refusals, _cubin_copies, cubins=cubin.ATTENTION_CUBINS)),
+    Route("triton_long", _LONG),
+    Route("triton", Implementation(_TRITON, _triton_refusals, _triton_notes, triton=True)),
+    Route("reference", Implementation(reference)),
 )
 
 NVFP4_FAKE_QUANTIZE = register(Operation("nvfp4_fake_quantize", _QUANTIZE_ROUTES, _describe_quantize, CASES))

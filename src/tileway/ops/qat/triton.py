@@ -12,8 +12,9 @@ from tileway.kernels_triton.common.launch import launch, strided
 from tileway.kernels_triton.qat import nvfp4_quantize, qat_dkdv, qat_dq, qat_forward, qat_notes, qat_schedules
 from tileway.kernels_triton.qat.qat_schedules import Tile
 from tileway.ops.operands import copy_reason, readable
+from tileway.ops.plans import as_is
 from tileway.ops.qat import switches
-from tileway.ops.qat.interface import GROUP, Attended, Settings
+from tileway.ops.qat.interface import GROUP, Attended, Backward, Qkv, Settings
 from tileway.routing.devices import major_of
 
 
@@ -117,3 +118,10 @@ def by_blocks(
         DIM=dim, QUERIES=tile.queries, KEYS=tile.keys, **constants,
         num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=False,
     )  # fmt: skip
+
+
+def _backward(x: Backward, settings: Settings) -> Qkv:
+    return attend_backward(*x, settings)
+
+
+prepare_quantize, prepare_forward, prepare_backward = as_is(quantize), as_is(attend), as_is(_backward)

@@ -5,26 +5,45 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Literal, overload
 
-import torch
 from torch import Tensor
 
-from tileway.ops.block_sparse import bits
-from tileway.ops.vsa import arguments, ops, stages
-from tileway.routing import forced
+from tileway.ops.block_sparse import masks
+from tileway.ops.validate import under_autocast
+from tileway.ops.vsa import ops, stages
 
 
 @overload
 def vsa(
-    q: Tensor, k: Tensor, v: Tensor, *, grid: Sequence[int], sparsity: float | None = ..., topk: int | None = ...,
-    mask: Tensor | None = ..., gate: Tensor | float = ..., tile: Sequence[int] = ..., prefix: Sequence[int] | int = ...,
-    scale: float | None = ..., return_mask: Literal[False] = ...,
-) -> Tensor: ...  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    grid: Sequence[int],
+    sparsity: float | None = ...,
+    topk: int | None = ...,
+    mask: Tensor | None = ...,
+    gate: Tensor | float = ...,
+    tile: Sequence[int] = ...,
+    prefix: Sequence[int] | int = ...,
+    scale: float | None = ...,
+    return_mask: Literal[False] = ...,
+) -> Tensor: ...
 @overload
 def vsa(
-    q: Tensor, k: Tensor, v: Tensor, *, grid: Sequence[int], sparsity: float | None = ..., topk: int | None = ...,
-    mask: Tensor | None = ..., gate: Tensor | float = ..., tile: Sequence[int] = ..., prefix: Sequence[int] | int = ...,
-    scale: float | None = ..., return_mask: Literal[True],
-) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    grid: Sequence[int],
+    sparsity: float | None = ...,
+    topk: int | None = ...,
+    mask: Tensor | None = ...,
+    gate: Tensor | float = ...,
+    tile: Sequence[int] = ...,
+    prefix: Sequence[int] | int = ...,
+    scale: float | None = ...,
+    return_mask: Literal[True],
+) -> tuple[Tensor, Tensor]: ...
 def vsa(
     q: Tensor,
     k: Tensor,
@@ -59,28 +78,39 @@ def vsa(
         scale: The factor on the scores; `dim ** -0.5` by default.
         return_mask: Also return the tiles that were taken, as bool `[batch, heads, tiles, tiles]`.
     """
-    call = arguments.vsa(
-        q, k, v, grid=grid, sparsity=sparsity, topk=topk, mask=mask, gate=gate, tile=tile, prefix=prefix, scale=scale,
-        return_mask=return_mask,
-    )  # fmt: skip
-    inputs = call.q, call.k, call.v, call.gate
-    trains = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
-    out, chosen, *_ = ops.vsa(*call, trains, forced())
+    q, k, v, gate = under_autocast(q, k, v, gate)
+    results = ops.call_vsa(q, k, v, gate, mask, grid, sparsity, topk, tile, prefix, scale, return_mask)
+    out: Tensor = results[0]
     if not return_mask:
-        return out  # type: ignore[no-any-return]
-    return out, bits.unpack(chosen, chosen.shape[2]).expand(q.shape[0], q.shape[2], -1, -1).contiguous()
+        return out
+    chosen = results[1]
+    return out, masks.unpack(chosen, chosen.shape[2]).expand(q.shape[0], q.shape[2], -1, -1).contiguous()
 
 
 @overload
 def block_sparse_attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor, *, block: int = ..., kv_sizes: Tensor | None = ...,
-    scale: float | None = ..., return_lse: Literal[False] = ...,
-) -> Tensor: ...  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor,
+    *,
+    block: int = ...,
+    kv_sizes: Tensor | None = ...,
+    scale: float | None = ...,
+    return_lse: Literal[False] = ...,
+) -> Tensor: ...
 @overload
 def block_sparse_attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor, *, block: int = ..., kv_sizes: Tensor | None = ...,
-    scale: float | None = ..., return_lse: Literal[True],
-) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor,
+    *,
+    block: int = ...,
+    kv_sizes: Tensor | None = ...,
+    scale: float | None = ...,
+    return_lse: Literal[True],
+) -> tuple[Tensor, Tensor]: ...
 def block_sparse_attention(
     q: Tensor,
     k: Tensor,
@@ -104,20 +134,17 @@ def block_sparse_attention(
         scale: The factor on the scores; `dim ** -0.5` by default.
         return_lse: Also return the natural log of the softmax denominator, fp32 `[batch, seq, heads]`.
     """
-    call = arguments.block_sparse_attention(
-        q, k, v, mask, block=block, kv_sizes=kv_sizes, scale=scale, return_lse=return_lse
-    )
-    out, lse, _ = stages.block_sparse_attention(*call, forced())
+    out, lse, _ = stages.call_attention(*under_autocast(q, k, v), mask, kv_sizes, block, scale, return_lse)
     return (out, lse) if return_lse else out
 
 
 def block_mean(x: Tensor, *, block: int = 64, sizes: Tensor | None = None) -> Tensor:
     """`[B, N·block, H, D]` to `[B, N, H, D]`: the mean of each block's first `sizes[j]` rows, or zeros for none."""
-    mean: Tensor = stages.block_mean(*arguments.block_mean(x, block=block, sizes=sizes), forced())
+    mean: Tensor = stages.call_mean(x, sizes, block)
     return mean
 
 
 def topk_mask(scores: Tensor, k: int) -> Tensor:
     """A bool mask of exactly `min(k, n)` entries along the last axis. Ties go to the lower index; NaN ranks last."""
-    mask: Tensor = stages.topk_mask(*arguments.topk_mask(scores, k), forced())
+    mask: Tensor = stages.call_topk(scores, k)
     return mask

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tileway.ops import validate
-from tileway.ops.block_sparse.tiling import VOLUMES, Tiling, checked_tiling
+from tileway.ops import library, validate
+from tileway.ops.block_sparse.tiling import VOLUMES, Tiling, checked_tiling, checked_video
 
 SCORES = (*validate.FLOATS, *validate.INDICES)
 
@@ -26,6 +26,14 @@ class Vsa(NamedTuple):
     sparsity: float | None
     topk: int | None
     scale: float
+
+    @property
+    def tiling(self) -> Tiling:
+        return Tiling(tuple(self.grid), tuple(self.tile), tuple(self.prefix))
+
+    @property
+    def is_gated(self) -> bool:
+        return self.gate is not None or self.gate_number != 0
 
 
 class BlockSparse(NamedTuple):
@@ -55,7 +63,7 @@ def vsa(
 ) -> Vsa:
     validate.flag("return_mask", return_mask)
     tiling = checked_tiling(grid, tile, prefix)
-    q, k, v = video(q, k, v, tiling)
+    q, k, v = checked_video(q, k, v, tiling)
     given = [name for name, value in (("sparsity", sparsity), ("topk", topk), ("mask", mask)) if value is not None]
     if len(given) != 1:
         raise ValueError(f"give exactly one of sparsity, topk and mask, got {' and '.join(given) or 'none'}")
@@ -76,10 +84,25 @@ def vsa(
     return Vsa(q, k, v, gate, mask, number, tiling.grid, tiling.box, tiling.prefix, sparsity, topk, scale)
 
 
+@library.without_autocast
+def vsa_operator(call: Vsa) -> None:
+    """A traced graph can be called with other shapes than it was checked with, and the kernels trust them."""
+    layout: dict[str, Any] = {"grid": call.grid, "tile": call.tile, "prefix": call.prefix}
+    gate = call.gate_number if call.gate is None else call.gate
+    vsa(call.q, call.k, call.v, sparsity=call.sparsity, topk=call.topk, mask=call.mask, gate=gate, **layout)
+
+
 def block_sparse_attention(
-    q: Any, k: Any, v: Any, mask: Any, *, block: Any = 64, kv_sizes: Any = None, scale: Any = None,
+    q: Any,
+    k: Any,
+    v: Any,
+    mask: Any,
+    *,
+    block: Any = 64,
+    kv_sizes: Any = None,
+    scale: Any = None,
     return_lse: Any = False,
-) -> BlockSparse:  # fmt: skip
+) -> BlockSparse:
     validate.flag("return_lse", return_lse)
     q, k, v = validate.qkv(q, k, v)
     block = validate.integer("block", block, least=1)
@@ -102,18 +125,6 @@ def topk_mask(scores: Any, k: Any) -> tuple[Tensor, int]:
     if scores.dim() == 0:
         raise ValueError("scores must have at least one axis, got a tensor with none")
     return scores.detach(), min(validate.integer("k", k, least=0), scores.shape[-1])
-
-
-def video(q: Any, k: Any, v: Any, tiling: Tiling) -> tuple[Tensor, Tensor, Tensor]:
-    """The operands of self-attention over a prefix and a video."""
-    qkv = validate.qkv(q, k, v)
-    validate.shape("k", k, q.shape, "q's shape")
-    if q.shape[1] != tiling.num_tokens:
-        raise ValueError(
-            f"q must hold {tiling.num_tokens} tokens for grid {tiling.grid} and prefix {tiling.prefix}, "
-            f"got shape {tuple(q.shape)} as [batch, seq, heads, dim]"
-        )
-    return qkv
 
 
 def _blocks(name: str, x: Tensor, block: int) -> int:

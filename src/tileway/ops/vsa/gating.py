@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tileway.ops import validate
+from tileway.runtime import torch_compat
 
 
 def combine(
@@ -35,7 +36,7 @@ def combine(
     rows = coarse.unsqueeze(2)
     if reuse_sparse and len(set(dtypes)) == 1 and _is_writable(sparse):
         out = sparse.detach() if _is_view_about_to_get_history(sparse, coarse, gate) else sparse
-    elif not sparse.is_contiguous() or torch._C._is_any_autocast_enabled():  # autocast rejects the other 16-bit type
+    elif not sparse.is_contiguous() or torch_compat.is_any_autocast_enabled():  # autocast rejects the other 16-bit type
         dtype = torch.promote_types(torch.promote_types(dtypes[0], dtypes[1]), dtypes[-1])
         out = sparse.to(dtype, memory_format=torch.contiguous_format, copy=True)
     elif isinstance(gate, Tensor):
@@ -53,7 +54,7 @@ def combine(
 def _is_view_about_to_get_history(x: Tensor, *terms: Tensor | float) -> bool:
     """Autograd refuses that for some views, such as those of `unbind`."""
     is_recorded = torch.is_grad_enabled() and any(isinstance(term, Tensor) and term.requires_grad for term in terms)
-    return is_recorded and not torch.compiler.is_compiling() and x._base is not None
+    return is_recorded and not torch.compiler.is_compiling() and torch_compat.may_be_view(x)
 
 
 def _is_writable(x: Tensor) -> bool:

@@ -1,79 +1,63 @@
-"""The steps that a route provides. `reference.py` defines them; `triton.py` and `cubin/` match it."""
+"""The steps that VSA adds to the block-sparse engine. `reference.py` defines them."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import cache
-from importlib import import_module
-from typing import NamedTuple, Protocol, cast
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
-import torch
 from torch import Tensor
 
 from tileway.ops.block_sparse.tiling import Tiling
 
+Tiled = tuple[tuple[Tensor, ...], Tensor | None]
+"""Up to three tensors of one shape, and the int32 sizes of their tiles, if not all of each tile takes part."""
 
-class Pattern(NamedTuple):
-    """Which keys each query sees."""
+Choice = tuple[Tensor, Tensor]
+"""The contiguous, stacked means of q and k, and the contiguous bit rows to write."""
 
-    queries: Tiling
-    keys: Tiling
-    bits: Tensor | None = None  # contiguous [B or 1, H or 1, query tiles, words]; None selects every tile
-    sizes: Tensor | None = None  # int32 [key tiles]: only so many keys of each tile exist. Needs `bits`.
-    counts: Tensor | None = None  # int32, of the bits in each row; given when some rows are far longer than others
+
+class Top(NamedTuple):
+    """Each of the query tiles in `rows` takes the first `always` key tiles, and the `k` best of the others."""
+
+    rows: range
+    always: int
+    k: int
+    scale: float
+
+    def views(self, means: Tensor, bits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The means of these query tiles, those of the key tiles that compete, and the query tiles' bit rows."""
+        rows = slice(self.rows.start, self.rows.stop)
+        return means[0, :, rows], means[1, :, self.always :], bits[:, :, rows]
 
 
 class Gated(NamedTuple):
-    """The term `gate · coarse`, in which a token reads its tile's row."""
-
-    gate: Tensor | float
+    d_out: Tensor
+    gate: Tensor | None
     coarse: Tensor  # contiguous fp32 [B, tiles, H, D]
 
 
-class Attended(NamedTuple):
-    out: Tensor
-    lse: Tensor  # fp32 [B, S, H], natural log
-    bare: Tensor | None = None  # `out` without the gated term
+class Gate(NamedTuple):
+    tiling: Tiling
+    number: float  # It stands for a gate that is None.
+    has_gradient: bool
 
 
-class Backend(Protocol):
-    """Inputs are checked, not empty, and may have any strides. Results are contiguous."""
+class Steps(Protocol):
+    """Each `prepare` returns what runs its step on any tensors of the same signature, and holds on to none.
 
-    def tile_mean(self, xs: Sequence[Tensor], tiling: Tiling, sizes: Tensor | None) -> Tensor: ...
+    Inputs are checked, not empty, and may have any strides. Results are contiguous.
+    """
 
-    def tile_mean_backward(self, d_mean: Tensor, tiling: Tiling, sizes: Tensor | None) -> Tensor: ...
+    def prepare_mean(self, tensors: Tiled, /, tiling: Tiling) -> Callable[[Tiled], Tensor]:
+        """The mean of each tile of each tensor: `[tensors, B, tiles, H, D]`."""
 
-    def topk_mask(self, scores: Tensor, k: int) -> Tensor: ...
+    def prepare_mean_backward(self, tensors: Tiled, /, tiling: Tiling) -> Callable[[Tiled], Tensor]:
+        """From the gradient of one tensor's means to that of the tensor."""
 
-    def choose(self, q_mean: Tensor, k_mean: Tensor, scale: float, topk: int, always: int, into: Tensor) -> None: ...
+    def prepare_topk(self, scores: Tensor, /, k: int) -> Callable[[Tensor], Tensor]: ...
 
-    def pack(self, mask: Tensor) -> Tensor: ...
+    def prepare_choice(self, tensors: Choice, /, top: Top) -> Callable[[Choice], None]:
+        """Words that hold only `always` bits may be left as they are, so they must come filled with ones."""
 
-    def attend(
-        self,
-        qkv: Sequence[Tensor],
-        pattern: Pattern,
-        scale: float,
-        gated: Gated | None = None,
-        bare: torch.dtype | None = None,
-    ) -> Attended: ...
-
-    def attend_backward(
-        self,
-        d_out: Tensor,
-        qkv: Sequence[Tensor],
-        result: Attended,
-        pattern: Pattern,
-        scale: float,
-        d_means: Sequence[Tensor] | None = None,
-    ) -> tuple[Tensor, Tensor, Tensor]: ...
-
-    def gate_backward(
-        self, d_out: Tensor, gated: Gated, tiling: Tiling, wanted: bool
-    ) -> tuple[Tensor, Tensor | None]: ...
-
-
-@cache
-def backend(route: str) -> Backend:
-    """A route's module, imported on first use so that Triton is needed only by its own route."""
-    return cast("Backend", import_module(f"tileway.ops.vsa.{route}"))
+    def prepare_gate_backward(self, tensors: Gated, /, gate: Gate) -> Callable[[Gated], tuple[Tensor, Tensor | None]]:
+        """The gradients of the coarse rows and of the gate, both in the dtype of `d_out`."""

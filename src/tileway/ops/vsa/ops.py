@@ -1,134 +1,168 @@
-"""The `tileway::vsa` operator and its backward, written once over the steps that every route provides."""
+"""The `tileway::vsa` operator and its backward, planned once over the steps that every route provides."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tileway.ops import library
-from tileway.ops.block_sparse import bits
+from tileway.ops import library, plans
+from tileway.ops.block_sparse import interface as engine
+from tileway.ops.block_sparse import masks
+from tileway.ops.block_sparse.interface import Backward, Forward, Mask, Settings
 from tileway.ops.block_sparse.tiling import Tiling
-from tileway.ops.operands import wide
+from tileway.ops.operands import Output, wide
 from tileway.ops.vsa import arguments, routes
-from tileway.ops.vsa.interface import Attended, Gated, Pattern, backend
-from tileway.routing import Decision, select
-
-Ints = Sequence[int]
-
-_recheck = library.without_autocast(arguments.vsa)
+from tileway.ops.vsa.arguments import Vsa
+from tileway.ops.vsa.interface import Gate, Gated, Steps, Top
+from tileway.routing import select
 
 
-class Forward(NamedTuple):
+class Results(NamedTuple):
     """The output, and what the backward needs on any route. A tensor that it will not need is empty."""
 
     out: Tensor
     chosen: Tensor  # bit rows
     lse: Tensor
-    sparse: Tensor  # `out` without the gated term
+    ungated: Tensor
     means: Tensor  # of q, k and v, stacked
     coarse: Tensor
     coarse_lse: Tensor
 
 
-def _forward(
-    q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None, mask: Tensor | None, gate_number: float, grid: Ints,
-    tile: Ints, prefix: Ints, sparsity: float | None, topk: int | None, scale: float, trains: bool, forced: str,
-) -> Forward:  # fmt: skip
-    # A traced graph can be called with other shapes than it was checked with, and the kernels trust them.
-    given = {"sparsity": sparsity, "topk": topk, "mask": mask, "gate": gate_number if gate is None else gate}
-    _recheck(q, k, v, grid=grid, tile=tile, prefix=prefix, **given)
-    tiling = Tiling(tuple(grid), tuple(tile), tuple(prefix))
-    is_gated = gate is not None or gate_number != 0
-    call = routes.vsa_facts(q, tiling, is_gated=is_gated, is_masked=mask is not None)
-    decision = select(routes.VSA, call, q.device, forced)
+def _plan_forward(*values: Any) -> plans.Plan:
+    call, (trains, forced) = Vsa(*values[:-2]), values[-2:]
+    arguments.vsa_operator(call)
+    (q, k, v, gate, mask), tiling, device = call[:5], call.tiling, call.q.device
+    facts = routes.vsa_facts(q, tiling, is_gated=call.is_gated, is_masked=mask is not None)
+    decision = select(routes.VSA, facts, device, forced)
     if q.numel() == 0:
-        return _shapes(q, k, v, gate, mask, gate_number, grid, tile, prefix, sparsity, topk, scale, trains, forced)
-    steps = backend(decision.route)
+        return lambda each: _shapes(*each)
+    steps: engine.Steps = routes.VSA.steps(decision.route, device)
+    nothing = Output(q, (0,)).new
 
-    means = q.new_empty(0)
-    if call.takes_means:
-        means = backend(decision.route_of("block_mean")).tile_mean((q, k, v) if is_gated else (q, k), tiling, None)
-    chosen = steps.pack(mask) if mask is not None else _choose(decision, means, tiling, sparsity, topk, scale)
-    pattern = Pattern(tiling, tiling, chosen)
-    if not is_gated:
-        out, lse, _ = steps.attend((q, k, v), pattern, scale)
-        return Forward(out, chosen, lse, *(q.new_empty(0) for _ in range(4)))
+    # The steps are prepared on stand-ins for what the steps before them will give.
+    pooled = 3 if call.is_gated else 2
+    means = q.new_empty(pooled, q.shape[0], tiling.num_tiles, *q.shape[2:])
+    bits = _bit_rows(call)
+    pool = None
+    if facts.takes_means:
+        pool = routes.BLOCK_MEAN.steps(decision.route_of("block_mean"), device).prepare_mean(
+            (call[:pooled], None), tiling
+        )
+    if mask is None:
+        choose = _plan_choice(routes.TOPK_MASK.steps(decision.route_of("topk_mask"), device), call, means, bits)
+    else:
+        choose = steps.prepare_pack(mask)
 
-    _, coarse_lse, coarse = steps.attend(means.unbind(), _coarse_pattern(tiling), scale, bare=wide(q.dtype))
-    assert coarse is not None
-    gated = Gated(gate_number if gate is None else gate, coarse)
-    out, lse, sparse = steps.attend((q, k, v), pattern, scale, gated, bare=q.dtype if trains else None)
-    return Forward(out, chosen, lse, q.new_empty(0) if sparse is None else sparse, means, coarse, coarse_lse)
+    coarse = attend_means = None
+    if call.is_gated:
+        coarse = means.new_empty(means.shape[1:], dtype=wide(q.dtype))
+        settings = _coarse_settings(tiling, call.scale)._replace(ungated=coarse.dtype)
+        attend_means = steps.prepare_forward(Forward(means[0], means[1], means[2]), settings)
+    settings = Settings(tiling, tiling, call.scale, call.gate_number, q.dtype if trains and call.is_gated else None)
+    attend = steps.prepare_forward(Forward(q, k, v, Mask(bits), gate, coarse), settings)
+
+    def run(each: plans.Arguments) -> Results:
+        q, k, v, gate, mask = each[:5]
+        means: Any = pool((each[:pooled], None)) if pool else None
+        chosen = choose(means if mask is None else mask)
+        if attend_means is None:
+            out, lse, _ = attend(Forward(q, k, v, Mask(chosen)))
+            return Results(out, chosen, lse, nothing(), nothing(), nothing(), nothing())
+        _, coarse_lse, coarse = attend_means(Forward(*means.unbind()))
+        assert coarse is not None
+        out, lse, ungated = attend(Forward(q, k, v, Mask(chosen), gate, coarse))
+        return Results(out, chosen, lse, nothing() if ungated is None else ungated, means, coarse, coarse_lse)
+
+    return run
 
 
-def _choose(
-    decision: Decision, means: Tensor, tiling: Tiling, sparsity: float | None, topk: int | None, scale: float
-) -> Tensor:
-    """Prefix tiles take all. A video tile takes the prefix and its best video tiles."""
-    _, batch, tiles, heads, _ = means.shape
-    always, videos = tiling.num_prefix_tiles, tiling.num_video_tiles
+def _plan_choice(steps: Steps, call: Vsa, means: Tensor, bits: Tensor) -> Callable[[Tensor], Tensor]:
+    """From the means to the bit rows. Prefix tiles take all. A video tile takes the prefix and its best video tiles."""
+    tiling, topk = call.tiling, call.topk
+    always, videos, tiles = tiling.num_prefix_tiles, tiling.num_video_tiles, tiling.num_tiles
     if topk is None:
-        assert sparsity is not None
-        topk = max(math.ceil((1 - sparsity) * videos), 1)
-    chosen = means.new_full((batch, heads, tiles, bits.words(tiles)), -1, dtype=torch.int32)
-    if topk < videos:
-        choose = backend(decision.route_of("topk_mask")).choose
-        # So many rows of fp32 scores take half the output's memory, whatever the length.
-        step = max(tiling.num_tokens * means.shape[-1] // (4 * videos), 64)
-        for start in range(always, tiles, step):
-            rows = slice(start, start + step)
-            choose(means[0, :, rows], means[1, :, always:], scale, topk, always, chosen[:, :, rows])
-    return chosen
+        assert call.sparsity is not None
+        topk = max(math.ceil((1 - call.sparsity) * videos), 1)
+    # So many rows of fp32 scores take half the output's memory, whatever the length.
+    step = max(tiling.num_tokens * means.shape[-1] // (4 * videos), 64)
+    chunks = [range(start, min(start + step, tiles)) for start in range(always, tiles, step)] if topk < videos else []
+    choices = [steps.prepare_choice((means, bits), Top(rows, always, topk, call.scale)) for rows in chunks]
+    new_bits = Output(bits, bits.shape).new
+
+    def run(each: Tensor) -> Tensor:
+        chosen = new_bits().fill_(-1) if always or not choices else new_bits()
+        for choose in choices:
+            choose((each, chosen))
+        return chosen
+
+    return run
 
 
-def _coarse_pattern(tiling: Tiling) -> Pattern:
+def _coarse_settings(tiling: Tiling, scale: float) -> Settings:
     """The coarse branch is dense attention with one token for each tile."""
     means = Tiling.blocks(tiling.num_tiles, 64)
-    return Pattern(means, means)
+    return Settings(means, means, scale)
 
 
-def _shapes(
-    q: Tensor, _k: Tensor, _v: Tensor, gate: Tensor | None, mask: Tensor | None, gate_number: float, grid: Ints,
-    tile: Ints, prefix: Ints, _sparsity: float | None, _topk: int | None, _scale: float, trains: bool, _forced: str,
-) -> Forward:  # fmt: skip
+def _bit_rows(call: Vsa) -> Tensor:
+    q, tiles = call.q, call.tiling.num_tiles
+    outer = (q.shape[0], q.shape[2]) if call.mask is None else call.mask.shape[:2]
+    return q.new_empty(*outer, tiles, masks.words(tiles), dtype=torch.int32)
+
+
+def _shapes(*values: Any) -> Results:
+    call, trains = Vsa(*values[:-2]), values[-2]
+    q, tiles = call.q, call.tiling.num_tiles
     batch, tokens, heads, dim = q.shape
-    tiles = Tiling(tuple(grid), tuple(tile), tuple(prefix)).num_tiles
-    rows = (batch, heads) if mask is None else mask.shape[:2]
-    out, lse = q.new_empty(q.shape), q.new_empty(batch, tokens, heads, dtype=torch.float32)
-    chosen = q.new_empty(*rows, tiles, bits.words(tiles), dtype=torch.int32)
-    if gate is None and gate_number == 0:
-        return Forward(out, chosen, lse, *(q.new_empty(0) for _ in range(4)))
+    out, chosen, lse = q.new_empty(q.shape), _bit_rows(call), q.new_empty(batch, tokens, heads, dtype=torch.float32)
+    if not call.is_gated:
+        return Results(out, chosen, lse, *(q.new_empty(0) for _ in range(4)))
     means = q.new_empty(3, batch, tiles, heads, dim)
     coarse, coarse_lse = q.new_empty(means.shape[1:], dtype=wide(q.dtype)), lse.new_empty(batch, tiles, heads)
-    return Forward(out, chosen, lse, q.new_empty(q.shape if trains else 0), means, coarse, coarse_lse)
+    return Results(out, chosen, lse, q.new_empty(q.shape if trains else 0), means, coarse, coarse_lse)
 
 
-def _backward(
-    d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None, chosen: Tensor, lse: Tensor, sparse: Tensor,
-    means: Tensor, coarse: Tensor, coarse_lse: Tensor, gate_number: float, grid: Ints, tile: Ints, prefix: Ints,
-    scale: float, forced: str, wants_gate: bool,
-) -> tuple[Tensor, ...]:  # fmt: skip
+def _plan_backward(*values: Any) -> plans.Plan:
+    d_out, q, k, v, gate, chosen, lse, ungated, means, coarse, coarse_lse = values[:11]
+    gate_number, grid, tile, prefix, scale, forced, wants_gate = values[11:]
     if q.numel() == 0:
-        return _gradient_shapes(d_out, wants_gate)
-    tiling = Tiling(tuple(grid), tuple(tile), tuple(prefix))
-    steps = backend(
-        select(routes.VSA, routes.vsa_facts(q, tiling, is_gated=False, is_masked=True), q.device, forced).route
-    )
-    d_means = d_gate = None
+        return lambda each: _gradient_shapes(*each)
+    tiling, device = Tiling(tuple(grid), tuple(tile), tuple(prefix)), q.device
+    route = select(routes.VSA, routes.vsa_facts(q, tiling, is_gated=False, is_masked=True), device, forced).route
+    steps: engine.Steps = routes.VSA.steps(route, device)
+    settings, nothing = Settings(tiling, tiling, scale), Output(q, (0,)).new
+
+    d_means = through_gate = through_means = None
     if gate is not None or gate_number != 0:
-        gated = Gated(gate_number if gate is None else gate, coarse)
-        d_coarse, d_gate = steps.gate_backward(d_out, gated, tiling, wants_gate)
-        result = Attended(coarse.to(q.dtype), coarse_lse)
-        d_means = steps.attend_backward(d_coarse, means.unbind(), result, _coarse_pattern(tiling), scale)
-    pattern = Pattern(tiling, tiling, chosen)
-    if sparse.numel() == 0:  # the graph was exported for inference
-        sparse = steps.attend((q, k, v), pattern, scale).out
-    grads = steps.attend_backward(d_out, (q, k, v), Attended(sparse, lse), pattern, scale, d_means)
-    return *grads, q.new_empty(0) if d_gate is None else d_gate
+        gating = Gate(tiling, gate_number, wants_gate)
+        through_gate = routes.gate_steps(route, device).prepare_gate_backward(Gated(d_out, gate, coarse), gating)
+        per_tile = q.new_empty(coarse.shape)
+        of_means = Backward(per_tile, means[0], means[1], means[2], per_tile, coarse_lse)
+        through_means = steps.prepare_backward(of_means, _coarse_settings(tiling, scale))
+        d_means = per_tile, per_tile, per_tile
+    attend = None
+    if ungated.numel() == 0:  # The graph was exported for inference, so the forward has to run again.
+        attend, ungated = steps.prepare_forward(Forward(q, k, v, Mask(chosen)), settings), q.new_empty(q.shape)
+    differentiate = steps.prepare_backward(Backward(d_out, q, k, v, ungated, lse, Mask(chosen), d_means), settings)
+
+    def run(each: plans.Arguments) -> tuple[Tensor, ...]:
+        d_out, q, k, v, gate, chosen, lse, ungated, means, coarse, coarse_lse = each[:11]
+        d_means = d_gate = None
+        if through_gate and through_means:
+            d_coarse, d_gate = through_gate(Gated(d_out, gate, coarse))
+            q_mean, k_mean, v_mean = means.unbind()
+            d_means = through_means(Backward(d_coarse, q_mean, k_mean, v_mean, coarse.to(q.dtype), coarse_lse))
+        if attend:
+            ungated = attend(Forward(q, k, v, Mask(chosen))).out
+        gradients = differentiate(Backward(d_out, q, k, v, ungated, lse, Mask(chosen), d_means))
+        return *gradients, nothing() if d_gate is None else d_gate
+
+    return run
 
 
 def _gradient_shapes(d_out: Tensor, *args: Any) -> tuple[Tensor, ...]:
@@ -137,12 +171,11 @@ def _gradient_shapes(d_out: Tensor, *args: Any) -> tuple[Tensor, ...]:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
-    q, k, v, gate, _, gate_number, grid, tile, prefix, _, _, scale, _, forced = inputs
-    result = Forward(*output)
-    is_gated = gate is not None or gate_number != 0
-    ctx.save_for_backward(q, k, v, gate, *result._replace(sparse=result.sparse if is_gated else result.out)[1:])
-    ctx.settings = gate_number, grid, tile, prefix, scale, forced
-    ctx.mark_non_differentiable(*result[1:])
+    call, (out, chosen, lse, ungated, means, *coarse) = Vsa(*inputs[:-2]), output
+    is_gated = means.dim() > 1
+    ctx.save_for_backward(*inputs[:4], chosen, lse, ungated if is_gated else out, means, *coarse)
+    ctx.settings = call.gate_number, call.grid, call.tile, call.prefix, call.scale, inputs[-1]
+    ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
 
 
@@ -154,18 +187,27 @@ def _gradients(ctx: Any, d_out: Tensor | None, *_: object) -> tuple[Tensor | Non
     return dq, dk, dv, d_gate if wants_gate else None, *(None,) * 10
 
 
+def _checked(q: Any, k: Any, v: Any, gate: Any, mask: Any, *options: Any) -> tuple[Any, ...]:
+    grid, sparsity, topk, tile, prefix, scale, return_mask = options
+    layout = {"grid": grid, "tile": tile, "prefix": prefix}
+    choice = {"sparsity": sparsity, "topk": topk, "mask": mask, "return_mask": return_mask}
+    return *arguments.vsa(q, k, v, gate=gate, scale=scale, **layout, **choice), plans.trains(q, k, v, gate)
+
+
+_forward_plans = plans.Plans(_plan_forward)
 vsa = library.define(
     "vsa(Tensor q, Tensor k, Tensor v, Tensor? gate, Tensor? mask, float gate_number, SymInt[] grid, SymInt[] tile, "
     "SymInt[] prefix, float? sparsity, SymInt? topk, float scale, bool trains, str forced) "
     "-> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
-    _forward,
+    plans.operator(_forward_plans),
     _shapes,
 )
 vsa_backward = library.define(
     "vsa_backward(Tensor d_out, Tensor q, Tensor k, Tensor v, Tensor? gate, Tensor chosen, Tensor lse, Tensor sparse, "
     "Tensor means, Tensor coarse, Tensor coarse_lse, float gate_number, SymInt[] grid, SymInt[] tile, SymInt[] prefix, "
     "float scale, str forced, bool wants_gate) -> (Tensor, Tensor, Tensor, Tensor)",
-    _backward,
+    plans.operator(plans.Plans(_plan_backward)),
     _gradient_shapes,
 )
-library.differentiate(vsa, _save, _gradients, vsa_backward)
+library.differentiate(vsa, _gradients, _save, vsa_backward)
+call_vsa = plans.function(_checked, vsa, _forward_plans)

@@ -9,54 +9,75 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tileway.ops import library
-from tileway.ops.block_sparse import bits
+from tileway.ops import library, plans
+from tileway.ops.block_sparse import interface as engine
+from tileway.ops.block_sparse import masks
+from tileway.ops.block_sparse.interface import Backward, Forward, Mask, Settings
+from tileway.ops.block_sparse.routes import facts
 from tileway.ops.block_sparse.tiling import Tiling
 from tileway.ops.operands import bounded
 from tileway.ops.vsa import arguments, routes
-from tileway.ops.vsa.interface import Attended, Backend, Pattern, backend
-from tileway.routing import Operation, select
-
-_recheck = library.without_autocast(arguments.block_sparse_attention)
-
-
-def _steps(operation: Operation[routes.Call], x: Tensor, tokens: int, forced: str) -> Backend:
-    return backend(select(operation, routes.facts(x, tokens), x.device, forced).route)
+from tileway.ops.vsa.interface import Steps
+from tileway.routing import select_steps
 
 
 def _sizes(name: str, sizes: Tensor | None, block: int) -> Tensor | None:
     return None if sizes is None else bounded(name, sizes, 0, block)
 
 
-def _attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor, kv_sizes: Tensor | None, block: int, scale: float, forced: str
-) -> tuple[Tensor, Tensor, Tensor]:
-    _recheck(q, k, v, mask, block=block, kv_sizes=kv_sizes)  # for a traced graph
-    steps = _steps(routes.BLOCK_SPARSE_ATTENTION, q, max(q.shape[1], k.shape[1]), forced)
-    sizes = _sizes("kv_sizes", kv_sizes, block)
+# block_sparse_attention
+
+
+def _engine(q: Tensor, k: Tensor, block: int, scale: float, forced: str) -> tuple[engine.Steps, Settings]:
+    steps = select_steps(routes.BLOCK_SPARSE_ATTENTION, facts(q, max(q.shape[1], k.shape[1])), q.device, forced)
+    return steps, Settings(Tiling.blocks(q.shape[1], block), Tiling.blocks(k.shape[1], block), scale)
+
+
+def _plan_attention(*values: Any) -> plans.Plan:
+    q, k, v, mask, kv_sizes, block, scale, forced = values
+    library.without_autocast(arguments.block_sparse_attention)(q, k, v, mask, block=block, kv_sizes=kv_sizes)
+    steps, settings = _engine(q, k, block, scale, forced)
     if q.numel() == 0 or k.numel() == 0:
-        out, lse, chosen = _attention_shapes(q, k, v, mask)
-        return out.zero_(), lse.fill_(-math.inf), chosen
-    chosen = steps.pack(mask)
-    pattern = Pattern(Tiling.blocks(q.shape[1], block), Tiling.blocks(k.shape[1], block), chosen, sizes)
-    return *steps.attend((q, k, v), pattern, scale)[:2], chosen
+        return _attend_to_nothing
+    pack = steps.prepare_pack(mask)
+    attend = steps.prepare_forward(Forward(q, k, v, Mask(_bit_rows(mask), kv_sizes)), settings)
+
+    def run(each: plans.Arguments) -> tuple[Tensor, Tensor, Tensor]:
+        q, k, v, mask, kv_sizes = each[:5]
+        sizes = _sizes("kv_sizes", kv_sizes, block)
+        chosen = pack(mask)
+        out, lse, _ = attend(Forward(q, k, v, Mask(chosen, sizes)))
+        return out, lse, chosen
+
+    return run
+
+
+def _attend_to_nothing(each: plans.Arguments) -> tuple[Tensor, Tensor, Tensor]:
+    _sizes("kv_sizes", each[4], each[5])
+    out, lse, chosen = _attention_shapes(*each)
+    return out.zero_(), lse.fill_(-math.inf), chosen
+
+
+def _bit_rows(mask: Tensor) -> Tensor:
+    return mask.new_empty(*mask.shape[:3], masks.words(mask.shape[3]), dtype=torch.int32)
 
 
 def _attention_shapes(q: Tensor, _k: Tensor, _v: Tensor, mask: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
-    chosen = q.new_empty(*mask.shape[:3], bits.words(mask.shape[3]), dtype=torch.int32)
-    return q.new_empty(q.shape), q.new_empty(q.shape[:3], dtype=torch.float32), chosen
+    return q.new_empty(q.shape), q.new_empty(q.shape[:3], dtype=torch.float32), _bit_rows(mask)
 
 
-def _attention_backward(
-    d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, kv_sizes: Tensor | None, out: Tensor, lse: Tensor, chosen: Tensor,
-    block: int, scale: float, forced: str,
-) -> tuple[Tensor, ...]:  # fmt: skip
+def _plan_attention_backward(*values: Any) -> plans.Plan:
+    d_out, q, k, v, kv_sizes, out, lse, chosen, block, scale, forced = values
     if q.numel() == 0 or k.numel() == 0:
-        return tuple(x.new_zeros(x.shape) for x in (q, k, v))
-    steps = _steps(routes.BLOCK_SPARSE_ATTENTION, q, max(q.shape[1], k.shape[1]), forced)
-    sizes = _sizes("kv_sizes", kv_sizes, block)
-    pattern = Pattern(Tiling.blocks(q.shape[1], block), Tiling.blocks(k.shape[1], block), chosen, sizes)
-    return steps.attend_backward(d_out, (q, k, v), Attended(out, lse), pattern, scale)
+        return lambda each: tuple(x.new_zeros(x.shape) for x in each[1:4])
+    steps, settings = _engine(q, k, block, scale, forced)
+    differentiate = steps.prepare_backward(Backward(d_out, q, k, v, out, lse, Mask(chosen, kv_sizes)), settings)
+
+    def run(each: plans.Arguments) -> tuple[Tensor, ...]:
+        d_out, q, k, v, kv_sizes, out, lse, chosen = each[:8]
+        return differentiate(Backward(d_out, q, k, v, out, lse, Mask(chosen, _sizes("kv_sizes", kv_sizes, block))))
+
+    return run
 
 
 def _attention_save(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
@@ -72,47 +93,64 @@ def _attention_gradients(ctx: Any, d_out: Tensor | None, *_: object) -> tuple[Te
     return *block_sparse_attention_backward(d_out, *ctx.saved_tensors, *ctx.settings), *(None,) * 5
 
 
+def _checked_attention(q: Any, k: Any, v: Any, mask: Any, kv_sizes: Any, *options: Any) -> Sequence[Any]:
+    block, scale, return_lse = options
+    return arguments.block_sparse_attention(
+        q, k, v, mask, block=block, kv_sizes=kv_sizes, scale=scale, return_lse=return_lse
+    )
+
+
+_attention_plans = plans.Plans(_plan_attention)
 block_sparse_attention = library.define(
     "block_sparse_attention(Tensor q, Tensor k, Tensor v, Tensor mask, Tensor? kv_sizes, SymInt block, float scale, "
     "str forced) -> (Tensor, Tensor, Tensor)",
-    _attention,
+    plans.operator(_attention_plans),
     _attention_shapes,
 )
 block_sparse_attention_backward = library.define(
     "block_sparse_attention_backward(Tensor d_out, Tensor q, Tensor k, Tensor v, Tensor? kv_sizes, Tensor out, "
     "Tensor lse, Tensor chosen, SymInt block, float scale, str forced) -> (Tensor, Tensor, Tensor)",
-    _attention_backward,
+    plans.operator(plans.Plans(_plan_attention_backward)),
     lambda _, q, k, v, *__: tuple(x.new_empty(x.shape) for x in (q, k, v)),
 )
-library.differentiate(block_sparse_attention, _attention_save, _attention_gradients, block_sparse_attention_backward)
+library.differentiate(block_sparse_attention, _attention_gradients, _attention_save, block_sparse_attention_backward)
+call_attention = plans.function(_checked_attention, block_sparse_attention, _attention_plans)
 
 
-def _mean(x: Tensor, sizes: Tensor | None, block: int, forced: str) -> Tensor:
+# block_mean
+
+
+def _plan_mean(x: Tensor, sizes: Tensor | None, block: int, forced: str) -> plans.Plan:
     arguments.block_mean(x, block=block, sizes=sizes)
-    steps, sizes = _steps(routes.BLOCK_MEAN, x, x.shape[1], forced), _sizes("sizes", sizes, block)
-    if x.numel() == 0:
-        return _mean_shape(x, sizes, block, forced)
-    # A view would keep autograd from letting the caller write to the result.
-    return steps.tile_mean((x,), Tiling.blocks(x.shape[1], block), sizes)[0].detach()
+    steps: Steps = select_steps(routes.BLOCK_MEAN, facts(x, x.shape[1]), x.device, forced)
+    pool = steps.prepare_mean(((x,), sizes), Tiling.blocks(x.shape[1], block)) if x.numel() else None
+
+    def run(each: plans.Arguments) -> Tensor:
+        sizes = _sizes("sizes", each[1], block)
+        # Without `detach`, autograd would not let the caller write to the view.
+        return pool((each[:1], sizes))[0].detach() if pool else _mean_shape(*each)
+
+    return run
 
 
 def _mean_shape(x: Tensor, _sizes: Tensor | None, block: int, _forced: str) -> Tensor:
     return x.new_empty(x.shape[0], x.shape[1] // block, *x.shape[2:])
 
 
-def _mean_backward(d_mean: Tensor, sizes: Tensor | None, block: int, forced: str) -> Tensor:
+def _plan_mean_backward(d_mean: Tensor, sizes: Tensor | None, block: int, forced: str) -> plans.Plan:
     if d_mean.numel() == 0:
-        return _mean_gradient_shape(d_mean, sizes, block, forced)
+        return lambda each: _mean_gradient_shape(*each)
     tokens = d_mean.shape[1] * block
-    steps = _steps(routes.BLOCK_MEAN, d_mean, tokens, forced)
-    return steps.tile_mean_backward(d_mean, Tiling.blocks(tokens, block), _sizes("sizes", sizes, block))
+    steps: Steps = select_steps(routes.BLOCK_MEAN, facts(d_mean, tokens), d_mean.device, forced)
+    spread = steps.prepare_mean_backward(((d_mean,), sizes), Tiling.blocks(tokens, block))
+    return lambda each: spread((each[:1], _sizes("sizes", each[1], block)))
 
 
 def _mean_gradient_shape(d_mean: Tensor, _sizes: Tensor | None, block: int, _forced: str) -> Tensor:
     return d_mean.new_empty(d_mean.shape[0], d_mean.shape[1] * block, *d_mean.shape[2:])
 
 
-def _mean_save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:  # passed by name
+def _mean_save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:  # Torch passes `output` by name.
     _, sizes, *ctx.settings = inputs
     ctx.save_for_backward(sizes)
 
@@ -121,24 +159,40 @@ def _mean_gradients(ctx: Any, d_mean: Tensor) -> tuple[Tensor | None, ...]:
     return block_mean_backward(d_mean, *ctx.saved_tensors, *ctx.settings), None, None, None
 
 
+def _checked_mean(x: Any, sizes: Any, block: Any) -> Sequence[Any]:
+    return arguments.block_mean(x, block=block, sizes=sizes)
+
+
+_mean_plans = plans.Plans(_plan_mean)
 block_mean = library.define(
-    "block_mean(Tensor x, Tensor? sizes, SymInt block, str forced) -> Tensor", _mean, _mean_shape
+    "block_mean(Tensor x, Tensor? sizes, SymInt block, str forced) -> Tensor", plans.operator(_mean_plans), _mean_shape
 )
 block_mean_backward = library.define(
     "block_mean_backward(Tensor d_mean, Tensor? sizes, SymInt block, str forced) -> Tensor",
-    _mean_backward,
+    plans.operator(plans.Plans(_plan_mean_backward)),
     _mean_gradient_shape,
 )
-library.differentiate(block_mean, _mean_save, _mean_gradients, block_mean_backward)
+library.differentiate(block_mean, _mean_gradients, _mean_save, block_mean_backward)
+call_mean = plans.function(_checked_mean, block_mean, _mean_plans)
 
 
-def _topk(scores: Tensor, k: int, forced: str) -> Tensor:
-    steps = backend(select(routes.TOPK_MASK, routes.topk_facts(scores), scores.device, forced).route)
-    return _topk_shape(scores).zero_() if scores.numel() == 0 or k == 0 else steps.topk_mask(scores, k)
+# topk_mask
+
+
+def _plan_topk(scores: Tensor, k: int, forced: str) -> plans.Plan:
+    steps: Steps = select_steps(routes.TOPK_MASK, routes.topk_facts(scores), scores.device, forced)
+    if scores.numel() == 0 or k == 0:
+        return lambda each: _topk_shape(*each).zero_()
+    best = steps.prepare_topk(scores, k)
+    return lambda each: best(each[0])
 
 
 def _topk_shape(scores: Tensor, *_: object) -> Tensor:
     return scores.new_empty(scores.shape, dtype=torch.bool)
 
 
-topk_mask = library.define("topk_mask(Tensor scores, SymInt k, str forced) -> Tensor", _topk, _topk_shape)
+_topk_plans = plans.Plans(_plan_topk)
+topk_mask = library.define(
+    "topk_mask(Tensor scores, SymInt k, str forced) -> Tensor", plans.operator(_topk_plans), _topk_shape
+)
+call_topk = plans.function(arguments.topk_mask, topk_mask, _topk_plans)

@@ -8,7 +8,8 @@ import torch
 from support.routes import heavy, only
 from support.tensors import assert_same, far_apart, laid_out, noise
 from tileway.measure.accuracy import against_truth, assert_accurate
-from tileway.ops.vdn.branch.interface import Conv, backend
+from tileway.ops.vdn.branch.interface import Conv
+from tileway.ops.vdn.branch.routes import LINEAR_BRANCH
 
 pytestmark = only("triton")
 
@@ -23,8 +24,8 @@ def draw(grid, batch=1, heads=1, dim=128, dtype=torch.bfloat16):
 
 def results(route, x, d, conv, grid, l2norm):
     padded = x.new_full((len(x), x.shape[1] + 2, *x.shape[2:]), math.nan)
-    out = backend(route).features(x, conv, grid, l2norm)
-    d_conv = backend(route).features_backward(d.clone(), x, conv, grid, l2norm, padded[:, 1:-1])
+    out = LINEAR_BRANCH.steps(route, x.device).features(x, conv, grid, l2norm)
+    d_conv = LINEAR_BRANCH.steps(route, x.device).features_backward(d.clone(), x, conv, grid, l2norm, padded[:, 1:-1])
     assert padded[:, [0, -1]].isnan().all()
     return {"out": out, "dx": padded[:, 1:-1], **(d_conv._asdict() if conv else {})}
 

@@ -8,7 +8,8 @@ from support.tensors import laid_out, noise
 from tileway.measure.accuracy import against_truth, assert_accurate
 from tileway.ops.vdn.bounds import Window
 from tileway.ops.vdn.branch import reference
-from tileway.ops.vdn.branch.interface import Memory, Readers, Transitions, backend
+from tileway.ops.vdn.branch.interface import Memory, Readers, Transitions
+from tileway.ops.vdn.branch.routes import LINEAR_BRANCH
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.usefixtures("deterministic")
@@ -36,7 +37,7 @@ def results(steps, d_out, readers, memory):
 
 
 def assert_matches(d_out, readers, memory):
-    ours = results(backend("triton"), d_out, readers, memory)
+    ours = results(LINEAR_BRANCH.steps("triton", DEVICE), d_out, readers, memory)
     start = None if memory.start is None else memory.start.double()
     wide = Memory(Transitions(*(x.double() for x in memory.transitions)), memory.alpha.double(), start, *memory[3:])
     truths = results(reference, d_out.double(), readers._replace(q=readers.q.double()), wide)

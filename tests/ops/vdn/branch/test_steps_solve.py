@@ -6,7 +6,8 @@ from torch.nn.functional import normalize, silu
 
 from support.routes import DEVICE
 from tileway.measure.accuracy import against_truth, assert_accurate
-from tileway.ops.vdn.branch.interface import RULES, Transitions, backend
+from tileway.ops.vdn.branch.interface import RULES, Transitions
+from tileway.ops.vdn.branch.routes import LINEAR_BRANCH
 
 pytest.importorskip("triton")
 
@@ -23,9 +24,11 @@ def draw(batch, frames, tokens, heads, dim, dtype=torch.bfloat16):
 
 
 def both_passes(route, k, v, beta, d, rule="vdn_solve"):
-    result = backend(route).transitions(k, v, beta, d.carry.shape[1], rule)
+    result = LINEAR_BRANCH.steps(route, DEVICE).transitions(k, v, beta, d.carry.shape[1], rule)
     d_beta = beta.new_zeros(len(beta), beta.shape[1] + 2, beta.shape[2])[:, 1:-1]
-    dk, dv = backend(route).transitions_backward(Transitions(*map(torch.clone, d)), result, k, v, beta, rule, d_beta)
+    dk, dv = LINEAR_BRANCH.steps(route, DEVICE).transitions_backward(
+        Transitions(*map(torch.clone, d)), result, k, v, beta, rule, d_beta
+    )
     return {**result._asdict(), "dk": dk, "dv": dv, "d_beta": d_beta}
 
 

@@ -1,6 +1,7 @@
 """Window attention against a dense token mask."""
 
 import math
+import tracemalloc
 
 import pytest
 import torch
@@ -12,9 +13,9 @@ from support.routes import CHIPS, heavy, only
 from support.vdn_window import window
 from tileway import vdn
 from tileway.measure.families.vdn_window import oracle
-from tileway.ops.block_sparse import bits
+from tileway.ops.block_sparse import masks
 from tileway.ops.vdn.bounds import ANCHORS
-from tileway.ops.vdn.window.pattern import TILE, Video, pattern
+from tileway.ops.vdn.window.pattern import TILE, Video, mask_of, tiling_of
 
 CALLS = {
     "one_frame": lambda: window((1, 5, 7), 0, heads=1),
@@ -47,12 +48,24 @@ def test_production_frames():
     st.integers(0, 3), st.sampled_from(ANCHORS),
 )  # fmt: skip
 def test_the_tile_mask_is_the_token_mask(prefix, frames, per_frame, chunk, radius, anchors):
-    made = pattern(Video(prefix, frames, per_frame, chunk, radius, anchors), torch.device("cpu"))
-    mask, tiles = bits.unpack(made.bits, made.keys.num_tiles)[0, 0], made.keys.positions() // TILE
+    video = Video(prefix, frames, per_frame, chunk, radius, anchors)
+    made, tiling = mask_of(video, torch.device("cpu")), tiling_of(video)
+    mask, tiles = masks.unpack(made.bits, tiling.num_tiles)[0, 0], tiling.positions() // TILE
     at = torch.arange(prefix + frames * per_frame)
     options = {"grid": (frames, 1, per_frame), "prefix": prefix, "chunk": chunk, "radius": radius, "anchors": anchors}
     assert torch.equal(mask[tiles][:, tiles], oracle.sees(at[:, None], at, **options))
     assert torch.equal(made.counts[0, 0], mask.sum(1, dtype=torch.int32))
+
+
+def test_a_mask_is_built_in_little_more_memory_than_its_own():
+    tracemalloc.start()
+    try:
+        bits = mask_of(Video(0, 16_384, 1, 1, 8, "both"), torch.device("cpu")).bits
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert bits.nbytes == 32 << 20
+    assert bits.nbytes <= peak < 1.3 * bits.nbytes
 
 
 def test_a_token_averages_the_frames_of_its_bounds():

@@ -2,128 +2,109 @@
 
 from __future__ import annotations
 
-import ctypes
-from collections.abc import Sequence
-from ctypes import c_float, c_int, c_void_p
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from tileway.ops.block_sparse import tables
-from tileway.ops.block_sparse.slots import slots
-from tileway.ops.block_sparse.sm90.schedule import Still, Streamed, launch
-from tileway.ops.block_sparse.tiling import Tiling
-from tileway.ops.operands import readable
-from tileway.ops.vsa.cubin import masks
-from tileway.ops.vsa.interface import Attended, Gated, Pattern
-from tileway.runtime.constants import on_device
-from tileway.runtime.kernel import Rows, address
+from tileway.ops.block_sparse import mask_kernels, tables
+from tileway.ops.block_sparse.interface import Attended, Backward, Forward, Gradients, Mask, Settings
+from tileway.ops.block_sparse.sm90 import schedule
+from tileway.ops.block_sparse.sm90.schedule import Entry, Stationary, Streamed
+from tileway.ops.operands import Output, reader
+from tileway.runtime.launch import PER_CALL, addresses, rows
+
+FORWARD = Entry("sm90/block_sparse/forward", "sparse_forward")
+DQ = Entry("sm90/block_sparse/dq", "sparse_dq")
+DKDV = Entry("sm90/block_sparse/dkdv", "sparse_dkdv")
 
 
-class Forward(ctypes.Structure):
-    """Mirrors `Params` in sparse_forward.cu."""
-
-    _fields_ = (
-        *((name, Rows) for name in ("q", "out", "lse", "gate", "coarse", "bare")),
-        ("scale", c_float),
-        ("gate_number", c_float),
-        ("is_bare_fp32", c_int),
+def prepare_forward(x: Forward, settings: Settings) -> Callable[[Forward], Attended]:
+    (q, k, v, gate), read = reader((x.q, x.k, x.v, x.gate))
+    out, lse = Output(q, q.shape), Output(q, q.shape[:3], torch.float32)
+    ungated = None if settings.ungated is None else Output(q, q.shape, settings.ungated)
+    attend = schedule.prepare(
+        FORWARD,
+        _queries(x.mask, settings),
+        Streamed(k, v, settings.keys, x.mask.sizes is not None),
+        q=rows(q),
+        gate=rows(gate),
+        coarse=rows(x.coarse),
+        out=rows(out.meta),
+        lse=rows(lse.meta),
+        ungated=rows(ungated.meta if ungated else None),
+        scale=settings.scale,
+        gate_number=settings.gate_number,
+        is_ungated_fp32=settings.ungated == torch.float32,
     )
 
+    def run(each: Forward) -> Attended:
+        q, k, v, gate = read((each.q, each.k, each.v, each.gate))
+        result = Attended(out.new(), lse.new(), ungated.new() if ungated else None)
+        attend(k, v, each.mask, None, addresses(q, gate, each.coarse, *result))
+        return result
 
-class Gradient(ctypes.Structure):
-    """Mirrors `Gradient` in sparse_gradients.cuh."""
-
-    _fields_ = (("rows", Rows), ("means", Rows), ("counts", c_void_p))
+    return run
 
 
-class QueryGradient(ctypes.Structure):
-    """Mirrors `Params` in sparse_dq.cu."""
+def prepare_backward(
+    x: Backward, settings: Settings, row_max: Tensor | None = None, key_kernel: Entry = DKDV
+) -> Callable[..., Gradients]:
+    """QAT gives a `key_kernel` of its own, whose dv takes the weights relative to `row_max`, and so do its calls."""
+    (d_out, q, k, v, out), read = reader(x[:5])
+    (queries, keys, scale, *_), (bits, sizes, _) = settings, x.mask
+    gradients = dq, dk, dv = Output(q, q.shape), Output(k, k.shape), Output(v, v.shape)
+    tile_sizes = tables.members(keys, q.device).counts if x.d_means else None
+    for_dq, for_dk, for_dv = (
+        {"rows": rows(gradient.meta), "means": rows(d_mean), "counts": tile_sizes}
+        for gradient, d_mean in zip(gradients, x.d_means or (None,) * 3, strict=True)
+    )
+    slots = tables.schedule(queries, q.device).tokens.numel()
+    new_stats = Output(q, (q.shape[0], q.shape[2], slots, 2 if row_max is None else 4), torch.float32).new
 
-    _fields_ = (
-        *((name, Rows) for name in ("q", "d_out", "out", "lse", "row_max")),
-        ("dq", Gradient),
-        ("stats", c_void_p),
-        ("scale", c_float),
+    query_pass = schedule.prepare(
+        DQ,
+        _queries(x.mask, settings),
+        Streamed(k, v, keys, sizes is not None),
+        q=rows(q),
+        d_out=rows(d_out),
+        out=rows(out),
+        lse=rows(x.lse),
+        row_max=rows(row_max),
+        dq=for_dq,
+        stats=PER_CALL,
+        scale=scale,
+    )
+    # Key tiles differ widely in how many queries chose them, so the transposed mask always comes with its counts.
+    transpose = None if bits is None else mask_kernels.prepare_transpose(bits, keys.num_tiles)
+    key_pass = schedule.prepare(
+        key_kernel,
+        Stationary(keys, _masks(bits), has_counts=bits is not None),
+        Streamed(q, d_out, queries),
+        k=rows(k),
+        v=rows(v),
+        dk=for_dk,
+        dv=for_dv,
+        sizes=PER_CALL,
+        volume=keys.volume,
+        scale=scale,
     )
 
+    def run(each: Backward, row_max: Tensor | None = None) -> Gradients:
+        (d_out, q, k, v, out), mask = read(each[:5]), each.mask
+        dq_mean, dk_mean, dv_mean = each.d_means or (None, None, None)
+        d_q, d_k, d_v, stats = dq.new(), dk.new(), dv.new(), new_stats()
+        query_pass(k, v, mask, None, addresses(q, d_out, out, each.lse, row_max, d_q, dq_mean, stats))
+        by_key, counts = transpose(mask.bits) if transpose and mask.bits is not None else (None, None)
+        key_pass(q, d_out, Mask(by_key, None, counts), stats, addresses(k, v, d_k, dk_mean, d_v, dv_mean, mask.sizes))
+        return d_q, d_k, d_v
 
-class KeyGradients(ctypes.Structure):
-    """Mirrors `Params` in sparse_key_gradients.cuh."""
-
-    _fields_ = (
-        *(("k", Rows), ("v", Rows), ("dk", Gradient), ("dv", Gradient)),
-        *(("sizes", c_void_p), ("volume", c_int), ("scale", c_float)),
-    )
-
-
-def attend(
-    qkv: Sequence[Tensor], pattern: Pattern, scale: float, gated: Gated | None = None, bare: torch.dtype | None = None
-) -> Attended:
-    q, k, v = map(readable, qkv)
-    out, lse = q.new_empty(q.shape), q.new_empty(q.shape[:3], dtype=torch.float32)
-    sparse = None if bare is None else q.new_empty(q.shape, dtype=bare)
-    gate, coarse = gated or (0.0, None)
-    gate_rows, gate_number = (readable(gate), 0.0) if isinstance(gate, Tensor) else (None, gate)
-    rows = map(Rows.of, (q, out, lse, gate_rows, coarse, sparse))
-    params = Forward(*rows, scale, gate_number, bare == torch.float32)
-    still = _longest_first(pattern.queries, pattern.bits, pattern.counts)
-    launch("sm90/block_sparse/forward", still, Streamed(k, v, pattern.keys, pattern.sizes), params, "sparse_forward")
-    return Attended(out, lse, sparse)
+    return run
 
 
-def attend_backward(
-    d_out: Tensor,
-    qkv: Sequence[Tensor],
-    result: Attended,
-    pattern: Pattern,
-    scale: float,
-    d_means: Sequence[Tensor] | None = None,
-    *,
-    row_max: Tensor | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """With `row_max`, dv takes the weights relative to it, quantised to 4 bits."""
-    d_out, out, q, k, v = map(readable, (d_out, result.out, *qkv))
-    queries, keys, bits, sizes, _ = pattern
-    dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))
-    counts = tables.members(keys, q.device).counts if d_means else None
-    for_q, for_k, for_v = (
-        Gradient(Rows.of(grad), Rows.of(d_mean), address(counts))
-        for grad, d_mean in zip((dq, dk, dv), d_means or (None, None, None), strict=True)
-    )
-    length = tables.groups(queries, q.device).tokens.numel()
-    stats = q.new_empty(q.shape[0], q.shape[2], length, 2 if row_max is None else 4, dtype=torch.float32)
-
-    first = QueryGradient(*map(Rows.of, (q, d_out, out, result.lse, row_max)), for_q, address(stats), scale)
-    launch(
-        "sm90/block_sparse/dq",
-        _longest_first(queries, bits, pattern.counts),
-        Streamed(k, v, keys, sizes),
-        first,
-        "sparse_dq",
-    )
-    second = KeyGradients(Rows.of(k), Rows.of(v), for_k, for_v, address(sizes), keys.volume, scale)
-    cubin, name = ("sm90/block_sparse/dkdv", "sparse_dkdv") if row_max is None else ("sm90/qat/dkdv", "qat_dkdv")
-    # Key tiles differ widely in how many queries chose them.
-    by_key = Still(keys, None) if bits is None else _longest_first(keys, *masks.transpose(bits, keys.num_tiles))
-    launch(cubin, by_key, Streamed(q, d_out, queries, stats=stats), second, name)
-    return dq, dk, dv
+def _queries(mask: Mask, settings: Settings) -> Stationary:
+    return Stationary(settings.queries, _masks(mask.bits), mask.counts is not None)
 
 
-def _longest_first(tiling: Tiling, bits: Tensor | None, counts: Tensor | None) -> Still:
-    """Orders the groups by their rows' `counts`, if these are known, so that no long one is left to run alone.
-
-    This also pairs groups of like length. The sort is stable, which keeps the parts of a large tile together.
-    """
-    if counts is None:
-        return Still(tiling, bits)
-    tiles, is_first = on_device(counts.device, _distinct_tiles, tiling)
-    lengths = (counts.index_select(2, tiles).view(*counts.shape[:2], -1, 4) * is_first).sum(3, dtype=torch.int32)
-    return Still(tiling, bits, lengths.argsort(stable=True, descending=True).int())
-
-
-def _distinct_tiles(tiling: Tiling) -> tuple[Tensor, Tensor]:
-    """Each quarter's tile, and whether it is the first of that tile in its group."""
-    tiles = slots(tiling).tiles
-    before = torch.nn.functional.pad(tiles[:, :-1], (1, 0), value=-1)
-    return tiles.clamp(min=0).flatten(), ((tiles >= 0) & (tiles != before)).int()
+def _masks(bits: Tensor | None) -> tuple[int, int] | None:
+    return None if bits is None else (bits.shape[0], bits.shape[1])

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
+from tileway.ops.validate import under_autocast
 from tileway.ops.vdn.branch import arguments, ops, text
-from tileway.routing import forced
 
 
 def linear_branch(
@@ -56,12 +55,10 @@ def linear_branch(
         bridge: "alpha" decays a state from the window's edge to the frame that reads it; "none" does not.
         eps: Added to the RMS norm's mean square.
     """
-    inputs, settings = arguments.linear_branch(
-        q, k, v, grid=grid, alpha=alpha, beta=beta, gate=gate, norm_weight=norm_weight, k_conv=k_conv, v_conv=v_conv,
-        text_state=text_state, chunk=chunk, radius=radius, anchors=anchors, rule=rule, bridge=bridge, eps=eps,
-    )  # fmt: skip
-    trains = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
-    out: Tensor = ops.linear_branch(*inputs, *settings, trains, forced())[0]
+    q, k, v, gate = under_autocast(q, k, v, gate)
+    taps = *arguments.pair("k_conv", k_conv), *arguments.pair("v_conv", v_conv)
+    options = k_conv is not None, v_conv is not None, grid, chunk, radius, anchors, rule, bridge, eps
+    out: Tensor = ops.call_branch(q, k, v, alpha, beta, gate, norm_weight, *taps, text_state, *options)[0]
     return out
 
 
@@ -74,5 +71,5 @@ def text_state(k: Tensor, v: Tensor, beta: Tensor, *, rule: str = "vdn_solve") -
         beta: How strongly each token writes: `[batch, seq, heads]`, not negative.
         rule: As for `linear_branch`, with the whole prompt as one frame.
     """
-    state: Tensor = text.text_state(*arguments.text_state(k, v, beta, rule=rule), forced())
+    state: Tensor = text.call_text_state(*under_autocast(k, v), beta, rule)
     return state

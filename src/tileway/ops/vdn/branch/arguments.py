@@ -41,10 +41,25 @@ class Settings(NamedTuple):
 
 
 def linear_branch(
-    q: Any, k: Any, v: Any, *, grid: Any, alpha: Any, beta: Any, gate: Any, norm_weight: Any, k_conv: Any = None,
-    v_conv: Any = None, text_state: Any = None, chunk: Any = 5, radius: Any = 1, anchors: Any = "both",
-    rule: Any = "vdn_solve", bridge: Any = "alpha", eps: Any = 1e-6,
-) -> tuple[Inputs, Settings]:  # fmt: skip
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    grid: Any,
+    alpha: Any,
+    beta: Any,
+    gate: Any,
+    norm_weight: Any,
+    k_conv: Any = None,
+    v_conv: Any = None,
+    text_state: Any = None,
+    chunk: Any = 5,
+    radius: Any = 1,
+    anchors: Any = "both",
+    rule: Any = "vdn_solve",
+    bridge: Any = "alpha",
+    eps: Any = 1e-6,
+) -> tuple[Inputs, Settings]:
     q, k, v = validate.qkv(q, k, v)
     validate.shape("k", k, q.shape, "q's shape")
     batch, tokens, heads, dim = q.shape
@@ -90,9 +105,18 @@ def operator(x: Inputs, settings: Settings) -> None:
     k_conv = None if x.k_spatial is None else (x.k_spatial, x.k_temporal)
     v_conv = None if x.v_spatial is None else (x.v_spatial, x.v_temporal)
     linear_branch(
-        x.q, x.k, x.v, grid=settings[:3], alpha=x.alpha, beta=x.beta, gate=x.gate, norm_weight=x.norm_weight,
-        k_conv=k_conv, v_conv=v_conv, text_state=x.text_state,
-    )  # fmt: skip
+        x.q,
+        x.k,
+        x.v,
+        grid=settings[:3],
+        alpha=x.alpha,
+        beta=x.beta,
+        gate=x.gate,
+        norm_weight=x.norm_weight,
+        k_conv=k_conv,
+        v_conv=v_conv,
+        text_state=x.text_state,
+    )
 
 
 text_operator = library.without_autocast(text_state)  # likewise
@@ -102,17 +126,22 @@ def _beta(beta: Any, like: Tensor) -> Tensor:
     return validate.shaped("beta", beta, validate.FLOATS, like, like.shape[:3], "batch, seq, heads")
 
 
-def _conv(name: str, conv: Any, q: Tensor) -> tuple[Tensor | None, Tensor | None]:
+def pair(name: str, conv: Any) -> tuple[Any, Any]:
+    """A convolution's spatial and temporal taps, not yet checked."""
     if conv is None:
         return None, None
     if not isinstance(conv, (tuple, list)):
         raise TypeError(f"{name} must be a pair of tensors (spatial, temporal), got {type(conv).__name__}")
     if len(conv) != 2:
         raise ValueError(f"{name} must be a pair of tensors (spatial, temporal), got {len(conv)} entries")
-    channels = q.shape[2] * q.shape[3]
+    return conv[0], conv[1]
+
+
+def _conv(name: str, conv: Any, q: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    if conv is None:
+        return None, None
+    (spatial, temporal), channels, floats = pair(name, conv), q.shape[2] * q.shape[3], validate.FLOATS
     return (
-        validate.shaped(
-            f"{name}[0]", conv[0], validate.FLOATS, q, (channels, 5, 5), "heads · dim, and the spatial taps"
-        ),
-        validate.shaped(f"{name}[1]", conv[1], validate.FLOATS, q, (channels, 5), "heads · dim, and the temporal taps"),
+        validate.shaped(f"{name}[0]", spatial, floats, q, (channels, 5, 5), "heads · dim, and the spatial taps"),
+        validate.shaped(f"{name}[1]", temporal, floats, q, (channels, 5), "heads · dim, and the temporal taps"),
     )

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cache
-from importlib import import_module
-from typing import NamedTuple, Protocol, cast
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -55,7 +53,7 @@ class RecallGradients(NamedTuple):
     weight: Tensor
 
 
-class Backend(Protocol):
+class Steps(Protocol):
     """Inputs are checked, not empty, without their anchor frames, and may have any strides.
 
     Activations are `[B, F·S, H, d]` of one dtype. A step that writes an activation of the caller's is given a slice
@@ -85,9 +83,3 @@ class Backend(Protocol):
         self, d_out: Tensor, readers: Readers, memory: Memory, dq: Tensor, d_gate: Tensor
     ) -> RecallGradients:
         """Fills `dq` and `d_gate`. It scans again: no state is saved."""
-
-
-@cache
-def backend(route: str) -> Backend:
-    """A route's module, imported on first use so that Triton is needed only by its own route."""
-    return cast("Backend", import_module(f"tileway.ops.vdn.branch.{route}"))

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from tileway.ops import library
+from tileway.ops import library, plans
 from tileway.ops.operands import wide
 from tileway.ops.vdn.branch import arguments, routes
 from tileway.ops.vdn.branch.arguments import Inputs, Settings
-from tileway.ops.vdn.branch.interface import Backend, Transitions
+from tileway.ops.vdn.branch.interface import Steps, Transitions
 from tileway.ops.vdn.branch.video import Video
 
 INPUTS, SETTINGS = len(Inputs._fields), len(Settings._fields)
@@ -31,7 +32,7 @@ def _parsed(args: Sequence[Any]) -> tuple[Video, Sequence[Any]]:
     return Video(Inputs(*args[:INPUTS]), Settings(*args[INPUTS : INPUTS + SETTINGS])), args[INPUTS + SETTINGS :]
 
 
-def _write(steps: Backend, video: Video) -> Written:
+def _write(steps: Steps, video: Video) -> Written:
     x, (k_conv, v_conv) = video.inputs, video.convs
     k = steps.features(video.inner(x.k), k_conv, video.grid, True)
     v = steps.features(video.inner(x.v), v_conv, video.grid, False)
@@ -42,10 +43,14 @@ def _unsaved(q: Tensor) -> Written:
     return Written(*(q.new_empty(0) for _ in Written._fields))
 
 
-def _forward(*args: Any) -> tuple[Tensor, ...]:
-    video, (trains, forced) = _parsed(args)
+def _plan_forward(*args: Any) -> plans.Plan:
+    video, (_, forced) = _parsed(args)
     arguments.operator(*video)
-    steps = routes.steps(routes.LINEAR_BRANCH, video.inputs.k, forced)
+    return partial(_forward, routes.steps(routes.LINEAR_BRANCH, video.inputs.k, forced))
+
+
+def _forward(steps: Steps, args: plans.Arguments) -> tuple[Tensor, ...]:
+    video, (trains, _) = _parsed(args)
     if video.is_empty:
         return tuple(x.zero_() for x in _shapes(*args))
     written = _write(steps, video)
@@ -68,12 +73,16 @@ def _shapes(*args: Any) -> tuple[Tensor, ...]:
     return q.new_empty(q.shape), *features, *transitions
 
 
-def _backward(*args: Any) -> tuple[Tensor, ...]:
-    video, (d_out, *saved, forced) = _parsed(args)
+def _plan_backward(*args: Any) -> plans.Plan:
+    video, _ = _parsed(args)
     if video.is_empty:
-        return tuple(x.zero_() for x in _gradient_shapes(*args))
+        return lambda each: tuple(x.zero_() for x in _gradient_shapes(*each))
+    return partial(_backward, routes.steps(routes.LINEAR_BRANCH, video.inputs.k, args[-1]))
+
+
+def _backward(steps: Steps, args: plans.Arguments) -> tuple[Tensor, ...]:
+    video, (d_out, *saved, _) = _parsed(args)
     x, inner, blank = video.inputs, video.inner, video.blank
-    steps = routes.steps(routes.LINEAR_BRANCH, x.k, forced)
     written = Written(*saved)
     if written.k.numel() == 0:  # the graph was exported for inference
         written = _write(steps, video)
@@ -121,18 +130,50 @@ def _gradients(ctx: Any, d_out: Tensor | None, *_: object) -> tuple[Tensor | Non
     return tuple(gradients[index] if is_wanted else None for index, is_wanted in enumerate(ctx.needs_input_grad))
 
 
+def _checked(*values: Any) -> tuple[Any, ...]:
+    """Takes the fields of `Inputs`, whether each convolution was given, and the public function's options."""
+    x, (has_k_conv, has_v_conv, grid, chunk, radius, anchors, rule, bridge, eps) = (
+        Inputs(*values[:INPUTS]),
+        values[INPUTS:],
+    )
+    inputs, settings = arguments.linear_branch(
+        x.q,
+        x.k,
+        x.v,
+        grid=grid,
+        alpha=x.alpha,
+        beta=x.beta,
+        gate=x.gate,
+        norm_weight=x.norm_weight,
+        k_conv=(x.k_spatial, x.k_temporal) if has_k_conv else None,
+        v_conv=(x.v_spatial, x.v_temporal) if has_v_conv else None,
+        text_state=x.text_state,
+        chunk=chunk,
+        radius=radius,
+        anchors=anchors,
+        rule=rule,
+        bridge=bridge,
+        eps=eps,
+    )
+    return *inputs, *settings, plans.trains(*inputs)
+
+
 _VIDEO = (
     "Tensor q, Tensor k, Tensor v, Tensor alpha, Tensor beta, Tensor gate, Tensor norm_weight, Tensor? k_spatial, "
     "Tensor? k_temporal, Tensor? v_spatial, Tensor? v_temporal, Tensor? text_state, SymInt frames, SymInt height, "
     "SymInt width, SymInt chunk, SymInt radius, int dropped, str rule, bool is_bridged, float eps"
 )
+_forward_plans = plans.Plans(_plan_forward)
 linear_branch = library.define(
-    f"linear_branch({_VIDEO}, bool trains, str forced) -> (Tensor, Tensor, Tensor, Tensor, Tensor)", _forward, _shapes
+    f"linear_branch({_VIDEO}, bool trains, str forced) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    plans.operator(_forward_plans),
+    _shapes,
 )
 linear_branch_backward = library.define(
     f"linear_branch_backward({_VIDEO}, Tensor d_out, Tensor k_features, Tensor v_features, Tensor carry, Tensor write, "
     f"str forced) -> ({', '.join(['Tensor'] * INPUTS)})",
-    _backward,
+    plans.operator(plans.Plans(_plan_backward)),
     _gradient_shapes,
 )
-library.differentiate(linear_branch, _save, _gradients, linear_branch_backward)
+library.differentiate(linear_branch, _gradients, _save, linear_branch_backward)
+call_branch = plans.function(_checked, linear_branch, _forward_plans)

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from tileway.ops.operands import copy_notes, dtype_refusals
-from tileway.ops.vdn.branch import arguments
-from tileway.ops.vdn.branch.interface import Backend, backend
+from tileway.ops.vdn.branch import arguments, reference
+from tileway.ops.vdn.branch.interface import Steps
 from tileway.ops.vdn.heads import dim_refusals
-from tileway.routing import Operation, Route, register, select
+from tileway.routing import Implementation, Operation, Route, register, select_steps
 
 MAX_TOKENS = 1 << 27  # of one sample: a token's number is 32-bit, with room to spare
 CASES = "tileway.measure.families.vdn_branch.cases"
@@ -26,9 +26,10 @@ class Call(NamedTuple):
     copies: tuple[str, ...] = ()  # filled for `explain` alone: no route refuses over a copy
 
 
-def steps(operation: Operation[Call], k: Tensor, forced: str) -> Backend:
+def steps(operation: Operation[Call], k: Tensor, forced: str) -> Steps:
     """The steps of the route that serves a call with these keys."""
-    return backend(select(operation, _facts(k), k.device, forced).route)
+    selected: Steps = select_steps(operation, _facts(k), k.device, forced)
+    return selected
 
 
 def _facts(k: Tensor) -> Call:
@@ -54,7 +55,10 @@ def _describe_text(*args: Any, **kwargs: Any) -> tuple[Call, torch.device]:
     return _facts(k)._replace(copies=copy_notes(k=k, v=v)), k.device
 
 
-_ROUTES: tuple[Route[Call], ...] = (Route("triton", _refusals, _copies, triton=True), Route("reference"))
+_ROUTES: tuple[Route[Call], ...] = (
+    Route("triton", Implementation("tileway.ops.vdn.branch.triton", _refusals, _copies, triton=True)),
+    Route("reference", Implementation(reference)),
+)
 
 LINEAR_BRANCH = register(Operation("linear_branch", _ROUTES, _describe_branch, CASES))
 TEXT_STATE = register(Operation("text_state", _ROUTES, _describe_text, CASES))

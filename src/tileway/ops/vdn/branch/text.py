@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tileway.ops import library
+from tileway.ops import library, plans
 from tileway.ops.operands import wide
 from tileway.ops.vdn.branch import arguments, routes
-from tileway.ops.vdn.branch.interface import Backend, Transitions
+from tileway.ops.vdn.branch.interface import Steps, Transitions
 
 SHARE = 0.5  # Both scans start from this state, and a token reads their sum.
 
 
-def _features(steps: Backend, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+def _features(steps: Steps, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     return steps.features(k, None, _grid(k), True), steps.features(v, None, _grid(v), False)
 
 
@@ -23,9 +24,13 @@ def _grid(x: Tensor) -> tuple[int, int, int]:
     return 1, 1, x.shape[1]
 
 
-def _forward(k: Tensor, v: Tensor, beta: Tensor, rule: str, forced: str) -> Tensor:
+def _plan_forward(k: Tensor, v: Tensor, beta: Tensor, _rule: str, forced: str) -> plans.Plan:
     arguments.text_operator(k, v, beta)
-    steps = routes.steps(routes.TEXT_STATE, k, forced)
+    return partial(_forward, routes.steps(routes.TEXT_STATE, k, forced))
+
+
+def _forward(steps: Steps, each: plans.Arguments) -> Tensor:
+    k, v, beta, rule, _ = each
     if k.numel() == 0:
         return _shape(k).zero_()
     return steps.transitions(*_features(steps, k, v), beta, 1, rule).write[:, 0] * SHARE
@@ -36,15 +41,20 @@ def _shape(k: Tensor, *_: object) -> Tensor:
     return k.new_empty(batch, heads, dim, dim, dtype=wide(k.dtype))
 
 
-def _backward(k: Tensor, v: Tensor, beta: Tensor, rule: str, forced: str, d_state: Tensor) -> tuple[Tensor, ...]:
+def _plan_backward(k: Tensor, _v: Tensor, _beta: Tensor, _rule: str, forced: str, _d_state: Tensor) -> plans.Plan:
+    if k.numel() == 0:
+        return lambda each: _gradient_shapes(*each)
+    return partial(_backward, routes.steps(routes.TEXT_STATE, k, forced))
+
+
+def _backward(steps: Steps, each: plans.Arguments) -> tuple[Tensor, ...]:
+    k, v, beta, rule, _, d_state = each
     dk, dv, d_beta = _gradient_shapes(k, v, beta)
-    if k.numel() > 0:
-        steps = routes.steps(routes.TEXT_STATE, k, forced)
-        features, d_write = _features(steps, k, v), (d_state * SHARE).contiguous()[:, None]
-        d, result = Transitions(torch.zeros_like(d_write), d_write), steps.transitions(*features, beta, 1, rule)
-        dk_features, dv_features = steps.transitions_backward(d, result, *features, beta, rule, d_beta)
-        steps.features_backward(dk_features, k, None, _grid(k), True, dk)
-        steps.features_backward(dv_features, v, None, _grid(v), False, dv)
+    features, d_write = _features(steps, k, v), (d_state * SHARE).contiguous()[:, None]
+    d, result = Transitions(torch.zeros_like(d_write), d_write), steps.transitions(*features, beta, 1, rule)
+    dk_features, dv_features = steps.transitions_backward(d, result, *features, beta, rule, d_beta)
+    steps.features_backward(dk_features, k, None, _grid(k), True, dk)
+    steps.features_backward(dv_features, v, None, _grid(v), False, dv)
     return dk, dv, d_beta
 
 
@@ -61,9 +71,17 @@ def _gradients(ctx: Any, d_state: Tensor) -> tuple[Tensor | None, ...]:
     return *text_state_backward(*ctx.saved_tensors, *ctx.settings, d_state), None, None
 
 
+def _checked(k: Any, v: Any, beta: Any, rule: Any) -> tuple[Any, ...]:
+    return arguments.text_state(k, v, beta, rule=rule)
+
+
 _PROMPT = "Tensor k, Tensor v, Tensor beta, str rule, str forced"
-text_state = library.define(f"text_state({_PROMPT}) -> Tensor", _forward, _shape)
+_forward_plans = plans.Plans(_plan_forward)
+text_state = library.define(f"text_state({_PROMPT}) -> Tensor", plans.operator(_forward_plans), _shape)
 text_state_backward = library.define(
-    f"text_state_backward({_PROMPT}, Tensor d_state) -> (Tensor, Tensor, Tensor)", _backward, _gradient_shapes
+    f"text_state_backward({_PROMPT}, Tensor d_state) -> (Tensor, Tensor, Tensor)",
+    plans.operator(plans.Plans(_plan_backward)),
+    _gradient_shapes,
 )
-library.differentiate(text_state, _save, _gradients, text_state_backward)
+library.differentiate(text_state, _gradients, _save, text_state_backward)
+call_text_state = plans.function(_checked, text_state, _forward_plans)

@@ -11,8 +11,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tileway.ops.vdn.stages import arguments, gather, ops
-from tileway.routing import forced
+from tileway.ops.vdn.stages import ops
 
 
 def temporal_conv_act(
@@ -28,7 +27,7 @@ def temporal_conv_act(
         l2norm: Scale each head of the result to unit length.
         frame_major: Return the same bits as `[F, H, S, d]`.
     """
-    result: Tensor = ops.temporal_conv_act(x, weight, heads, head_dim, l2norm, frame_major)
+    result: Tensor = ops.call_temporal_conv_act(x, weight, heads, head_dim, l2norm, frame_major)
     return result
 
 
@@ -40,7 +39,7 @@ def silu_l2norm(tokens: Tensor, l2norm: bool, per_frame: int | None = None) -> T
         l2norm: Scale each head of the result to unit length.
         per_frame: S, which must divide N. With it, the same bits are returned as `[F, H, S, d]`.
     """
-    result: Tensor = ops.silu_l2norm(tokens, l2norm, per_frame)
+    result: Tensor = ops.call_silu_l2norm(tokens, l2norm, per_frame)
     return result
 
 
@@ -59,7 +58,7 @@ def frame_stats_prep(
     Returns:
         k, k in fp32, fp32 k·β, and v·β in v's dtype. Each is `[F, H, S, d]`. From fp64 keys, all four are fp64.
     """
-    results: tuple[Tensor, Tensor, Tensor, Tensor] = ops.frame_stats_prep(key, value, beta, frames, per_frame)
+    results: tuple[Tensor, Tensor, Tensor, Tensor] = ops.call_frame_stats_prep(key, value, beta, frames, per_frame)
     return results
 
 
@@ -72,7 +71,7 @@ def linear_epilogue(readout: Tensor, weight: Tensor, gate: Tensor, eps: float) -
         gate: `[N, H, d]`, of readout's dtype.
         eps: At least 0.
     """
-    result: Tensor = ops.linear_epilogue(readout, weight, gate, eps)
+    result: Tensor = ops.call_linear_epilogue(readout, weight, gate, eps)
     return result
 
 
@@ -100,6 +99,5 @@ def gather_linear_state(
         text_state: `[H, d, d]`: the state beyond either end of the video. Zero by default.
         out_dtype: The result's; prefix's by default.
     """
-    checked = arguments.gather_linear_state(prefix, suffix, alpha, bounds, bridge, text_state, out_dtype)
-    result: Tensor = gather.gather_linear_state(*checked, forced())
+    result: Tensor = ops.call_gather_linear_state(prefix, suffix, alpha, text_state, bounds, bridge, out_dtype)
     return result

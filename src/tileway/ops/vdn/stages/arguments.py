@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tileway.ops import inference, validate
+from tileway.ops import validate
 from tileway.ops.vdn.bounds import BRIDGES
 
 TAPS = 5
@@ -33,7 +33,7 @@ def temporal_conv_act(
     heads, head_dim = validate.integer("heads", heads, least=0), validate.integer("head_dim", head_dim, least=1)
     validate.shape("x", x, (*x.shape[:2], heads * head_dim), "heads * head_dim channels")
     validate.shaped("weight", weight, validate.FLOATS, x, (x.shape[2], TAPS), "x's channels and the taps")
-    inference.no_gradients("temporal_conv_act", x=x, weight=weight)
+    validate.no_gradients("temporal_conv_act", x=x, weight=weight)
     return x, weight, heads, head_dim, validate.flag("l2norm", l2norm), validate.flag("frame_major", frame_major)
 
 
@@ -43,7 +43,7 @@ def silu_l2norm(tokens: Any, l2norm: Any, per_frame: Any = None) -> tuple[Tensor
         per_frame = validate.integer("per_frame", per_frame, least=1)
         if tokens.shape[0] % per_frame != 0:
             raise ValueError(f"per_frame must divide the {tokens.shape[0]} tokens, got {per_frame}")
-    inference.no_gradients("silu_l2norm", tokens=tokens)
+    validate.no_gradients("silu_l2norm", tokens=tokens)
     return tokens, validate.flag("l2norm", l2norm), per_frame
 
 
@@ -55,7 +55,7 @@ def frame_stats_prep(
     validate.shape("key", key, (frames * per_frame, *key.shape[1:]), "frames * per_frame tokens")
     validate.shaped("value", value, (key.dtype,), key, key.shape, "key's shape")
     validate.shaped("beta", beta, validate.FLOATS, key, key.shape[:2], "key's tokens and heads")
-    inference.no_gradients("frame_stats_prep", key=key, value=value, beta=beta)
+    validate.no_gradients("frame_stats_prep", key=key, value=value, beta=beta)
     return key, value, beta, frames, per_frame
 
 
@@ -65,19 +65,24 @@ def linear_epilogue(readout: Any, weight: Any, gate: Any, eps: Any) -> tuple[Ten
     shape = frames * per_frame, heads, dim
     validate.shaped("gate", gate, (readout.dtype,), readout, shape, "readout's tokens, heads and dim")
     eps = validate.number("eps", eps, least=0)
-    inference.no_gradients("linear_epilogue", readout=readout, weight=weight, gate=gate)
+    validate.no_gradients("linear_epilogue", readout=readout, weight=weight, gate=gate)
     return readout, weight, gate, eps
 
 
 def gather_linear_state(
-    prefix: Any, suffix: Any, alpha: Any, bounds: Any, bridge: Any = "alpha", text_state: Any = None,
+    prefix: Any,
+    suffix: Any,
+    alpha: Any,
+    bounds: Any,
+    bridge: Any = "alpha",
+    text_state: Any = None,
     out_dtype: Any = None,
-) -> Gather:  # fmt: skip
+) -> Gather:
     _states(prefix, suffix, alpha, text_state)
     if out_dtype is not None and not (isinstance(out_dtype, torch.dtype) and out_dtype in validate.FLOATS):
         raise TypeError(f"out_dtype must be {' or '.join([str(each) for each in validate.FLOATS])}, got {out_dtype!r}")
     ends, is_bridged = _ends(bounds, prefix.shape[0]), validate.choice("bridge", bridge, BRIDGES) == "alpha"
-    inference.no_gradients("gather_linear_state", prefix=prefix, suffix=suffix, alpha=alpha, text_state=text_state)
+    validate.no_gradients("gather_linear_state", prefix=prefix, suffix=suffix, alpha=alpha, text_state=text_state)
     return Gather(prefix, suffix, alpha, text_state, ends, is_bridged, prefix.dtype if out_dtype is None else out_dtype)
 
 

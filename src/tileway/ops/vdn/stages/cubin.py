@@ -1,109 +1,107 @@
-"""The `cubin` route: launchers of the four vdn_*.cu stage kernels."""
+"""The `cubin` route: launchers of the four kernels in kernels_cuda/portable/vdn/."""
 
 from __future__ import annotations
 
-from ctypes import Structure, c_float, c_int, c_uint32, c_uint64, c_void_p
-
 from torch import Tensor
 
-from tileway.ops.operands import dense, readable
+from tileway.ops.operands import is_dense, reader
+from tileway.ops.vdn.stages.interface import Run, Tensors
 from tileway.runtime.kernel import TYPE_NAMES, Kernel, kernel
-from tileway.runtime.replay import Divisor
+from tileway.runtime.launch import PER_CALL, Launch, addresses, divisor
+
+FOLDER = "portable/vdn/"
 
 CHANNELS, PREP_CHANNELS = 8, 4  # to a thread
-SILU_ROWS = 2  # to a thread: each kernel's kRows
-PREP_ROWS = 2
-EPILOGUE_ROWS = 2
-RUN = 8  # frames. A run reads four more, but from L2, and short blocks end together: 3% faster than runs of 102
+ROWS = 2  # to a thread: `kRows` of every kernel but the convolution
+RUN = 8  # frames. A run reads four more, but from L2, and short blocks end together: 3% faster than runs of 102.
 
 
-class Operand(Structure):
-    """Mirrors `Operand` in vdn_rows.cuh, as `Walk` does its namesake."""
-
-    _fields_ = (("data", c_void_p), *((name, c_uint64) for name in ("frame", "middle", "inner")))
-
-
-class Walk(Structure):
-    _fields_ = (("middle", Divisor), ("inner", Divisor), ("last_row", c_uint32), ("lane_bits", c_int))
-
-
-class ConvParams(Structure):
-    """Mirrors `Params` in vdn_temporal_conv.cu."""
-
-    _fields_ = (
-        *((name, Operand) for name in ("x", "out", "weight")),
-        *(("walk", Walk), ("runs", Divisor)),
-        *((name, c_int) for name in ("frames", "run_frames", "l2norm")),
-    )
-
-
-class SiluParams(Structure):
-    """Mirrors `Params` in vdn_silu.cu."""
-
-    _fields_ = (("x", Operand), ("out", Operand), ("walk", Walk), ("l2norm", c_int))
-
-
-class PrepParams(Structure):
-    """Mirrors `Params` in vdn_stats_prep.cu."""
-
-    _fields_ = (
-        *((name, Operand) for name in ("key", "value", "beta", "key_copy", "key_fp32", "scaled_key", "scaled_value")),
-        ("walk", Walk),
-    )
-
-
-class EpilogueParams(Structure):
-    """Mirrors `Params` in vdn_epilogue.cu."""
-
-    _fields_ = (
-        *((name, Operand) for name in ("readout", "gate", "out")),
-        *(("weight", c_void_p), ("walk", Walk), ("inverse_dim", c_float), ("eps", c_float)),
-    )
-
-
-class Order:
+class _Order:
     """The order in which threads take the rows of `[F, S, H, d]` tensors: that in which `model` has them in memory."""
 
     def __init__(self, model: Tensor, channels: int) -> None:
         self._axes = (0, 1, 2) if model.stride(1) >= model.stride(2) else (0, 2, 1)
         frames, middle, inner = (model.shape[axis] for axis in self._axes)
         rows, lanes = frames * middle * inner, model.shape[3] // channels
-        self.walk = Walk(Divisor.of(middle), Divisor.of(inner), rows - 1, lanes.bit_length() - 1)
-        self._threads = rows * lanes
+        self.walk = divisor(middle), divisor(inner), rows - 1, lanes.bit_length() - 1
+        self.threads = rows * lanes
 
-    def operands(self, *tensors: Tensor) -> list[Operand]:
-        """The tensors must outlive the launch call: these hold only their addresses."""
-        return [Operand(x.data_ptr(), *(_byte_stride(x, axis) for axis in self._axes)) for x in tensors]
+    def operands(self, **tensors: Tensor) -> dict[str, object]:
+        """An `Operand` (walk.cuh) for each tensor."""
+        return {name: (PER_CALL, *(_byte_stride(x, axis) for axis in self._axes)) for name, x in tensors.items()}
 
-    def threads(self, rows_each: int = 1) -> int:
-        return -(-self._threads // rows_each)
+    def launch(self, function: Kernel, /, **params: object) -> Launch:
+        return Launch(function, function.blocks(-(-self.threads // ROWS)), walk=self.walk, **params)
 
 
-def temporal_conv_act(x: Tensor, weight: Tensor, l2norm: bool, out: Tensor) -> None:
+def prepare_temporal_conv_act(tensors: Tensors, l2norm: bool) -> Run:
+    ((x,), read), ((weight,), read_weight) = reader(tensors[:1]), reader(tensors[1:2], _is_loose)
     frames, tokens, heads, _ = x.shape
-    x, weight = readable(x), dense(weight).view(heads, -1).expand(1, tokens, heads, -1)
-    order, conv = Order(x[:1], CHANNELS), _kernel("vdn_temporal_conv", x, weight)
-    runs = -(-frames // RUN)
-    params = ConvParams(*order.operands(x, out, weight), order.walk, Divisor.of(runs), frames, RUN, l2norm)
-    conv.launch(runs * -(-order.threads() // conv.threads), params)
+    order, function, runs = _Order(x[:1], CHANNELS), _kernel("temporal_conv", x, weight), -(-frames // RUN)
+    launch = Launch(
+        function,
+        runs * function.blocks(order.threads),
+        **order.operands(x=x, weight=weight.view(heads, -1).expand(1, tokens, heads, -1), out=tensors[2]),
+        walk=order.walk,
+        runs=divisor(runs),
+        frames=frames,
+        run_frames=RUN,
+        l2norm=l2norm,
+    )
+
+    def run(each: Tensors) -> None:
+        operands = *read(each[:1]), *read_weight(each[1:2]), each[2]
+        launch(*addresses(*operands))
+
+    return run
 
 
-def silu_l2norm(x: Tensor, l2norm: bool, out: Tensor) -> None:
-    x, order = readable(x), Order(out, CHANNELS)
-    params = SiluParams(*order.operands(x, out), order.walk, l2norm)
-    _kernel("vdn_silu", x).launch_threads(order.threads(SILU_ROWS), params)
+def prepare_silu_l2norm(tensors: Tensors, l2norm: bool) -> Run:
+    ((x,), read), order = reader(tensors[:1]), _Order(tensors[1], CHANNELS)
+    launch = order.launch(_kernel("silu", x), **order.operands(x=x, out=tensors[1]), l2norm=l2norm)
+
+    def run(each: Tensors) -> None:
+        (x,) = read(each[:1])
+        launch(x.data_ptr(), each[1].data_ptr())
+
+    return run
 
 
-def frame_stats_prep(key: Tensor, value: Tensor, beta: Tensor, outs: tuple[Tensor, ...]) -> None:
-    key, value, order = readable(key), readable(value), Order(outs[0], PREP_CHANNELS)
-    params = PrepParams(*order.operands(key, value, beta, *outs), order.walk)
-    _kernel("vdn_stats_prep", key, beta).launch_threads(order.threads(PREP_ROWS), params)
+def prepare_frame_stats_prep(tensors: Tensors) -> Run:
+    ((key, value), read), (beta, *outs) = reader(tensors[:2]), tensors[2:]
+    order = _Order(outs[0], PREP_CHANNELS)
+    results = dict(zip(("key_copy", "key_fp32", "scaled_key", "scaled_value"), outs, strict=True))
+    launch = order.launch(
+        _kernel("stats_prep", key, beta), **order.operands(key=key, value=value, beta=beta, **results)
+    )
+
+    def run(each: Tensors) -> None:
+        key, value = read(each[:2])
+        launch(*addresses(key, value, *each[2:]))
+
+    return run
 
 
-def linear_epilogue(readout: Tensor, weight: Tensor, gate: Tensor, eps: float, out: Tensor) -> None:
-    readout, gate, weight, order = readable(readout), readable(gate), dense(weight), Order(out, CHANNELS)
-    params = EpilogueParams(*order.operands(readout, gate, out), weight.data_ptr(), order.walk, 1 / out.shape[3], eps)
-    _kernel("vdn_epilogue", readout, weight).launch_threads(order.threads(EPILOGUE_ROWS), params)
+def prepare_linear_epilogue(tensors: Tensors, eps: float) -> Run:
+    ((readout, gate), read), ((weight,), read_weight) = reader(tensors[:2]), reader(tensors[2:3], _is_loose)
+    out, order = tensors[3], _Order(tensors[3], CHANNELS)
+    launch = order.launch(
+        _kernel("epilogue", readout, weight),
+        **order.operands(readout=readout, gate=gate, out=out),
+        weight=PER_CALL,
+        inverse_dim=1 / out.shape[3],
+        eps=eps,
+    )
+
+    def run(each: Tensors) -> None:
+        operands = *read(each[:2]), each[3], *read_weight(each[2:3])
+        launch(*addresses(*operands))
+
+    return run
+
+
+def _is_loose(weight: Tensor) -> bool:
+    return not is_dense(weight)
 
 
 def _byte_stride(x: Tensor, axis: int) -> int:
@@ -111,9 +109,5 @@ def _byte_stride(x: Tensor, axis: int) -> int:
     return x.stride(axis) * x.element_size() if x.shape[axis] > 1 else 0
 
 
-def _kernel(cubin: str, *typed: Tensor) -> Kernel:
-    return kernel(
-        f"portable/vdn/{cubin.removeprefix('vdn_')}",
-        "_".join((cubin, *(TYPE_NAMES[x.dtype] for x in typed))),
-        typed[0].device,
-    )
+def _kernel(name: str, *typed: Tensor) -> Kernel:
+    return kernel(FOLDER + name, "_".join(("vdn", name, *(TYPE_NAMES[x.dtype] for x in typed))), typed[0].device)

@@ -2,33 +2,46 @@
 
 from __future__ import annotations
 
-from functools import cache
-from importlib import import_module
-from typing import Protocol, cast
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+Tensors = tuple[Tensor, ...]
+Run = Callable[[Tensors], None]
 
-class Backend(Protocol):
-    """Inputs are checked, not empty, and may have any strides. Activations come as `[F, S, H, d]` views.
 
-    Each step fills `out`, a `[F, S, H, d]` view of a new tensor, which is dense in that order or as `[F, H, S, d]`.
-    Weights and `beta` are of any floating-point type but fp64 on the fast routes.
+class States(NamedTuple):
+    """The tensors of `gather_linear_state`. `out` is contiguous."""
+
+    prefix: Tensor
+    suffix: Tensor
+    alpha: Tensor
+    text_state: Tensor | None
+    out: Tensor
+
+
+class Steps(Protocol):
+    """Each `prepare` returns what runs its step on any tensors of the same signature, and holds on to none.
+
+    Inputs are checked, not empty, and may have any strides. Activations come as `[F, S, H, d]` views. Each step fills
+    `out`, such a view of a new tensor, which is dense in that order or as `[F, H, S, d]`. Weights and `beta` are of any
+    floating-point type but fp64 on the fast routes.
     """
 
-    def temporal_conv_act(self, x: Tensor, weight: Tensor, l2norm: bool, out: Tensor) -> None:
-        """`weight` is `[H · d, 5]`."""
+    def prepare_temporal_conv_act(self, tensors: Tensors, /, l2norm: bool) -> Run:
+        """The tensors are x, a weight `[H · d, 5]` and out."""
 
-    def silu_l2norm(self, x: Tensor, l2norm: bool, out: Tensor) -> None: ...
+    def prepare_silu_l2norm(self, tensors: Tensors, /, l2norm: bool) -> Run:
+        """The tensors are x and out."""
 
-    def frame_stats_prep(self, key: Tensor, value: Tensor, beta: Tensor, outs: tuple[Tensor, ...]) -> None:
-        """`beta` is `[F, S, H]`. `outs` are k, k in fp32, fp32 k·β and v·β, each dense as `[F, H, S, d]`."""
+    def prepare_frame_stats_prep(self, tensors: Tensors, /) -> Run:
+        """The tensors are key, value and beta `[F, S, H]`, then four outs: k, k in fp32, fp32 k·β and v·β."""
 
-    def linear_epilogue(self, readout: Tensor, weight: Tensor, gate: Tensor, eps: float, out: Tensor) -> None:
-        """`weight` is `[d]`."""
+    def prepare_linear_epilogue(self, tensors: Tensors, /, eps: float) -> Run:
+        """The tensors are readout, gate, a weight `[d]` and out."""
 
-
-@cache
-def backend(route: str) -> Backend:
-    """A route's module, imported on first use so that Triton is needed only by its own route."""
-    return cast("Backend", import_module(f"tileway.ops.vdn.stages.{route}"))
+    def prepare_gather_linear_state(
+        self, tensors: States, /, ends: tuple[int, ...], is_bridged: bool
+    ) -> Callable[[States], None]:
+        """It has no cubin. `ends` holds each frame's lo and hi in turn."""

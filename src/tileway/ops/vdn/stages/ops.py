@@ -1,105 +1,154 @@
-"""The torch operators of the four stages that work on tokens, and the plans that both they and eager calls run.
+"""The torch operators of the stages, and the plans that both they and eager calls run.
 
-Each stage allocates its results and hands views of them to a route. With None for the route it only allocates.
+Each stage allocates its results, and hands its route views of them and of its inputs.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from tileway.ops import library, shortcut
-from tileway.ops.operands import wide
+from tileway.ops import library, plans
+from tileway.ops.operands import Output, wide
 from tileway.ops.vdn.stages import arguments, routes
-from tileway.ops.vdn.stages.interface import Backend, backend
-from tileway.routing import Operation, forced, select
+from tileway.ops.vdn.stages.arguments import Gather
+from tileway.ops.vdn.stages.interface import States, Steps, Tensors
+from tileway.routing import Operation, select_steps
 
 
-def _conv(
-    steps: Backend | None, x: Tensor, weight: Tensor, heads: int, dim: int, l2norm: bool, frame_major: bool
-) -> Tensor:
+class _Work(NamedTuple):
+    """A stage's results, what makes the views for its step, and the step's settings."""
+
+    results: Any
+    views: Callable[[], Tensors]
+    settings: tuple[object, ...] = ()
+
+
+def _conv(x: Tensor, weight: Tensor, heads: int, dim: int, l2norm: bool, frame_major: bool) -> _Work:
     frames, per_frame, _ = x.shape
+    shape = frames, per_frame, heads, dim
     out = x.new_empty((frames, heads, per_frame, dim) if frame_major else (frames * per_frame, heads, dim))
-    if steps is not None:
-        shape = frames, per_frame, heads, dim
-        steps.temporal_conv_act(x.view(shape), weight, l2norm, out.transpose(1, 2) if frame_major else out.view(shape))
-    return out
+    return _Work(
+        out, lambda: (x.view(shape), weight, out.transpose(1, 2) if frame_major else out.view(shape)), (l2norm,)
+    )
 
 
-def _silu(steps: Backend | None, tokens: Tensor, l2norm: bool, per_frame: int | None) -> Tensor:
+def _silu(tokens: Tensor, l2norm: bool, per_frame: int | None) -> _Work:
     count, heads, dim = tokens.shape
     out = tokens.new_empty(tokens.shape if per_frame is None else (count // per_frame, heads, per_frame, dim))
-    if steps is not None:
+
+    def views() -> Tensors:
         rows = out[None] if per_frame is None else out.transpose(1, 2)
-        steps.silu_l2norm(tokens.view(rows.shape), l2norm, rows)
-    return out
+        return tokens.view(rows.shape), rows
+
+    return _Work(out, views, (l2norm,))
 
 
-def _prep(
-    steps: Backend | None, key: Tensor, value: Tensor, beta: Tensor, frames: int, per_frame: int
-) -> tuple[Tensor, ...]:
+def _prep(key: Tensor, value: Tensor, beta: Tensor, frames: int, per_frame: int) -> _Work:
     _, heads, dim = key.shape
-    dtypes = key.dtype, wide(key.dtype), wide(key.dtype), key.dtype
+    shape, dtypes = (frames, per_frame, heads, dim), (key.dtype, wide(key.dtype), wide(key.dtype), key.dtype)
     outs = tuple(key.new_empty((frames, heads, per_frame, dim), dtype=dtype) for dtype in dtypes)
-    if steps is not None:
-        shape, rows = (frames, per_frame, heads, dim), tuple(out.transpose(1, 2) for out in outs)
-        steps.frame_stats_prep(key.view(shape), value.view(shape), beta.view(shape[:3]), rows)
-    return outs
+
+    def views() -> Tensors:
+        return key.view(shape), value.view(shape), beta.view(shape[:3]), *(out.transpose(1, 2) for out in outs)
+
+    return _Work(outs, views)
 
 
-def _epilogue(steps: Backend | None, readout: Tensor, weight: Tensor, gate: Tensor, eps: float) -> Tensor:
+def _epilogue(readout: Tensor, weight: Tensor, gate: Tensor, eps: float) -> _Work:
     frames, heads, per_frame, dim = readout.shape
-    out = readout.new_empty((frames * per_frame, heads * dim))
-    if steps is not None:
-        shape = frames, per_frame, heads, dim
-        steps.linear_epilogue(readout.transpose(1, 2), weight, gate.view(shape), eps, out.view(shape))
-    return out
+    shape, out = (frames, per_frame, heads, dim), readout.new_empty((frames * per_frame, heads * dim))
+    return _Work(out, lambda: (readout.transpose(1, 2), gate.view(shape), weight, out.view(shape)), (eps,))
 
 
 def _define(
-    operation: Operation[routes.Call], schema: str, check: Callable[..., tuple[Any, ...]], stage: Callable[..., Any]
+    operation: Operation[routes.Call], schema: str, check: Callable[..., tuple[Any, ...]], stage: Callable[..., _Work]
 ) -> Callable[..., Any]:
-    """Registers the operator, and returns the public function's body. A stage's tensors come before its numbers."""
-
-    def planner(overrides: str, *values: Any) -> shortcut.Plan:
-        checked = check(*values)
-        numbers = tuple(each for each in checked if not isinstance(each, Tensor))
-        tensors, (call, device) = len(checked) - len(numbers), operation.describe(*checked)
-        route = select(operation, call, device, overrides).route
-        steps = backend(route) if checked[0].numel() else None
-        return lambda each: stage(steps, *each[:tensors], *numbers)
+    """Registers the operator of a stage that works on tokens, and returns the public function's body."""
 
     def shapes(*values: Any) -> Any:
-        return stage(None, *values[:-1])
+        return stage(*values[:-1]).results
 
-    operator = library.define(operation.name + schema, shortcut.operator(planner), shapes)
-    return shortcut.eager(planner, lambda *values: operator(*check(*values), forced()))
+    def planner(*values: Any) -> plans.Plan:
+        check(*values[:-1])
+        steps = select_steps(operation, *operation.describe(*values[:-1]), values[-1])
+        if values[0].numel() == 0:
+            return lambda each: shapes(*each)
+        example = stage(*values[:-1])
+        step = getattr(steps, f"prepare_{operation.name}")(example.views(), *example.settings)
+
+        def run(each: plans.Arguments) -> Any:
+            work = stage(*each[:-1])
+            step(work.views())
+            return work.results
+
+        return run
+
+    known = plans.Plans(planner, is_brief=True)
+    return plans.function(check, library.define(operation.name + schema, plans.operator(known), shapes), known)
 
 
-temporal_conv_act = _define(
+call_temporal_conv_act = _define(
     routes.TEMPORAL_CONV_ACT,
     "(Tensor x, Tensor weight, SymInt heads, SymInt head_dim, bool l2norm, bool frame_major, str forced) -> Tensor",
     arguments.temporal_conv_act,
     _conv,
 )
-silu_l2norm = _define(
+call_silu_l2norm = _define(
     routes.SILU_L2NORM,
     "(Tensor tokens, bool l2norm, SymInt? per_frame, str forced) -> Tensor",
     arguments.silu_l2norm,
     _silu,
 )
-frame_stats_prep = _define(
+call_frame_stats_prep = _define(
     routes.FRAME_STATS_PREP,
     "(Tensor key, Tensor value, Tensor beta, SymInt frames, SymInt per_frame, str forced) "
     "-> (Tensor, Tensor, Tensor, Tensor)",
     arguments.frame_stats_prep,
     _prep,
 )
-linear_epilogue = _define(
+call_linear_epilogue = _define(
     routes.LINEAR_EPILOGUE,
     "(Tensor readout, Tensor weight, Tensor gate, float eps, str forced) -> Tensor",
     arguments.linear_epilogue,
     _epilogue,
 )
+
+
+def _gather_shape(*values: Any) -> Tensor:
+    gather = Gather(*values[:-1])
+    return gather.prefix.new_empty(gather.prefix.shape, dtype=gather.out_dtype)
+
+
+def _plan_gather(*values: Any) -> plans.Plan:
+    gather = Gather(*values[:-1])
+    arguments.gather_operator(gather)
+    prefix = gather.prefix
+    steps: Steps = select_steps(routes.GATHER_LINEAR_STATE, routes.gather_facts(gather), prefix.device, values[-1])
+    new_out = Output(prefix, prefix.shape, gather.out_dtype).new
+    if prefix.numel() == 0:
+        return lambda _: new_out()
+    step = steps.prepare_gather_linear_state(States(*gather[:4], new_out()), tuple(gather.ends), gather.is_bridged)
+
+    def run(each: plans.Arguments) -> Tensor:
+        step(states := States._make((*each[:4], new_out())))
+        return states.out
+
+    return run
+
+
+def _checked_gather(prefix: Any, suffix: Any, alpha: Any, text_state: Any, *options: Any) -> Gather:
+    bounds, bridge, out_dtype = options
+    return arguments.gather_linear_state(prefix, suffix, alpha, bounds, bridge, text_state, out_dtype)
+
+
+_gather_plans = plans.Plans(_plan_gather)
+gather_linear_state = library.define(
+    "gather_linear_state(Tensor prefix, Tensor suffix, Tensor alpha, Tensor? text_state, SymInt[] ends, "
+    "bool is_bridged, ScalarType out_dtype, str forced) -> Tensor",
+    plans.operator(_gather_plans),
+    _gather_shape,
+)
+call_gather_linear_state = plans.function(_checked_gather, gather_linear_state, _gather_plans)

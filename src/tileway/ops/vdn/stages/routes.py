@@ -10,8 +10,8 @@ from torch import Tensor
 
 from tileway.ops.operands import HALVES, copy_notes, dtype_refusals, is_dense
 from tileway.ops.vdn.heads import dim_refusals
-from tileway.ops.vdn.stages import arguments
-from tileway.routing import Operation, Route, register
+from tileway.ops.vdn.stages import arguments, cubin, reference
+from tileway.routing import Implementation, Operation, Route, register
 
 MAX_ROWS = 2**31 - 1  # tokens times heads: a kernel numbers its rows in 32 bits, and only their addresses in 64
 CASES = "tileway.measure.families.vdn_stages.cases"
@@ -96,19 +96,25 @@ def _describe_gather(*args: Any, **kwargs: Any) -> tuple[Call, torch.device]:
     return gather_facts(gather), gather.prefix.device
 
 
-def _stage(name: str, cubin: str, describe: Callable[..., tuple[Call, torch.device]]) -> Operation[Call]:
+_TRITON = "tileway.ops.vdn.stages.triton"
+
+
+def _stage(name: str, source: str, describe: Callable[..., tuple[Call, torch.device]]) -> Operation[Call]:
     routes: tuple[Route[Call], ...] = (
-        Route("cubin", _refusals, _cubin_copies, cubins=(cubin,)),
-        Route("triton", _refusals, _copies, triton=True),
-        Route("reference"),
+        Route("cubin", Implementation(cubin, _refusals, _cubin_copies, cubins=(cubin.FOLDER + source,))),
+        Route("triton", Implementation(_TRITON, _refusals, _copies, triton=True)),
+        Route("reference", Implementation(reference)),
     )
     return register(Operation(name, routes, describe, CASES))
 
 
-_GATHER_ROUTES: tuple[Route[Call], ...] = (Route("triton", _gather_refusals, _copies, triton=True), Route("reference"))
+_GATHER_ROUTES: tuple[Route[Call], ...] = (
+    Route("triton", Implementation(_TRITON, _gather_refusals, _copies, triton=True)),
+    Route("reference", Implementation(reference)),
+)
 
-TEMPORAL_CONV_ACT = _stage("temporal_conv_act", "portable/vdn/temporal_conv", _describe_conv)
-SILU_L2NORM = _stage("silu_l2norm", "portable/vdn/silu", _describe_silu)
-FRAME_STATS_PREP = _stage("frame_stats_prep", "portable/vdn/stats_prep", _describe_prep)
-LINEAR_EPILOGUE = _stage("linear_epilogue", "portable/vdn/epilogue", _describe_epilogue)
+TEMPORAL_CONV_ACT = _stage("temporal_conv_act", "temporal_conv", _describe_conv)
+SILU_L2NORM = _stage("silu_l2norm", "silu", _describe_silu)
+FRAME_STATS_PREP = _stage("frame_stats_prep", "stats_prep", _describe_prep)
+LINEAR_EPILOGUE = _stage("linear_epilogue", "epilogue", _describe_epilogue)
 GATHER_LINEAR_STATE = register(Operation("gather_linear_state", _GATHER_ROUTES, _describe_gather, CASES))

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from tileway.ops.vdn.window import arguments, ops
-from tileway.routing import forced
+from tileway.ops.validate import under_autocast
+from tileway.ops.vdn.window import ops
 
 
 def window_attention(
@@ -36,8 +36,5 @@ def window_attention(
             or "none".
         scale: The factor on the scores; `dim ** -0.5` by default.
     """
-    qkv, video, scale = arguments.window_attention(
-        q, k, v, grid=grid, prefix=prefix, chunk=chunk, radius=radius, anchors=anchors, scale=scale
-    )
-    out: Tensor = ops.window_attention(*qkv, *video, scale, forced())[0]
+    out: Tensor = ops.call_attention(*under_autocast(q, k, v), grid, prefix, chunk, radius, anchors, scale)[0]
     return out

@@ -7,18 +7,25 @@ from typing import Any
 from torch import Tensor
 
 from tileway.ops import library, validate
-from tileway.ops.block_sparse.tiling import checked_tiling
+from tileway.ops.block_sparse.tiling import checked_tiling, checked_video
 from tileway.ops.vdn.bounds import ANCHORS, checked_window
 from tileway.ops.vdn.window.pattern import BOX, Video
-from tileway.ops.vsa import arguments
 
 
 def window_attention(
-    q: Any, k: Any, v: Any, *, grid: Any, prefix: Any = (), chunk: Any = 5, radius: Any = 1, anchors: Any = "both",
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    grid: Any,
+    prefix: Any = (),
+    chunk: Any = 5,
+    radius: Any = 1,
+    anchors: Any = "both",
     scale: Any = None,
-) -> tuple[tuple[Tensor, Tensor, Tensor], Video, float]:  # fmt: skip
+) -> tuple[tuple[Tensor, Tensor, Tensor], Video, float]:
     tiling, window = checked_tiling(grid, BOX, prefix), checked_window(chunk, radius)
-    qkv, (frames, height, width) = arguments.video(q, k, v, tiling), tiling.grid
+    qkv, (frames, height, width) = checked_video(q, k, v, tiling), tiling.grid
     (chunk, radius, _), anchors = window.within(frames), validate.choice("anchors", anchors, ANCHORS)
     return qkv, Video(sum(tiling.prefix), frames, height * width, chunk, radius, anchors), validate.scale(scale, qkv[0])
 

@@ -1,4 +1,4 @@
-"""The `tileway::window_attention` operator and its backward, over the steps of block-sparse attention."""
+"""The `tileway::window_attention` operator and its backward, on the block-sparse engine."""
 
 from __future__ import annotations
 
@@ -8,36 +8,45 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tileway.ops import library
+from tileway.ops import library, plans
+from tileway.ops.block_sparse.interface import Backward, Forward, Settings, Steps
 from tileway.ops.vdn.window import arguments, routes
-from tileway.ops.vdn.window.pattern import Video, pattern
-from tileway.ops.vsa.interface import Attended, Backend, backend
-from tileway.routing import select
+from tileway.ops.vdn.window.pattern import Video, mask_of, tiling_of
+from tileway.routing import select_steps
 
 
-def _plan(q: Tensor, settings: Sequence[Any]) -> tuple[Backend, Video, float]:
+def _parsed(q: Tensor, settings: Sequence[Any]) -> tuple[Steps, Video, float]:
     *fields, scale, forced = settings
     video = Video(*fields)
-    return backend(select(routes.WINDOW_ATTENTION, routes.facts(q, video), q.device, forced).route), video, scale
+    return select_steps(routes.WINDOW_ATTENTION, routes.facts(q, video), q.device, forced), video, scale
 
 
-def _forward(q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
-    steps, video, scale = _plan(q, settings)
+def _plan_forward(q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> plans.Plan:
+    steps, video, scale = _parsed(q, settings)
     arguments.operator(q, k, v, video)
-    return steps.attend((q, k, v), pattern(video, q.device), scale)[:2] if q.numel() else _shapes(q)
+    if q.numel() == 0:
+        return lambda each: _shapes(*each)
+    tiling, device = tiling_of(video), q.device
+    attend = steps.prepare_forward(Forward(q, k, v, mask_of(video, device)), Settings(tiling, tiling, scale))
+    return lambda each: attend(Forward(each[0], each[1], each[2], mask_of(video, device)))[:2]
 
 
 def _shapes(q: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     return q.new_empty(q.shape), q.new_empty(q.shape[:3], dtype=torch.float32)
 
 
-def _backward(
-    d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, *settings: Any
-) -> tuple[Tensor, ...]:
+def _plan_backward(*values: Any) -> plans.Plan:
+    q = values[1]
     if q.numel() == 0:
-        return _gradient_shapes(d_out)
-    steps, video, scale = _plan(q, settings)
-    return steps.attend_backward(d_out, (q, k, v), Attended(out, lse), pattern(video, q.device), scale)
+        return lambda each: _gradient_shapes(*each)
+    steps, video, scale = _parsed(q, values[6:])
+    tiling, device = tiling_of(video), q.device
+
+    def tensors(each: plans.Arguments) -> Backward:
+        return Backward._make((*each[:6], mask_of(video, device), None))
+
+    differentiate = steps.prepare_backward(tensors(values), Settings(tiling, tiling, scale))
+    return lambda each: differentiate(tensors(each))
 
 
 def _gradient_shapes(d_out: Tensor, *_: object) -> tuple[Tensor, ...]:
@@ -56,16 +65,28 @@ def _gradients(ctx: Any, d_out: Tensor | None, *_: object) -> tuple[Tensor | Non
     return *grads, *(None,) * len(ctx.settings)
 
 
+def _checked(q: Any, k: Any, v: Any, *options: Any) -> tuple[Any, ...]:
+    grid, prefix, chunk, radius, anchors, scale = options
+    qkv, video, scale = arguments.window_attention(
+        q, k, v, grid=grid, prefix=prefix, chunk=chunk, radius=radius, anchors=anchors, scale=scale
+    )
+    return *qkv, *video, scale
+
+
 _SETTINGS = (
     "SymInt prefix, SymInt frames, SymInt per_frame, SymInt chunk, SymInt radius, str anchors, float scale, str forced"
 )
+_forward_plans = plans.Plans(_plan_forward)
 window_attention = library.define(
-    f"window_attention(Tensor q, Tensor k, Tensor v, {_SETTINGS}) -> (Tensor, Tensor)", _forward, _shapes
+    f"window_attention(Tensor q, Tensor k, Tensor v, {_SETTINGS}) -> (Tensor, Tensor)",
+    plans.operator(_forward_plans),
+    _shapes,
 )
 window_attention_backward = library.define(
     f"window_attention_backward(Tensor d_out, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, {_SETTINGS}) "
     "-> (Tensor, Tensor, Tensor)",
-    _backward,
+    plans.operator(plans.Plans(_plan_backward)),
     _gradient_shapes,
 )
-library.differentiate(window_attention, _save, _gradients, window_attention_backward)
+library.differentiate(window_attention, _gradients, _save, window_attention_backward)
+call_attention = plans.function(_checked, window_attention, _forward_plans)

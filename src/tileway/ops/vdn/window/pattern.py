@@ -1,4 +1,4 @@
-"""Window attention as block-sparse attention, which lets it run on the kernels of `vsa`.
+"""Window attention as block-sparse attention, which lets it run on the engine.
 
 The sequence is cut into runs whose tokens all see the same keys, and no tile spans two runs. So the mask is exact for
 frames of any size, and the kernels never look at a single token's position.
@@ -6,18 +6,17 @@ frames of any size, and the kernels never look at a single token's position.
 
 from __future__ import annotations
 
-from functools import lru_cache
-from itertools import pairwise
+from bisect import bisect_left, bisect_right
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-from tileway.ops.block_sparse import bits
+from tileway.ops.block_sparse import masks
+from tileway.ops.block_sparse.interface import Mask
 from tileway.ops.block_sparse.tiling import Tiling
 from tileway.ops.vdn.bounds import Window
-from tileway.ops.vsa.interface import Pattern
-from tileway.runtime.constants import on_device
+from tileway.runtime.tables import on_device
 
 TILE = 256  # the largest, which has the smallest mask. A short tile costs only what it holds.
 BOX = (1, 1, TILE)
@@ -39,27 +38,34 @@ class Video(NamedTuple):
         return sorted({*range(0, self.frames, self.chunk), *anchored, self.frames})
 
 
-@lru_cache(maxsize=256)
 def tiling_of(video: Video) -> Tiling:
     runs = ((end - start) * video.per_frame for start, end in pairwise(video.cuts()))
     return Tiling((0, 0, 0), BOX, (video.prefix, *runs))
 
 
-def pattern(video: Video, device: torch.device) -> Pattern:
-    rows, counts = (table.to(device)[None, None] for table in on_device(device, _rows, video))
-    return Pattern(tiling_of(video), tiling_of(video), rows, counts=counts)
+def mask_of(video: Video, device: torch.device) -> Mask:
+    return on_device(device, _mask, video)
 
 
-def _rows(video: Video) -> tuple[Tensor, Tensor]:
-    """Each tile's bit row, and how many tiles it selects."""
+def _mask(video: Video) -> Mask:
+    """A run sees a few ranges of tiles, so its row is worked out as one Python integer, in no more than its size."""
     firsts, window = video.cuts()[:-1], Window(video.chunk, video.radius)
-    first = torch.tensor(firsts, device="cpu")
-    lo, hi = torch.tensor([window.bounds(frame) for frame in firsts], device="cpu").T[..., None]
-    sees, is_anchor = (lo <= first) & (first <= hi), (first == 0) | (first == video.frames - 1)
+    prefix_tiles, *run_tiles = (-(-length // TILE) for length in tiling_of(video).prefix)
+    starts = list(accumulate(run_tiles, initial=prefix_tiles))  # each run's first tile, and then the end
+    tiles, row_bytes = starts[-1], 4 * masks.words(starts[-1])
+
+    def runs(first: int, end: int) -> int:
+        return (1 << starts[end]) - (1 << starts[first])
+
+    everything, always = (1 << tiles) - 1, (1 << prefix_tiles) - 1
     if video.anchors in ("both", "columns"):
-        sees |= is_anchor
-    if video.anchors in ("both", "rows"):
-        sees |= is_anchor[:, None]
-    tiles = torch.tensor([-(-length // TILE) for length in tiling_of(video).prefix], device="cpu")
-    sees = torch.nn.functional.pad(sees, (1, 0, 1, 0), value=True).repeat_interleave(tiles, dim=1)
-    return bits.pack(sees).repeat_interleave(tiles, dim=0), sees.sum(1, dtype=torch.int32).repeat_interleave(tiles)
+        always |= runs(0, 1) | runs(len(firsts) - 1, len(firsts))
+    rows, counts = bytearray(everything.to_bytes(row_bytes, "little") * prefix_tiles), [tiles] * prefix_tiles
+    for frame, repeats in zip(firsts, run_tiles, strict=True):
+        lo, hi = window.bounds(frame)
+        sees_all = video.anchors in ("both", "rows") and frame in (0, video.frames - 1)
+        row = everything if sees_all else always | runs(bisect_left(firsts, lo), bisect_right(firsts, hi))
+        rows += row.to_bytes(row_bytes, "little") * repeats
+        counts += [row.bit_count()] * repeats
+    bits = torch.frombuffer(rows, dtype=torch.int32).view(1, 1, tiles, -1)
+    return Mask(bits, counts=torch.tensor([[counts]], dtype=torch.int32, device="cpu"))

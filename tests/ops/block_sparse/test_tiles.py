@@ -12,7 +12,7 @@ from support.routes import DEVICE
 from support.tensors import assert_same, noise
 from tileway import TileLayout
 from tileway.measure.families.vsa import oracle
-from tileway.ops.block_sparse import bits, tables
+from tileway.ops.block_sparse import masks, tables
 from tileway.ops.block_sparse.slots import GROUP, QUARTER, slots
 from tileway.ops.block_sparse.tiling import Tiling
 
@@ -103,6 +103,6 @@ def test_edge_tiles_cost_what_they_hold():
 @pytest.mark.parametrize("tiles", [1, 31, 32, 33, 100])
 def test_a_bit_row_has_tile_j_at_bit_j(tiles):
     mask = torch.rand(3, tiles) < 0.5
-    packed = bits.pack(mask)
+    packed = masks.pack(mask)
     assert [[bool(row[j // 32] >> j % 32 & 1) for j in range(tiles)] for row in packed.tolist()] == mask.tolist()
-    assert_same(bits.unpack(packed, tiles), mask)
+    assert_same(masks.unpack(packed, tiles), mask)

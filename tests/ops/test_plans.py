@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tileway
-from tileway.ops import shortcut
+from tileway.ops import plans
 from tileway.routing import config
 
 
@@ -19,30 +19,38 @@ def qkv():
 
 
 def test_equal_signatures_share_a_plan_and_others_do_not():
-    find, x = shortcut.Plans(lambda *_: object()).find, torch.zeros(9, 4)
-    assert find("", (x[:4], 1)) is find("", (x[4:8].clone(), 1))
+    find, x = plans.Plans(lambda *_: object()).find, torch.zeros(9, 4)
+    assert find((x[:4], 1)) is find((x[4:8].clone(), 1))
     tensors = x[:4], x[:5], x[:4].T, x[:4].int(), x.flatten()[1:17].view(4, 4), x[:4].clone().requires_grad_()
     calls = [*((each, 1) for each in tensors), *((x[:4], number) for number in (2, 1.0, True, None))]
-    assert len({find("", call) for call in calls}) == len(calls)
+    assert len({find(call) for call in calls}) == len(calls)
 
 
 @pytest.mark.parametrize("tracks", [False, True])
 def test_the_latest_plan_serves_no_other_signature(tracks):
-    find, x = shortcut.Plans(lambda *_: object()).find, torch.zeros(4, 4, requires_grad=tracks)
+    find, x = plans.Plans(lambda *_: object()).find, torch.zeros(4, 4, requires_grad=tracks)
     misaligned = torch.zeros(17, requires_grad=tracks)[1:].view(4, 4)
     tensors = x[:3], x.T, x.double(), x.to("meta"), x.to_sparse(), torch._neg_view(x), misaligned, None, 1
     others = [*((each, 1) for each in tensors), *((x, number) for number in (2, 1.0, True, None, x[0, 0] + 1))]
     for call in [*others, (x.detach().requires_grad_(not tracks), 1)]:
-        plan = find("", (x, 1))
-        assert find("", (x, 1)) is find("", (x.clone(), 1)) is plan
-        assert find("", call) is not plan
+        plan = find((x, 1))
+        assert find((x, 1)) is find((x.clone(), 1)) is plan
+        assert find(call) is not plan
 
 
-def test_a_cache_that_grows_leaves_a_bounded_number_of_plans():
-    plans, x = shortcut.Plans(lambda *_: object()), torch.zeros(2 * shortcut.MOST_PLANS + 2)
+def test_sequences_count_by_their_values_and_types():
+    find, x, grid = plans.Plans(lambda *_: object()).find, torch.zeros(4), [1, 2]
+    plan = find((x, grid))
+    assert find((x, [1, 2])) is find((x, grid)) is plan
+    grid[0] = 3
+    assert len({plan, *(find((x, other)) for other in (grid, [1.0, 2], [True, 2], [[1], 2], (1, 2), "[1, 2]"))}) == 7
+
+
+def test_ever_new_shapes_leave_a_bounded_number_of_plans():
+    known, x = plans.Plans(lambda *_: object()), torch.zeros(2 * plans.MOST_PLANS + 2)
     for length in range(len(x)):
-        plans.find("", (x[:length],))
-    assert len(plans.known) <= shortcut.MOST_PLANS
+        known.find((x[:length],))
+    assert len(known.known) <= plans.MOST_PLANS
 
 
 def test_a_plan_holds_no_tensor(qkv):

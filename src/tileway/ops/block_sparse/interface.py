@@ -1,0 +1,72 @@
+"""The steps that every implementation of the engine provides. `reference.py` defines them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from tileway.ops.block_sparse.tiling import Tiling
+
+
+class Mask(NamedTuple):
+    """Which keys each query sees. With no `bits`, that is all of them."""
+
+    bits: Tensor | None = None  # contiguous [B or 1, H or 1, query tiles, words]: see masks.py
+    sizes: Tensor | None = None  # int32 [key tiles]: only so many keys of each tile exist. It needs `bits`.
+    counts: Tensor | None = None  # int32, of the bits in each row; given when some rows are far longer than others
+
+
+class Settings(NamedTuple):
+    queries: Tiling
+    keys: Tiling
+    scale: float
+    gate_number: float = 0.0  # It stands for a gate that is None.
+    ungated: torch.dtype | None = None  # With a dtype, the forward also gives the output without the gated term.
+
+
+class Forward(NamedTuple):
+    """With `coarse`, the output gains the term `gate · coarse`, in which a token reads its tile's row."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    mask: Mask = Mask()
+    gate: Tensor | None = None
+    coarse: Tensor | None = None  # contiguous fp32 [B, tiles, H, D]
+
+
+class Attended(NamedTuple):
+    out: Tensor
+    lse: Tensor  # fp32 [B, S, H], natural log
+    ungated: Tensor | None = None
+
+
+class Backward(NamedTuple):
+    d_out: Tensor
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    out: Tensor  # without the gated term
+    lse: Tensor
+    mask: Mask = Mask()
+    d_means: Gradients | None = None  # of the tile means of q, k and v, which flow back into their tokens
+
+
+Gradients = tuple[Tensor, Tensor, Tensor]
+
+
+class Steps(Protocol):
+    """Each `prepare` returns what runs its step on any tensors of the same signature, and holds on to none.
+
+    Inputs are checked, not empty, and may have any strides. Results are contiguous.
+    """
+
+    def prepare_pack(self, mask: Tensor, /) -> Callable[[Tensor], Tensor]:
+        """Turns a bool mask into bit rows."""
+
+    def prepare_forward(self, tensors: Forward, /, settings: Settings) -> Callable[[Forward], Attended]: ...
+
+    def prepare_backward(self, tensors: Backward, /, settings: Settings) -> Callable[[Backward], Gradients]: ...

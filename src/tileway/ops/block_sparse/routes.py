@@ -1,0 +1,52 @@
+"""The engine's routes, which every operation on it shares, and the calls that they refuse."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tileway.ops.block_sparse import reference, sm90
+from tileway.ops.operands import dtype_refusals
+from tileway.routing import Implementation, Route
+
+MAX_TOKENS = 1 << 27  # It includes the padding. Slots and tokens are 32-bit, with room to spare.
+
+
+class Call(NamedTuple):
+    """What the routes judge."""
+
+    dtype: torch.dtype
+    dim: int = 0
+    is_too_long: bool = False
+    takes_means: bool = False  # This and the next say which stages a call of `vsa` runs.
+    takes_topk: bool = False
+    copies: tuple[str, ...] = ()  # It is filled for `explain` alone: no route refuses over a copy.
+
+
+def facts(x: Tensor, tokens: int) -> Call:
+    return Call(x.dtype, x.shape[-1], tokens > MAX_TOKENS)
+
+
+def length_refusals(call: Call) -> list[str]:
+    return [f"the sequence is longer than {MAX_TOKENS:,} with its padding"] if call.is_too_long else []
+
+
+def refusals(call: Call) -> list[str]:
+    size = [] if call.dim in (64, 128) else [f"head size is {call.dim}, needs 64 or 128"]
+    return dtype_refusals(call.dtype) + size + length_refusals(call)
+
+
+def notes(call: Call) -> tuple[str, ...]:
+    return call.copies
+
+
+def routes(*more_cubins: str) -> tuple[Route[Call], ...]:
+    """The routes of an operation that runs on the engine, and that may launch further cubins beside it."""
+    hopper = Implementation(sm90, refusals, notes, cubins=(*sm90.CUBINS, *more_cubins), chips=((9, 0),))
+    return (
+        Route("cubin", hopper),
+        Route("triton", Implementation("tileway.ops.block_sparse.triton", refusals, notes, triton=True)),
+        Route("reference", Implementation(reference)),
+    )

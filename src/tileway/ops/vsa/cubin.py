@@ -1,0 +1,151 @@
+"""The `cubin` route: launchers of the kernels in kernels_cuda/portable/tiles/."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from tileway.ops.block_sparse import tables
+from tileway.ops.block_sparse.masks import WORD, words
+from tileway.ops.block_sparse.tiling import Tiling
+from tileway.ops.operands import Output, reader
+from tileway.ops.vsa.interface import Choice, Gate, Gated, Tiled, Top
+from tileway.runtime.kernel import LANES, TYPE_NAMES, kernel
+from tileway.runtime.launch import PER_CALL, Launch, addresses, rows
+
+MEAN, MEAN_BACKWARD = "portable/tiles/mean", "portable/tiles/mean_backward"
+SCORES, TOPK, GATE_BACKWARD = "portable/tiles/scores", "portable/tiles/topk", "portable/tiles/gate_backward"
+
+_COLUMN, _TURNS = 8, 4  # The values in a column, and the threads that share it: see columns.cuh.
+_SIDE, _STEP = 128, 16  # A block's queries and keys, and the keys of one store: see scores.cu.
+# The words of a row that a warp of each topk kernel keeps in registers. The warps of a block share a longer row.
+_HELD, _LONG_HELD = (8, 24, 48, 96), 48
+
+
+def prepare_mean(tensors: Tiled, tiling: Tiling) -> Callable[[Tiled], Tensor]:
+    xs, read = reader(tensors[0])
+    (batch, _, heads, dim), absent = xs[0].shape, (None,) * (3 - len(xs))
+    means = Output(xs[0], (len(xs), batch, tiling.num_tiles, heads, dim))
+    launch = _by_columns(
+        MEAN, "tile_mean", xs[0], means, tiling, xs=[rows(x) for x in (*xs, *absent)], means=PER_CALL, batch=batch
+    )
+
+    def run(each: Tiled) -> Tensor:
+        xs, result = read(each[0]), means.new()
+        launch(each[1], *xs, *absent, result)
+        return result
+
+    return run
+
+
+def prepare_mean_backward(tensors: Tiled, tiling: Tiling) -> Callable[[Tiled], Tensor]:
+    (d_mean,), read = reader(tensors[0])
+    dx = Output(d_mean, (d_mean.shape[0], tiling.num_tokens, *d_mean.shape[2:]))
+    per_tile = Output(d_mean, d_mean.shape)
+    launch = _by_columns(
+        MEAN_BACKWARD, "tile_mean_backward", d_mean, per_tile, tiling, d_mean=rows(d_mean), dx=rows(dx.meta)
+    )
+
+    def run(each: Tiled) -> Tensor:
+        result = dx.new()
+        launch(each[1], *read(each[0]), result)
+        return result
+
+    return run
+
+
+def prepare_gate_backward(x: Gated, gate: Gate) -> Callable[[Gated], tuple[Tensor, Tensor | None]]:
+    (d_out, factors), read = reader(x[:2])
+    d_coarse, d_gate = Output(d_out, x.coarse.shape), Output(d_out, d_out.shape) if gate.has_gradient else None
+    launch = _by_columns(
+        GATE_BACKWARD,
+        "gate_backward",
+        d_out,
+        d_coarse,
+        gate.tiling,
+        d_out=rows(d_out),
+        gate=rows(factors),
+        coarse=PER_CALL,
+        d_coarse=PER_CALL,
+        d_gate=rows(d_gate.meta if d_gate else None),
+        gate_number=gate.number,
+    )
+
+    def run(each: Gated) -> tuple[Tensor, Tensor | None]:
+        results = d_coarse.new(), d_gate.new() if d_gate else None
+        launch(None, *read(each[:2]), each.coarse, *results)
+        return results
+
+    return run
+
+
+def _by_columns(
+    cubin: str, name: str, x: Tensor, per_tile: Output, tiling: Tiling, /, **params: object
+) -> Callable[..., None]:
+    """A launch over the columns of `per_tile`, which is `[…, tiles, H, D]`. It takes the sizes, then its tensors."""
+    function, columns = kernel(cubin, f"{name}_{TYPE_NAMES[x.dtype]}", x.device), per_tile.meta.numel() // _COLUMN
+    tokens, counts = tables.members(tiling, x.device)
+    tiles = {"tokens": tokens, "counts": counts, "sizes": PER_CALL, "columns": columns}
+    tiles |= {"tiles": tiling.num_tiles, "volume": tiling.volume, "heads": x.shape[2], "dim": x.shape[3]}
+    launch = Launch(function, function.blocks(columns * _TURNS), tiles=tiles, **params)
+    return lambda sizes, *tensors: launch(*addresses(counts if sizes is None else sizes, *tensors))
+
+
+def prepare_topk(scores: Tensor, k: int) -> Callable[[Tensor], Tensor]:
+    length, new_mask = scores.shape[-1], Output(scores, scores.shape, torch.bool).new
+    bit_rows = dict.fromkeys(("heads", "queries", "batch_stride", "head_stride", "query_stride"))
+    name = f"topk_bools_{TYPE_NAMES[scores.dtype]}"
+    launch = _topk(name, scores.device, scores.numel() // length, length, 0, pitch=length, k=min(k, length), **bit_rows)
+
+    def run(each: Tensor) -> Tensor:
+        dense, mask = each.contiguous(), new_mask()
+        launch(dense.data_ptr(), mask.data_ptr())
+        return mask
+
+    return run
+
+
+def prepare_choice(tensors: Choice, top: Top) -> Callable[[Choice], None]:
+    means, bits = tensors
+    q_mean, k_mean, into = top.views(means, bits)
+    (batch, queries, heads, dim), keys, device = q_mean.shape, k_mean.shape[1], means.device
+    pitch = -(-keys // _STEP) * _STEP
+    new_scores = Output(means, (batch, heads, queries, pitch), torch.float32).new
+    score = Launch(
+        kernel(SCORES, f"tile_scores_{TYPE_NAMES[means.dtype]}_{dim}", device),
+        batch * heads * -(-queries // _SIDE) * -(-keys // _SIDE),
+        q=rows(q_mean),
+        k=rows(k_mean),
+        scores=PER_CALL,
+        heads=heads,
+        queries=queries,
+        keys=keys,
+        pitch=pitch,
+        scale=top.scale,
+    )
+    strides = dict(zip(("batch_stride", "head_stride", "query_stride"), into.stride(), strict=False))
+    layout = {"pitch": pitch, "k": min(top.k, keys), "heads": heads, "queries": queries, **strides}
+    select = _topk("topk_bits_fp32", device, batch * heads * queries, keys, top.always, **layout)
+    q_offset, k_offset = q_mean.data_ptr() - means.data_ptr(), k_mean.data_ptr() - means.data_ptr()
+    into_offset = into.data_ptr() - bits.data_ptr()
+
+    def run(each: Choice) -> None:
+        start, scores = each[0].data_ptr(), new_scores()
+        score(start + q_offset, start + k_offset, scores.data_ptr())
+        select(scores.data_ptr(), each[1].data_ptr() + into_offset)
+
+    return run
+
+
+def _topk(name: str, device: torch.device, count: int, length: int, always: int, /, **params: object) -> Launch:
+    """A launch over `count` rows of `length` scores, which takes the addresses of the scores and of the result."""
+    needed = words(always % WORD + length)
+    size = next((held for held in _HELD if held >= needed), "long")
+    function = kernel(TOPK, f"{name}_{size}", device)
+    if size == "long":
+        function, blocks = function._replace(threads=min(-(-needed // _LONG_HELD) * LANES, function.threads)), count
+    else:
+        blocks = function.blocks(count * LANES)
+    return Launch(function, blocks, scores=PER_CALL, out=PER_CALL, rows=count, length=length, always=always, **params)
