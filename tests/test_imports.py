@@ -20,7 +20,7 @@ ALLOWED = {
     "measure": {"integrations", *LIBRARY},
     "integrations": LIBRARY,
     "distributed": LIBRARY,
-    "_loading": set(),
+    "_loading": {"ops"},
     ITSELF: {"_loading", "distributed", "integrations", *LIBRARY},
     "vdn": {"ops"},
     "ops": BELOW_OPS,
