@@ -26,14 +26,14 @@ def kernels(cubin):
 
 
 @pytest.mark.parametrize("cubin", HOPPER)
-def test_no_loop_overwrites_the_rows_that_it_holds_in_registers(cubin):
-    """See `wgmma::keep`. Held rows meet an untransposed tile, and a step's weights a transposed one."""
+def test_no_loop_overwrites_the_stationary_rows_in_its_registers(cubin):
+    """See `wgmma::rewrite_operand`. Stationary rows meet an untransposed tile, and weights a transposed one."""
     for name, sass in kernels(cubin).items():
         operands = FROM_REGISTERS.findall(sass)
-        held = {register for register, transposed in operands if not transposed}
+        stationary = {register for register, transposed in operands if not transposed}
         weights = {register for register, transposed in operands if transposed}
         assert weights, name
-        assert not held & weights, name
+        assert not stationary & weights, name
 
 
 @pytest.mark.parametrize("cubin", HOPPER)

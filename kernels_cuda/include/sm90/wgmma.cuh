@@ -1,33 +1,50 @@
-// Warpgroup matmuls on tiles of 64 rows.
-//
-// A warp holds 16 rows of an accumulator. Its element i is row lane / 4 + 8 * (i / 2 % 2) and column
-// 8 * (i / 4) + 2 * (lane % 4) + i % 2. Packed in pairs, that is also the layout of a left operand in registers.
+// Asynchronous warpgroup matmuls on tiles of 64 rows. fragments.cuh describes the layout of their registers.
 #pragma once
-#include "hopper.cuh"
+#include "fragments.cuh"
 #include "numbers.cuh"
+#include "sm90/ptx.cuh"
 
-// 64 rows of D channels in shared memory: slabs of 64 channels, whose 16-byte chunks are swizzled by row.
+// 64 rows of D channels in shared memory, as slabs of 64 channels in the 128-byte swizzle that TMA writes.
 template <int D>
-struct alignas(1024) Tile {
+struct alignas(1024) SharedTile {
   uint4 slabs[D / 64][64][8];
 
   __device__ uint4& chunk(int row, int index) { return slabs[index / 8][row][(index ^ row) % 8]; }
 };
 
+// Copies this warp's 16 rows into its warpgroup's tile. A wgmma may read them after `fence_proxy_async` and a barrier.
+template <int D>
+__device__ inline void load_tile(SharedTile<D>& tile, const Rows& x, const RowPair& at) {
+  const int row = threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
+  uint4 chunks[D / 16];
+  load_chunks(chunks, x, at);
+#pragma unroll
+  for (int i = 0; i < D / 16; ++i) tile.chunk(row + i % 2 * 8, i / 2 * 4 + quad_lane()) = chunks[i];
+}
+
 namespace wgmma {
+
+template <class T>
+constexpr bool kIsOperandType = kIsBf16<T>;
+template <>
+constexpr bool kIsOperandType<fp16> = true;
 
 constexpr int kSlabBytes = 64 * 128;
 
-// The 128-byte swizzle, with groups of 8 rows 1024 bytes apart. The slab stride counts only for transposed operands.
+// Describes an operand that starts `offset` bytes into a tile: it has the 128-byte swizzle, and each 8 rows lie 1024
+// bytes after the 8 before. The slab stride counts only for transposed operands.
 __device__ inline uint64_t descriptor(const void* tile, int offset) {
   const uint32_t low = (shared_address(tile) >> 4 | kSlabBytes >> 4 << 16) + (offset >> 4);
   return uint64_t(1024 >> 4 | 1 << 30) << 32 | low;
 }
 
-// Channels 16 * step and up, of every row.
-__device__ inline uint64_t channels(const void* tile, int step) {
-  return descriptor(tile, step / 4 * kSlabBytes + step % 4 * 32);
+// Describes the k-th 16 channels of every row.
+__device__ inline uint64_t channel_slice(const void* tile, int k) {
+  return descriptor(tile, k / 4 * kSlabBytes + k % 4 * 32);
 }
+
+// Describes the k-th 16 rows, with all their channels.
+__device__ inline uint64_t row_slice(const void* tile, int k) { return descriptor(tile, k * 16 * 128); }
 
 #define TW_4(d, i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define TW_16(d, i) TW_4(d, i), TW_4(d, i + 4), TW_4(d, i + 8), TW_4(d, i + 12)
@@ -38,27 +55,33 @@ __device__ inline uint64_t channels(const void* tile, int step) {
 #define TW_NEXT_32                                                   \
   "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," \
   "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define TW_MMA(shape, operands, ...)                                                               \
-  if constexpr (kIsBf16<T>)                                                                        \
+#define TW_MMA(shape, operands, ...)                                                              \
+  static_assert(kIsOperandType<T>, "wgmma operands must be bf16 or fp16");                        \
+  if constexpr (kIsBf16<T>)                                                                       \
     asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.bf16.bf16 " operands : __VA_ARGS__); \
-  else                                                                                             \
+  else                                                                                            \
     asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.f16.f16 " operands : __VA_ARGS__)
 
-template <class T, bool kAdd, bool kTransposed>
-__device__ inline void mma(float (&d)[32], const uint32_t* a, uint64_t b) {
+// A is in registers in the first two forms, and in shared memory in the third.
+template <class T, bool kAccumulate, bool kTransposeB>
+__device__ inline void mma_async(float (&d)[32], const uint32_t* a, uint64_t b) {
   TW_MMA("m64n64k16", "{" TW_FIRST_32 "}, {%32,%33,%34,%35}, %36, %37, 1, 1, %38;",
-         TW_32(d, 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(kAdd)), "n"(int(kTransposed)));
+         TW_32(d, 0)
+         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(kAccumulate)), "n"(int(kTransposeB)));
 }
 
-template <class T, bool kAdd, bool kTransposed>
-__device__ inline void mma(float (&d)[64], const uint32_t* a, uint64_t b) {
-  TW_MMA("m64n128k16", "{" TW_FIRST_32 "," TW_NEXT_32 "}, {%64,%65,%66,%67}, %68, %69, 1, 1, %70;", TW_32(d, 0),
-         TW_32(d, 32) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(kAdd)), "n"(int(kTransposed)));
+template <class T, bool kAccumulate, bool kTransposeB>
+__device__ inline void mma_async(float (&d)[64], const uint32_t* a, uint64_t b) {
+  TW_MMA("m64n128k16", "{" TW_FIRST_32 "," TW_NEXT_32 "}, {%64,%65,%66,%67}, %68, %69, 1, 1, %70;",
+         TW_32(d, 0), TW_32(d, 32)
+         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(kAccumulate)), "n"(int(kTransposeB)));
 }
 
-template <class T, bool kAdd>
-__device__ inline void mma(float (&d)[32], uint64_t a, uint64_t b) {
-  TW_MMA("m64n64k16", "{" TW_FIRST_32 "}, %32, %33, %34, 1, 1, 0, 0;", TW_32(d, 0) : "l"(a), "l"(b), "n"(int(kAdd)));
+template <class T, bool kAccumulate>
+__device__ inline void mma_async(float (&d)[32], uint64_t a, uint64_t b) {
+  TW_MMA("m64n64k16", "{" TW_FIRST_32 "}, %32, %33, %34, 1, 1, 0, 0;",
+         TW_32(d, 0)
+         : "l"(a), "l"(b), "n"(int(kAccumulate)));
 }
 
 #undef TW_MMA
@@ -68,64 +91,70 @@ __device__ inline void mma(float (&d)[32], uint64_t a, uint64_t b) {
 #undef TW_16
 #undef TW_4
 
-// Keeps the compiler from moving accesses to these registers across a fence or a wait.
+// Keeps the compiler from moving accesses to these registers across a `fence` or a `wait_group`. It emits nothing.
 template <int N>
-__device__ inline void pin(float (&d)[N]) {
+__device__ inline void fence_operand(float (&d)[N]) {
 #pragma unroll
   for (float& x : d) asm volatile("" : "+f"(x)::"memory");
 }
 
 template <int N>
-__device__ inline void pin(uint32_t (&a)[N]) {
+__device__ inline void fence_operand(uint32_t (&a)[N]) {
 #pragma unroll
   for (uint32_t& x : a) asm volatile("" : "+r"(x)::"memory");
 }
 
-// ptxas 13.0 can hand the registers of a left operand that a loop never writes to a later matmul of the same shape
-// in that loop. This writes them, with a `zero` that it cannot see through. test_sass.py looks for the fault.
+// Works around a fault of ptxas 13.0: if a loop never writes an A operand, ptxas can hand its registers to a later
+// matmul of the same shape in that loop. This writes them, with a `zero` that the compiler cannot see through.
+// tests/build/test_sass.py looks for the fault.
 template <int N>
-__device__ inline void keep(uint32_t (&a)[N], uint32_t zero) {
+__device__ inline void rewrite_operand(uint32_t (&a)[N], uint32_t zero) {
 #pragma unroll
   for (uint32_t& x : a) x ^= zero;
-  pin(a);
+  fence_operand(a);
 }
 
 __device__ inline void fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-__device__ inline void commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+__device__ inline void commit_group() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-// Waits for all but the last kPending products, and hands their `registers` back to the compiler.
+// Waits for all but the last kPending groups. `operands` are the registers that the finished ones read or wrote.
 template <int kPending = 0, class... Arrays>
-__device__ inline void wait(Arrays&... registers) {
+__device__ inline void wait_group(Arrays&... operands) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
-  (pin(registers), ...);
+  (fence_operand(operands), ...);
 }
 
-// Starts scores = a · bᵀ.
+// Each gemm below issues its instructions as one group, and returns without waiting for it.
+
+// Issues acc = a · bᵀ, with a in registers.
 template <class T, int D>
-__device__ inline void start_scores(float (&scores)[32], const uint32_t (&a)[D / 4], const Tile<D>& b) {
+__device__ inline void gemm_nt(float (&acc)[32], const uint32_t (&a)[D / 4], const SharedTile<D>& b) {
   fence();
-  mma<T, false, false>(scores, a, channels(&b, 0));
+  mma_async<T, false, false>(acc, a, channel_slice(&b, 0));
 #pragma unroll
-  for (int step = 1; step < D / 16; ++step) mma<T, true, false>(scores, a + 4 * step, channels(&b, step));
-  commit();
+  for (int k = 1; k < D / 16; ++k) mma_async<T, true, false>(acc, a + 4 * k, channel_slice(&b, k));
+  commit_group();
 }
 
-template <class T, bool kAdd = false, int D>
-__device__ inline void start_scores(float (&scores)[32], const Tile<D>& a, const Tile<D>& b) {
+// Issues acc = a · bᵀ, or acc += a · bᵀ, with a in shared memory.
+template <class T, bool kAccumulate = false, int D>
+__device__ inline void gemm_nt(float (&acc)[32], const SharedTile<D>& a, const SharedTile<D>& b) {
   fence();
-  mma<T, kAdd>(scores, channels(&a, 0), channels(&b, 0));
+  mma_async<T, kAccumulate>(acc, channel_slice(&a, 0), channel_slice(&b, 0));
 #pragma unroll
-  for (int step = 1; step < D / 16; ++step) mma<T, true>(scores, channels(&a, step), channels(&b, step));
-  commit();
+  for (int k = 1; k < D / 16; ++k) mma_async<T, true>(acc, channel_slice(&a, k), channel_slice(&b, k));
+  commit_group();
 }
 
-// Starts sum += weights · b.
+// Issues acc += a · b, with a 64 × 64 matrix a in registers.
 template <class T, int D>
-__device__ inline void start_sum(float (&sum)[D / 2], uint32_t (&weights)[16], const Tile<D>& b) {
-  pin(sum), pin(weights), fence();
+__device__ inline void gemm_nn(float (&acc)[D / 2], uint32_t (&a)[16], const SharedTile<D>& b) {
+  fence_operand(acc);
+  fence_operand(a);
+  fence();
 #pragma unroll
-  for (int step = 0; step < 4; ++step) mma<T, true, true>(sum, weights + 4 * step, descriptor(&b, step * 16 * 128));
-  commit();
+  for (int k = 0; k < 4; ++k) mma_async<T, true, true>(acc, a + 4 * k, row_slice(&b, k));
+  commit_group();
 }
 
 }  // namespace wgmma

@@ -1,87 +1,72 @@
-// dq of block-sparse attention. It also leaves each query's statistics for the dk/dv kernels.
+// dq of block-sparse attention. The kernel also writes each query's statistics for the dk/dv kernels.
 //
-// A block stays resident and owns 128 queries of one head at a time: 64 to a consumer warpgroup, with q, d_out and dq
-// in registers. Shared memory is a ring of key and value tiles. L2 and the tensor cores bound it about equally.
-// Two kernels do seven matmuls where one would do five, but one would add dq in fp32 through L2, which is slower
-// still and not repeatable.
-#include "gradients.cuh"
+// A persistent, warp-specialised block owns 128 queries of one head at a time: 64 to a consumer warpgroup, with q,
+// d_out and dq in registers. Shared memory is a pipeline of key and value tiles. L2 and the tensor cores bound it
+// about equally. The backward's two kernels do seven matmuls where a single one would do five, but that one would have
+// to add dq in fp32 through L2, which is slower still and not deterministic.
+#include "block_sparse/dq.cuh"
 #include "kernel.cuh"
 
 constexpr int kStages = 7;
+enum StreamedTensor { kKeys, kValues };
 
-// Mirrors `QueryGradient` in ops/vsa/cubin/attention.py.
-struct Params {
-  Rows q, d_out, out, lse;
-  Rows row_max;  // if given, all four statistics are left, else the first two
-  Gradient dq;
-  float* stats;  // [batch * heads, 64 * groups, 2 or 4]
-  float scale;
-};
-
-template <class T, int N>
-__device__ void row_statistics(float (&lse)[2], float (&delta)[2], const uint32_t (&d_out)[N], const Schedule& schedule,
-                               const Params& p, const Place& at) {
-  uint32_t out[N];
-  load_fragment(out, p.out, at);
-  delta[0] = delta[1] = 0;
-#pragma unroll
-  for (int i = 0; i < N; ++i) {
-    const float2 a = unpack<T>(d_out[i]), b = unpack<T>(out[i]);
-    delta[i % 2] += a.x * b.x + a.y * b.y;
-  }
-  const int width = p.row_max.data ? 4 : 2;
-  float* stats = p.stats + int64_t(at.batch * schedule.heads + at.head) * 64 * schedule.groups * width;
-#pragma unroll
-  for (int row = 0; row < 2; ++row) {
-    const int token = max(at.tokens[row], 0);
-    const float natural = *p.lse.at<float>(at.batch, token, at.head);
-    const float top = p.row_max.data ? *p.row_max.at<float>(at.batch, token, at.head) : natural;
-    const bool is_empty = at.tokens[row] < 0 || natural == -infinity();
-    lse[row] = is_empty ? infinity() : natural * kLog2e;  // which gives weights of zero
-    delta[row] = quad_sum(delta[row]);
-    const Stat mine = Stat(quad_lane());
-    const float denominator = exp2_approx((mine == kInverse ? top - natural : natural - top) * kLog2e);
-    const float value = mine == kLse ? lse[row] : mine == kMinusDelta ? -delta[row] : denominator;
-    store_if(mine < width, &stat(stats, width, at.slot + 8 * row, mine), value);
-  }
-}
-
-template <class T, int D, class Ring>
-__device__ void differentiate(Reader<Ring>& reader, int item, const Schedule& schedule, const Params& p) {
-  const Place at = Place::of(schedule, item);
+template <class T, int D, class Pipeline>
+__device__ void dq_work_tile(Consumer<Pipeline>& consumer, int work_index, const Schedule& schedule, const Params& p) {
+  // Load q and d_out, and compute their rows' statistics.
+  const LaneRows at = LaneRows::of(schedule, work_index);
   uint32_t q[D / 4], d_out[D / 4];
   float lse[2], delta[2];
-  load_fragment(q, p.q, at), load_fragment(d_out, p.d_out, at);
+  load_fragment(q, p.q, at);
+  load_fragment(d_out, p.d_out, at);
   row_statistics<T>(lse, delta, d_out, schedule, p, at);
-  wgmma::pin(q), wgmma::pin(d_out);
+  wgmma::fence_operand(q);
+  wgmma::fence_operand(d_out);
 
-  const float scale = p.scale * kLog2e;
+  const float scale_log2 = p.scale * kLog2e;
   float dq[D / 2] = {};
-  for (; reader.next(); reader.release(reader.at)) {
+  while (consumer.wait_step()) {
     float weights[32], d_weights[32];
     uint32_t d_scores[16];
-    if constexpr (D == 64) wgmma::keep(q, schedule.work_tiles >> 31), wgmma::keep(d_out, schedule.work_tiles >> 31);
-    wgmma::start_scores<T>(weights, q, reader.tile(0));
-    wgmma::start_scores<T>(d_weights, d_out, reader.tile(1));
-    reader.read_step();
-    wgmma::wait<1>(weights);
+
+    // At this head size all three matmuls have one shape, which exposes the fault that `rewrite_operand` avoids.
+    if constexpr (D == 64) {
+      const uint32_t zero = schedule.work_tiles >> 31;
+      wgmma::rewrite_operand(q, zero);
+      wgmma::rewrite_operand(d_out, zero);
+    }
+
+    // Issue the scores, q · kᵀ, and d_weights = d_out · vᵀ.
+    wgmma::gemm_nt<T>(weights, q, consumer.tile(kKeys));
+    wgmma::gemm_nt<T>(d_weights, d_out, consumer.tile(kValues));
+    consumer.read_info();
+
+    // Recompute the weights from the scores while the second matmul is in flight.
+    wgmma::wait_group<1>(weights);
 #pragma unroll
-    for (int i = 0; i < 32; ++i) weights[i] = exp2_approx(weights[i] * scale - lse[i / 2 % 2]);
-    reader.hide(weights, 0);
-    wgmma::wait(d_weights);
+    for (int i = 0; i < 32; ++i) weights[i] = exp2_approx(weights[i] * scale_log2 - lse[i / 2 % 2]);
+    consumer.apply_mask(weights, 0);
+
+    // Compute d_scores = weights * (d_weights - delta).
+    wgmma::wait_group(d_weights);
 #pragma unroll
     for (int i = 0; i < 32; ++i) weights[i] *= d_weights[i] - delta[i / 2 % 2];
     pack_fragment<T>(d_scores, weights);
-    wgmma::start_sum<T>(dq, d_scores, reader.tile(0));
-    wgmma::wait(dq);
+
+    // Add d_scores · k to dq, and release the stage.
+    wgmma::gemm_nn<T>(dq, d_scores, consumer.tile(kKeys));
+    wgmma::wait_group(dq);
+    consumer.release(consumer.current);
   }
   if (at.tile >= 0) p.dq.store<T>(dq, p.scale, at);
 }
 
 template <class T, int D>
 __device__ void sparse_dq(const Streams& streams, const Schedule& schedule, const Params& params) {
-  const auto consume = [&](auto& reader, int item) { differentiate<T, D>(reader, item, schedule, params); };
-  run_roles(shared_memory<Ring<D, kStages>>(), schedule, streams, consume, params.q, params.d_out, params.out);
+  const auto consume = [&](auto& consumer, int work_index) {
+    dq_work_tile<T, D>(consumer, work_index, schedule, params);
+  };
+  run_warp_specialized(shared_memory<Pipeline<D, kStages>>(), schedule, streams, consume, params.q, params.d_out,
+                       params.out);
 }
 
 TW_SPARSE_KERNELS(sparse_dq)

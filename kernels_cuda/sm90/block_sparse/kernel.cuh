@@ -1,24 +1,193 @@
-// The frame of every block-sparse kernel: which warpgroup does what, and the entry points.
+// The frame of Hopper's block-sparse kernels: a persistent, warp-specialised block, and the producer that drives it.
+//
+// One block runs on each multiprocessor until no work tile is left. Its first two warpgroups are the consumers, whose
+// code each kernel supplies. The third is the producer: it claims work tiles, asks the tile scheduler for their steps,
+// and loads these into the pipeline by TMA.
 #pragma once
-#include "producer.cuh"
+#include "loads.cuh"
+#include "pipeline.cuh"
+#include "tile_scheduler.cuh"
 
-// The body of a block-sparse kernel: the last warpgroup produces, and the others call `consume` for each item.
-// `still` are the tensors whose rows they read themselves.
-template <class Ring, class Consume, class... Still>
-__device__ inline void run_roles(Ring& ring, const Schedule& schedule, const Streams& streams, Consume consume,
-                                 const Still&... still) {
-  ring.init();
-  if (warp_index() / 4 == kConsumers) {
-    give_registers<40>();
-    Producer<Ring>(ring, schedule, streams).run(still...);
+constexpr int kProducerWarpgroup = kConsumers;
+constexpr int kThreads = (kConsumers + 1) * kWarpgroup;
+
+// The two streamed tensors.
+struct Streams {
+  TensorMap maps[2][10];  // each tensor has a map for each shape of piece
+  int batch[2], head[2];  // a map has only five axes, so samples and heads share the last, with these strides
+};
+
+// The four warps load every fourth step each, because one warp cannot issue the 16 copies of four quarters in time.
+template <class Pipeline>
+class Producer {
+ public:
+  __device__ Producer(Pipeline& pipeline, const Schedule& schedule, const Streams& streams)
+      : pipeline_(pipeline), s_(schedule), streams_(streams) {}
+
+  template <class... Stationary>
+  __device__ void run(const Stationary&... stationary) {
+    for (int work_index = blockIdx.x; work_index < s_.work_tiles; work_index = claim_work_tile()) {
+      const WorkTile work(s_, work_index);
+      TileScheduler scheduler(s_, work);
+      prefetch(work, stationary...);
+      for (int first_piece = 0; first_piece < s_.piece_count; first_piece += TileScheduler::kWindow) {
+        // Each warp counts the window's steps for itself.
+        const int steps = scheduler.open_window(first_piece);
+
+        // Once all warps have read `next_work_index` and published the previous window, warp 0 publishes the header.
+        sync_warpgroup(kProducerWarpgroup);
+        if (warp() == 0) publish_header({links(scheduler, kHeader, steps), 0, {uint32_t(work_index)}});
+
+        // The warps load the steps, 32 in each round.
+        for (int step = warp(); step < steps; step += 32) load_eight_steps(work, scheduler, step, steps);
+        header_position_ = (header_position_ + 1 + steps) % (2 * Pipeline::kStages);
+      }
+    }
+    // A last header, for work tile -1, ends the consumers.
+    if (warp() == 0) publish_header({0, 0, {~0u}});
+  }
+
+ private:
+  static constexpr int kHeader = -1;  // a window's header counts as the step before its first
+
+  Pipeline& pipeline_;
+  const Schedule& s_;
+  const Streams& streams_;
+  // The number of stages filled before this window's header. It wraps after two laps, which keeps stage and parity.
+  uint32_t header_position_ = 0;
+
+  static __device__ int warp() { return warp_index() % 4; }
+
+  // A block starts on the work tile of its own index, and claims each later one from the counter that all share.
+  __device__ int claim_work_tile() {
+    if (threadIdx.x % kWarpgroup == 0) pipeline_.next_work_index = gridDim.x + atomicInc(s_.counter, s_.work_tiles - 1);
+    sync_warpgroup(kProducerWarpgroup);
+    return uniform(pipeline_.next_work_index);
+  }
+
+  // Prefetches the work tile's stationary rows into L2, one row for each thread. The consumers are still some steps
+  // away from this work tile, so the rows are there when they load them.
+  template <class... Stationary>
+  __device__ void prefetch(const WorkTile& work, const Stationary&... stationary) const {
+    const int slot = threadIdx.x % kWarpgroup;
+    const int token = __ldg(s_.tokens + 64 * work.group(s_, slot / 64) + slot % 64);
+    const auto prefetch_row = [&](const Rows& x) {
+#pragma unroll
+      for (int channel = 0; channel < Pipeline::D; channel += 64)
+        if (x.data && token >= 0) prefetch_line(x.at<uint16_t>(work.batch, token, work.head) + channel);
+    };
+    (prefetch_row(stationary), ...);
+  }
+
+  // Returns StepInfo::links for this step, in the even lanes. Each lane works out the link of consumer lane % 2.
+  __device__ uint32_t links(const TileScheduler& scheduler, int step, int steps) const {
+    const TileScheduler::NextStep next = scheduler.next_step(step + 1, lane_index() % 2);
+    uint32_t link = Link::to((header_position_ + 1 + next.step) % Pipeline::kStages, next.consumer_mask);
+    if (next.step == steps) link |= scheduler.is_last_window() ? Link::kNextWorkTile : Link::kNextWindow;
+    else if (next.step - step < Pipeline::kStages - 2) link |= Link::kNear;
+    return link | __shfl_down_sync(kAllLanes, link, 1) << 16;
+  }
+
+  // Waits until the consumers have released this step's stage, and returns the stage. The lane with `is_writer` writes
+  // `info` there and arrives on the `full` barrier, whose phase completes when `bytes` have landed.
+  __device__ int publish(int step, const StepInfo& info, int consumer_mask, int bytes, bool is_writer) {
+    const uint32_t position = header_position_ + 1 + step;
+    const uint32_t stage = position % Pipeline::kStages;
+    pipeline_.empty[stage].wait_parity(position / Pipeline::kStages % 2 ^ 1);
+    if (is_writer) {
+      pipeline_.infos[stage] = info;
+      pipeline_.full[stage][consumer_mask].arrive_expect_tx(bytes);
+    }
+    __syncwarp();
+    return stage;
+  }
+
+  __device__ void publish_header(const StepInfo& info) { publish(kHeader, info, kBoth, 0, lane_index() == 0); }
+
+  // Loads steps first, first + 4, …, first + 28. Each quad looks after one step, and each lane after one quarter of it.
+  __device__ void load_eight_steps(const WorkTile& work, const TileScheduler& scheduler, int first, int steps) {
+    // Schedule all eight steps at once. A quad whose step lies past the window repeats the last, and loads nothing.
+    const int own_step = first + lane_index() / 4 * 4;
+    const int quarter = quad_lane();
+    StepInfo info = {links(scheduler, min(own_step, steps - 1), steps)};
+    const TileScheduler::Choice choice = scheduler.choose(min(own_step, steps - 1), quarter);
+    Piece piece = s_.pieces[choice.piece];
+    info.selected = scheduler.selecting_warps(choice, piece.tile) << quarter;
+
+    // Clip the piece to its tile's size. A short quarter starts at a negative row of its map, so TMA fills its first
+    // rows with zeros and reads nothing past the size. A size out of range masks the whole step, with NaN.
+    if (s_.sizes) {
+      const int size = __ldg(s_.sizes + piece.tile);
+      if (uint32_t(size) > s_.volume) {
+        info.links |= Link::kPoisoned * 0x10001;
+        piece.rows = 0;
+      } else {
+        piece.w = min(size - piece.rank - 16, 0);
+        piece.rows = 0xffff << -piece.w & 0xffff;
+      }
+    }
+
+    // Gather the four quarters' masks in the quad's first lane.
+    info.selected |= __shfl_xor_sync(kAllLanes, info.selected, 1);
+    info.selected |= __shfl_xor_sync(kAllLanes, info.selected, 2);
+    info.rows[0] = piece.rows | __shfl_down_sync(kAllLanes, piece.rows, 1) << 16;
+    info.rows[1] = __shfl_down_sync(kAllLanes, info.rows[0], 2);
+
+    constexpr int kStepBytes = sizeof(pipeline_.tiles[0]) + 64 * Pipeline::kStats * sizeof(float);
+#pragma unroll 1
+    for (int step = first; step < min(first + 32, steps); step += 4) {
+      // Publish the step after the warp before has published its own, and then let the next warp go. Out of order, a
+      // warp could get two phases ahead of an `empty` barrier.
+      if (step > 0) bar_sync<2 * kLanes>(kFirstFreeBarrier + warp());
+      const int stage = publish(step, info, choice.consumer_mask, kStepBytes, step == own_step && quarter == 0);
+      if (step + 1 < steps) bar_arrive<2 * kLanes>(kFirstFreeBarrier + (warp() + 1) % 4);
+
+      // Issue the copies: one lane for a whole, and four for quarters.
+      if (step == own_step && (quarter == 0 || !choice.is_whole)) load_piece(work, piece, choice, stage);
+      __syncwarp();
+    }
+  }
+
+  // Issues the copies of one piece: its rows of both streamed tensors, and their statistics.
+  __device__ void load_piece(const WorkTile& work, const Piece& piece, const TileScheduler::Choice& choice, int stage) {
+    const int row = 16 * quad_lane();
+    Mbarrier& full = pipeline_.full[stage][choice.consumer_mask];
+#pragma unroll
+    for (int tensor = 0; tensor < 2; ++tensor) {
+      const int head = work.batch * streams_.batch[tensor] + work.head * streams_.head[tensor];
+#pragma unroll
+      for (int slab = 0; slab < Pipeline::D / 64; ++slab)
+        tma_load(pipeline_.tiles[stage][tensor].slabs[slab][row], streams_.maps[tensor][piece.map], 64 * slab, piece.w,
+                 piece.h, piece.t, head, full);
+    }
+    if constexpr (Pipeline::kStats > 0) {
+      const int64_t slot = int64_t(work.batch * s_.heads + work.head) * s_.slots + piece.slot;
+      const int bytes = (choice.is_whole ? 64 : 16) * Pipeline::kStats * sizeof(float);
+      cp_async_bulk(pipeline_.stats[stage][row / 2], s_.stats + slot * Pipeline::kStats, bytes, full);
+    }
+  }
+};
+
+// The body of a kernel. The consumers call `consume(consumer, work_index)` for each work tile. `stationary` are the
+// tensors whose rows they load themselves, which the producer prefetches for them.
+template <class Pipeline, class Consume, class... Stationary>
+__device__ inline void run_warp_specialized(Pipeline& pipeline, const Schedule& schedule, const Streams& streams,
+                                            Consume consume, const Stationary&... stationary) {
+  pipeline.init();
+  if (warp_index() / 4 == kProducerWarpgroup) {
+    setmaxnreg_dec<40>();
+    Producer<Pipeline>(pipeline, schedule, streams).run(stationary...);
   } else {
-    take_registers<232>();
-    Reader<Ring> reader(ring);
-    for (int item; (item = reader.next_item()) >= 0; __syncwarp()) consume(reader, item);
+    setmaxnreg_inc<232>();
+    Consumer<Pipeline> consumer(pipeline);
+    for (int work_index; (work_index = consumer.wait_header()) >= 0;) {
+      consume(consumer, work_index);
+      __syncwarp();
+    }
   }
 }
 
-// Defines the kernels NAME_bf16_64 to NAME_fp16_128, which call NAME<T, D>.
+// Defines the entry point NAME_T_D, which calls NAME<T, D>.
 #define TW_SPARSE_KERNEL(name, T, D)                                                      \
   extern "C" __global__ __launch_bounds__(kThreads, 1) void name##_##T##_##D(             \
       const __grid_constant__ Streams streams, const __grid_constant__ Schedule schedule, \

@@ -1,45 +1,53 @@
-// Moves a warp's 16 rows between global memory and the register layout of wgmma.cuh, 16 bytes to an access.
+// Moves a warp's 16 rows between global memory and the tensor cores' accumulator layout, 16 bytes to an access.
+//
+// wgmma and mma.sync agree on that layout. A lane's element i is row lane / 4 + 8 * (i / 2 % 2) and column
+// 8 * (i / 4) + 2 * (lane % 4) + i % 2. Packed in pairs, that is also the layout of an A operand in registers.
 #pragma once
+#include "numbers.cuh"
 #include "rows.cuh"
 #include "warps.cuh"
-#include "wgmma.cuh"
 
 // The two rows that a lane shares with the rest of its quad. A token of -1 reads as zeros and is not written.
 struct RowPair {
   int batch, head, tokens[2];
 };
 
-// Word j of lane i trades places with word i of lane j.
+// Within a quad, word j of lane i trades places with word i of lane j.
 __device__ inline uint4 quad_transpose(uint4 x) {
   const auto trade = [](uint32_t& low, uint32_t& high, int distance) {
     const bool is_upper = threadIdx.x & distance;
-    const uint32_t got = __shfl_xor_sync(kAllLanes, is_upper ? low : high, distance);
-    low = is_upper ? got : low, high = is_upper ? high : got;
+    const uint32_t received = __shfl_xor_sync(kAllLanes, is_upper ? low : high, distance);
+    low = is_upper ? received : low;
+    high = is_upper ? high : received;
   };
-  trade(x.x, x.y, 1), trade(x.z, x.w, 1), trade(x.x, x.z, 2), trade(x.y, x.w, 2);
+  trade(x.x, x.y, 1);
+  trade(x.z, x.w, 1);
+  trade(x.x, x.z, 2);
+  trade(x.y, x.w, 2);
   return x;
 }
 
-// Predicated stores. After a divergent branch ptxas stops using uniform registers, in the main loop too.
-__device__ inline void store_if(bool wanted, float* to, float x) {
+// These stores are predicated: after a divergent branch ptxas stops using uniform registers, in the main loop too.
+__device__ inline void st_global_if(bool wanted, float* to, float x) {
   asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.f32 [%1], %2;}" ::"r"(int(wanted)), "l"(to), "f"(x));
 }
-__device__ inline void store_if(bool wanted, float2* to, float2 x) {
+__device__ inline void st_global_if(bool wanted, float2* to, float2 x) {
   asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.f32 [%1], {%2,%3};}"
                ::"r"(int(wanted)), "l"(to), "f"(x.x), "f"(x.y));
 }
-__device__ inline void store_if(bool wanted, uint4* to, uint4 x) {
+__device__ inline void st_global_if(bool wanted, uint4* to, uint4 x) {
   asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.u32 [%1], {%2,%3,%4,%5};}"
                ::"r"(int(wanted)), "l"(to), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w));
 }
 
-// This lane's first access to one of its rows, as a `Vector`. For a token of -1 it points at token 0.
+// Returns the first `Vector` that this lane accesses in one of its rows. For a token of -1 it points into token 0.
 template <class Vector, class T>
 __device__ inline Vector* row_start(const Rows& x, const RowPair& at, int row) {
   return reinterpret_cast<Vector*>(x.at<T>(at.batch, max(at.tokens[row], 0), at.head)) + quad_lane();
 }
 
-// Entry i is chunk 4 * (i / 2) + quad_lane() of row i % 2. Each is read once, so it leaves L1 to the index tables.
+// Loads 16-bit rows as they lie in memory: entry i is the 16-byte chunk 4 * (i / 2) + quad_lane() of row i % 2.
+// Each chunk is read once, so the loads bypass L1 and leave it to the index tables.
 template <int N>
 __device__ inline void load_chunks(uint4 (&chunks)[N], const Rows& x, const RowPair& at) {
   const uint4* rows[2] = {row_start<uint4, uint16_t>(x, at, 0), row_start<uint4, uint16_t>(x, at, 1)};
@@ -52,6 +60,7 @@ __device__ inline void load_chunks(uint4 (&chunks)[N], const Rows& x, const RowP
   }
 }
 
+// Loads 16-bit rows as an A operand.
 template <int N>
 __device__ inline void load_fragment(uint32_t (&pairs)[N], const Rows& x, const RowPair& at) {
   uint4 chunks[N / 4];
@@ -60,42 +69,36 @@ __device__ inline void load_fragment(uint32_t (&pairs)[N], const Rows& x, const 
   for (int i = 0; i < N / 4; ++i) {
     const uint4 words = quad_transpose(chunks[i]);
     uint32_t* to = pairs + i / 2 * 8 + i % 2;
-    to[0] = words.x, to[2] = words.y, to[4] = words.z, to[6] = words.w;
+    to[0] = words.x;
+    to[2] = words.y;
+    to[4] = words.z;
+    to[6] = words.w;
   }
 }
 
-// Copies the rows to shared memory, for use as a left operand.
-template <int D>
-__device__ inline void load_tile(Tile<D>& tile, const Rows& x, const RowPair& at) {
-  const int row = threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
-  uint4 chunks[D / 16];
-  load_chunks(chunks, x, at);
+// Rounds an accumulator to T, which makes it the A operand of the next matmul.
+template <class T, int N>
+__device__ inline void pack_fragment(uint32_t (&pairs)[N], const float (&acc)[2 * N]) {
 #pragma unroll
-  for (int i = 0; i < D / 16; ++i) tile.chunk(row + i % 2 * 8, i / 2 * 4 + quad_lane()) = chunks[i];
+  for (int i = 0; i < N; ++i) pairs[i] = pack<T>(acc[2 * i], acc[2 * i + 1]);
 }
 
 template <class T, int N>
-__device__ inline void pack_fragment(uint32_t (&pairs)[N], const float (&values)[2 * N]) {
-#pragma unroll
-  for (int i = 0; i < N; ++i) pairs[i] = pack<T>(values[2 * i], values[2 * i + 1]);
-}
-
-template <class T, int N>
-__device__ inline void store_fragment(const Rows& x, const RowPair& at, const float (&values)[N]) {
+__device__ inline void store_fragment(const Rows& x, const RowPair& at, const float (&acc)[N]) {
   uint4* rows[2] = {row_start<uint4, T>(x, at, 0), row_start<uint4, T>(x, at, 1)};
 #pragma unroll
   for (int i = 0; i < N / 8; ++i) {
-    const float* from = values + i / 2 * 16 + i % 2 * 2;
+    const float* from = acc + i / 2 * 16 + i % 2 * 2;
     const uint4 chunk = quad_transpose({pack<T>(from[0], from[1]), pack<T>(from[4], from[5]),
                                         pack<T>(from[8], from[9]), pack<T>(from[12], from[13])});
-    store_if(at.tokens[i % 2] >= 0, rows[i % 2] + i / 2 * 4, chunk);
+    st_global_if(at.tokens[i % 2] >= 0, rows[i % 2] + i / 2 * 4, chunk);
   }
 }
 
 template <int N>
-__device__ inline void store_fragment_fp32(const Rows& x, const RowPair& at, const float (&values)[N]) {
+__device__ inline void store_fragment_fp32(const Rows& x, const RowPair& at, const float (&acc)[N]) {
   float2* rows[2] = {row_start<float2, float>(x, at, 0), row_start<float2, float>(x, at, 1)};
 #pragma unroll
   for (int i = 0; i < N / 2; ++i)
-    store_if(at.tokens[i % 2] >= 0, rows[i % 2] + i / 2 * 4, {values[2 * i], values[2 * i + 1]});
+    st_global_if(at.tokens[i % 2] >= 0, rows[i % 2] + i / 2 * 4, {acc[2 * i], acc[2 * i + 1]});
 }

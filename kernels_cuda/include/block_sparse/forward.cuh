@@ -1,0 +1,39 @@
+// The parameters and the epilogue of the block-sparse forward, which are the same on every chip.
+#pragma once
+#include "block_sparse/schedule.cuh"
+
+// out = attention + gate * coarse
+struct Params {
+  Rows q, out, lse;
+  Rows gate;     // if null, `gate_number` is the gate of every element
+  Rows coarse;   // one fp32 row for each query tile; if null, nothing is added
+  Rows ungated;  // receives the attention alone, unless it is null
+  float scale, gate_number;
+  int is_ungated_fp32;
+};
+
+template <class T, int N>
+__device__ void add_gated_coarse(float (&acc)[N], const Params& p, const LaneRows& at) {
+  uint32_t gates[N / 2] = {};
+  if (p.gate.data) load_fragment(gates, p.gate, at);
+  const float2* coarse = reinterpret_cast<const float2*>(p.coarse.at<float>(at.batch, at.tile, at.head)) + quad_lane();
+#pragma unroll
+  for (int i = 0; i < N / 2; ++i) {
+    const float2 gate = p.gate.data ? unpack<T>(gates[i]) : float2{p.gate_number, p.gate_number};
+    const float2 term = __ldg(coarse + i / 2 * 4);
+    acc[2 * i] += gate.x * term.x;
+    acc[2 * i + 1] += gate.y * term.y;
+  }
+}
+
+// Stores the lse, the ungated output and the output, from what OnlineSoftmax::finalize gave. The warp must have rows.
+template <class T, int N>
+__device__ inline void forward_epilogue(float (&acc)[N], const float (&lse)[2], const Params& p, const LaneRows& at) {
+#pragma unroll
+  for (int row = 0; row < 2; ++row)
+    st_global_if(at.tokens[row] >= 0 && quad_lane() == 0, row_start<float, float>(p.lse, at, row), lse[row]);
+  if (p.is_ungated_fp32) store_fragment_fp32(p.ungated, at, acc);
+  else if (p.ungated.data) store_fragment<T>(p.ungated, at, acc);
+  if (p.coarse.data) add_gated_coarse<T>(acc, p, at);
+  store_fragment<T>(p.out, at, acc);
+}

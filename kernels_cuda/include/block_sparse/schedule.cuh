@@ -1,0 +1,86 @@
+// Who works on what in the block-sparse kernels. docs/kernels.md explains it with a picture, and
+// src/tileway/ops/block_sparse/slots.py cuts the tiles into pieces (wholes and quarters) and groups.
+//
+// One side of the attention is stationary: a consumer, which is four warps, holds one group of 64 of its rows. A work
+// tile is the pair of groups that a block's two consumers hold, in one head. The other side streams past them in
+// steps of one whole or four quarters.
+#pragma once
+#include "fragments.cuh"
+
+constexpr int kConsumers = 2;
+
+// A consumer mask says which consumers take a piece or a step. It is stored as an index: 0 or 1 for that consumer
+// alone, and kBoth for both.
+constexpr int kBoth = 2;
+
+// One box of the streamed side: a whole of 64 rows, or a quarter of 16.
+struct alignas(16) Piece {
+  int w, h, t, map;  // its corner, and which of the tensor maps has its shape
+  int tile, rank;    // its tile, and the row of that tile where it starts; `rank` is valid only with Schedule::sizes
+  int slot;          // its first slot among the streamed side's groups
+  uint32_t rows;     // 16 bits, set for the rows that are not padding
+};
+
+struct Schedule {
+  uint32_t* counter;       // counts finished work tiles modulo `work_tiles`, so it is zero before and after a launch
+  const int* tokens;       // [groups, 64]: each stationary slot's token, or -1
+  const int* tiles;        // [groups, 4]: the tile of each warp's 16 slots, or -1
+  const int* order;        // [masks, groups]: the order in which the groups run, or null for 0, 1, 2, …
+  const uint32_t* bits;    // [masks, rows, words]: the streamed tiles that each stationary tile selects; null for all
+  uint32_t* selected;      // [masks, launch_groups, selected_words]: the pieces that each group selects; null for all
+  const Piece* pieces;     // [piece_count]: the wholes, then the quarters
+  const int* piece_tiles;  // [piece_count]: each piece's `tile` again, dense for the kernel that writes `selected`
+  const int* sizes;        // the streamed tiles' sizes if only the GPU knows them, or null
+  const float* stats;      // [batch * heads, slots, width]: row statistics that stream along (backward.cuh), or null
+  int work_tiles, heads, groups;
+  int first_group, launch_groups;    // the stretch of `order` that this launch takes
+  int masks, mask_batch, mask_head;  // the number of masks, and the strides from a sample and a head to their mask
+  int rows, words, selected_words;
+  int piece_count, wholes, volume, slots;  // these describe the streamed side; `volume` is a full tile's size
+
+  // Returns the group at this position of the launch.
+  __device__ int group(int mask, int position) const {
+    return order ? __ldg(order + int64_t(mask) * groups + first_group + position) : first_group + position;
+  }
+};
+
+struct WorkTile {
+  int batch, head, pair, mask;
+
+  // Work tiles run head by head, so that L2 holds the streamed side. The last two heads are interleaved: otherwise
+  // the last head's longest work tiles would start late, and still run when all others have ended.
+  __device__ WorkTile(const Schedule& s, uint32_t index) {
+    const uint32_t pairs = s.launch_groups / kConsumers;
+    const uint32_t late = index - (s.work_tiles - 2 * pairs);  // wraps around before the last two heads
+    if (s.work_tiles > pairs && late < 2 * pairs) index += late % 2 * pairs + late / 2 - late;
+    pair = index % pairs;
+    head = index / pairs % s.heads;
+    batch = index / pairs / s.heads;
+    mask = batch * s.mask_batch + head * s.mask_head;
+  }
+
+  __device__ int position(int consumer) const { return pair * kConsumers + consumer; }
+  __device__ int group(const Schedule& s, int consumer) const { return s.group(mask, position(consumer)); }
+};
+
+// The two stationary rows that a consumer's lane holds during one work tile. The consumers are warps 0 to 7.
+struct LaneRows : RowPair {
+  int tile;  // the tile of the warp's rows, or -1 if the warp has none
+  int slot;  // the first row's slot; the second row's is 8 more
+
+  static __device__ LaneRows of(const Schedule& s, int work_index) {
+    const WorkTile work(s, work_index);
+    const int group = work.group(s, warp_index() / 4);
+    const int warp = warp_index() % 4;
+    const int slot = 64 * group + 16 * warp + threadIdx.x % 32 / 4;
+    return {{work.batch, work.head, {__ldg(s.tokens + slot), __ldg(s.tokens + slot + 8)}},
+            uniform(__ldg(s.tiles + 4 * group + warp)), slot};
+  }
+
+  // Does the same for an epilogue. It hides the index from the compiler, which would otherwise keep the prologue's
+  // result in registers all through the main loop.
+  static __device__ LaneRows recomputed(const Schedule& s, int work_index) {
+    asm volatile("" : "+r"(work_index));
+    return of(s, work_index);
+  }
+};

@@ -1,0 +1,141 @@
+// The pipeline of shared-memory stages from a block's producer to its two consumers, and the consumers' end of it.
+//
+// A stage holds one step, or a header. A header has no tiles: it opens a window of the tile scheduler, and names the
+// work tile. A consumer never looks at the other's steps, because each stage links to the next stage of each consumer.
+// A waiter must see every phase of an mbarrier, so each stage has one `full` barrier for each consumer mask.
+#pragma once
+#include "block_sparse/schedule.cuh"
+#include "sm90/wgmma.cuh"
+
+// A link is 16 bits that send a consumer to its next stage: that stage's index, its consumer mask, and flags.
+struct Link {
+  static constexpr uint32_t kStage = 7;
+  static constexpr uint32_t kConsumerMaskShift = 3;
+  static constexpr uint32_t kConsumerMask = 3 << kConsumerMaskShift;
+  static constexpr uint32_t kNear = 1 << 5;          // the target is a step that can be filled while this one is held
+  static constexpr uint32_t kNextWindow = 1 << 6;    // the target is another header of the same work tile
+  static constexpr uint32_t kNextWorkTile = 1 << 7;  // the target is the next work tile's header
+  static constexpr uint32_t kPoisoned = 1 << 8;      // the step that holds the link has a tile size out of range
+
+  static __device__ uint32_t to(int stage, int consumer_mask) { return stage | consumer_mask << kConsumerMaskShift; }
+};
+
+// What the producer tells the consumers about a stage.
+struct alignas(16) StepInfo {
+  uint32_t links;     // consumer 0's link in the low half, and consumer 1's in the high half
+  uint32_t selected;  // bit 4 * w + q is set if consumer warp w selects quarter q
+  uint32_t rows[2];   // set for each row that is not padding; a header's rows[0] is its work tile, or -1 at the end
+};
+
+template <int kHeadDim, int kStageCount, int kStatCount = 0>
+struct Pipeline {
+  static constexpr int D = kHeadDim;
+  static constexpr int kStages = kStageCount;
+  static constexpr int kStats = kStatCount;
+  static_assert(kStages <= Link::kStage + 1);
+
+  SharedTile<D> tiles[kStages][2];                              // a step's rows of the two streamed tensors
+  float2 stats[kStats ? kStages : 1][32][kStats ? kStats : 1];  // their statistics; see block_sparse/backward.cuh
+  StepInfo infos[kStages];
+  Mbarrier full[kStages][3];
+  Mbarrier empty[kStages];
+  int next_work_index;  // broadcasts the next work tile among the producer's warps
+
+  __device__ void init() {
+    if (threadIdx.x < kStages) {
+      for (Mbarrier& barrier : full[threadIdx.x]) barrier.init(1);
+      empty[threadIdx.x].init(kWarpgroup * kConsumers);
+      fence_proxy_async();
+    }
+    __syncthreads();
+  }
+};
+
+// For each step, a consumer calls one of the waits, then `read_info`, and in the end `release`.
+template <class Pipeline>
+class Consumer {
+ public:
+  uint32_t current;  // the stage and the consumer mask of the step last waited for, as in a link
+
+  __device__ explicit Consumer(Pipeline& pipeline) : pipeline_(pipeline), warp_(warp_index()) {}
+
+  // Waits for a header, and returns the index of its work tile, or -1 after the last.
+  __device__ int wait_header() {
+    follow_link();
+    const int work_index = uniform(pipeline_.infos[current & Link::kStage].rows[0]);
+    read_info();
+    release(current);
+    return work_index;
+  }
+
+  // Waits for this consumer's next step. Returns false at the end of the work tile.
+  __device__ bool wait_step() {
+    while (link_ & Link::kNextWindow) wait_header();
+    return !(link_ & Link::kNextWorkTile) && follow_link();
+  }
+
+  // Waits for the next step while the current one is still held. Returns false, without waiting, if the next is a
+  // header or so far ahead that the wait could stall the pipeline.
+  __device__ bool wait_step_if_near() { return link_ & Link::kNear && follow_link(); }
+
+  // Waits for the second of two adjacent steps while the first is still held. No window ends between them.
+  __device__ void wait_second_of_pair() { follow_link(); }
+
+  // This is apart from the waits so that its latency can pass while a matmul runs.
+  __device__ void read_info() {
+    const StepInfo info = pipeline_.infos[current & Link::kStage];
+    link_ = uniform(info.links >> warp_ / 4 * 16);
+    is_unmasked_ =
+        __all_sync(kAllLanes, (info.selected >> 4 * warp_ & 15) == 15 && (info.rows[0] & info.rows[1]) == ~0u);
+  }
+
+  // Hands a step's stage back to the producer. A consumer that has the step to itself arrives for both.
+  // Every lane arrives: that is as fast as one arrival for the warp, and racecheck can follow it.
+  __device__ void release(uint32_t step) {
+    const bool is_shared = (step & Link::kConsumerMask) == Link::to(0, kBoth);
+    pipeline_.empty[step & Link::kStage].arrive(is_shared ? 1 : kConsumers);
+  }
+
+  // Returns the rows of streamed tensor 0 or 1 in a held step, by default the current one.
+  __device__ const SharedTile<Pipeline::D>& tile(int tensor, uint32_t step) const {
+    return pipeline_.tiles[step & Link::kStage][tensor];
+  }
+  __device__ const SharedTile<Pipeline::D>& tile(int tensor) const { return tile(tensor, current); }
+  __device__ const auto& stats() const { return pipeline_.stats[current & Link::kStage]; }
+
+  // Writes `fill` to the columns that are padding or that this warp does not select. A poisoned step fills with NaN.
+  __device__ void apply_mask(float (&scores)[32], float fill) const {
+    if (is_unmasked_) return;
+    const StepInfo info = pipeline_.infos[current & Link::kStage];
+    if (link_ & Link::kPoisoned) fill = not_a_number();
+#pragma unroll
+    for (int quarter = 0; quarter < 4; ++quarter) {
+      const bool is_selected = info.selected >> (4 * warp_ + quarter) & 1;
+      const uint32_t visible = is_selected ? info.rows[quarter / 2] >> 2 * quad_lane() : 0;
+#pragma unroll
+      for (int i = 8 * quarter; i < 8 * quarter + 8; ++i)
+        scores[i] = visible >> (i / 4 % 4 * 8 + i % 2) & 1 ? scores[i] : fill;
+    }
+  }
+
+  // Ends the basic block, with a loop that never repeats. Otherwise ptxas would move the arithmetic that follows ahead
+  // of the matmuls just issued, and not let it run beside them.
+  __device__ void end_basic_block() const {
+    asm volatile("{.reg .pred p; setp.eq.u32 p, %0, -1; again: @p nanosleep.u32 0; @p bra.uni again;}" ::"r"(link_));
+  }
+
+ private:
+  Pipeline& pipeline_;
+  const int warp_;
+  uint32_t link_ = Link::to(0, kBoth);  // where this consumer goes next
+  uint32_t phases_ = 0;                 // the parity to wait for on each `full` barrier, at the bit of its link
+  bool is_unmasked_;                    // this warp sees all 64 columns of the current step
+
+  // Waits until the stage that `link_` names is full. It returns true, so that it can end a condition.
+  __device__ bool follow_link() {
+    current = link_ & (Link::kStage | Link::kConsumerMask);
+    pipeline_.full[current & Link::kStage][current >> Link::kConsumerMaskShift].wait_parity(phases_ >> current & 1);
+    phases_ ^= 1 << current;
+    return true;
+  }
+};
