@@ -9,7 +9,7 @@ from support.sample import Sample
 from tileway import vdn
 from tileway.measure.accuracy import assert_accurate
 from tileway.measure.families.vdn_branch import oracle
-from tileway.measure.families.vdn_branch.shapes import CONVS, Clip, with_convs
+from tileway.measure.families.vdn_branch.shapes import CONVS, Shape, with_convs
 from tileway.measure.families.vdn_branch.smoke import judged
 
 CPU = torch.device("cpu")
@@ -19,7 +19,7 @@ DIM = 128 if HAS_GPU else 16
 
 def tensors(grid, *, batch=1, heads=1, dim=DIM, dtype=torch.bfloat16, without=()):
     """Every tensor of `linear_branch`, named as `with_convs` takes them."""
-    drawn = Clip("sample", grid, heads, dim, dtype, batch).inputs(CPU)
+    drawn = Shape("sample", grid, heads, dim, dtype, batch).inputs(CPU)
     return {name: x.to(DEVICE) for name, x in drawn.items() if name not in without}
 
 
@@ -60,7 +60,7 @@ def branch(batch=2, heads=2):
 
 
 def prompt(tokens=37, *, batch=2, heads=2, dim=DIM, dtype=torch.bfloat16, **options):
-    inputs = Clip("sample", (1, 1, tokens), heads, dim, dtype, batch).prompt(tokens, CPU)
+    inputs = Shape("sample", (1, 1, tokens), heads, dim, dtype, batch).prompt(tokens, CPU)
     return Sample(vdn.text_state, oracle.text_state, inputs, options).moved(DEVICE)
 
 

@@ -44,9 +44,13 @@ def test_production_frames():
 
 @settings(max_examples=200, derandomize=True, deadline=None)
 @given(
-    st.sampled_from([0, 1, 300]), st.integers(1, 13), st.sampled_from([1, 37, 130]), st.integers(1, 6),
-    st.integers(0, 3), st.sampled_from(ANCHORS),
-)  # fmt: skip
+    prefix=st.sampled_from([0, 1, 300]),
+    frames=st.integers(1, 13),
+    per_frame=st.sampled_from([1, 37, 130]),
+    chunk=st.integers(1, 6),
+    radius=st.integers(0, 3),
+    anchors=st.sampled_from(ANCHORS),
+)
 def test_the_tile_mask_is_the_token_mask(prefix, frames, per_frame, chunk, radius, anchors):
     video = Video(prefix, frames, per_frame, chunk, radius, anchors)
     made, tiling = mask_of(video, torch.device("cpu")), tiling_of(video)
@@ -73,9 +77,8 @@ def test_a_token_averages_the_frames_of_its_bounds():
     out = vdn.window_attention(v * 0, v, v, grid=(12, 1, 1), anchors="none")[0, :, 0]
     assert vdn.window_bounds(12, 5, 1) == [(-5, 9)] * 5 + [(0, 14)] * 5 + [(5, 19)] * 2
     assert vdn.window_bounds(3, 0, 2) == [(-2, 2), (-1, 3), (0, 4)]
-    assert [row.nonzero().flatten().tolist() for row in out[[4, 5, 10]]] == [
-        list(range(10)), list(range(12)), list(range(5, 12)),
-    ]  # fmt: skip
+    frames_seen = [row.nonzero().flatten().tolist() for row in out[[4, 5, 10]]]
+    assert frames_seen == [list(range(10)), list(range(12)), list(range(5, 12))]
 
 
 def test_a_window_beyond_64_bits_sees_all():

@@ -46,9 +46,6 @@ class Shape:
         }
 
 
-Clip = Shape  # tests/support/vdn_branch.py imports this name.
-
-
 def with_convs(function: Callable[..., Tensor], **arguments: Any) -> Tensor:
     """Calls a version of `linear_branch` with each conv given as two tensors, as in `k_spatial` and `k_temporal`."""
     for name in "kv":
