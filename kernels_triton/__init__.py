@@ -1,1 +1,1 @@
-"""The Triton kernels, one to a file. Importing any module of this package imports Triton."""
+"""The Triton kernels, in a folder for each family. Importing a kernel's module imports Triton."""

@@ -1,65 +1,100 @@
-"""The gradient of block-sparse attention's queries.
+"""The gradient of block-sparse attention's queries, and the backward preprocess for `sparse_dkdv.py`.
 
-As in the forward, a program owns 64 queries at a time and walks the list of their keys, so no sum is shared between
-programs. Shared memory holds the queries, their output's gradient and the steps of keys and values in flight. L2
-bandwidth bounds the speed here too. It also leaves `notes [batch, heads, seq, 2]` for `sparse_dkdv.py`: each query's
-lse in base 2, and `d_out · out`.
+As in the forward, a persistent program owns 64 queries at a time and walks the list of their keys, so no sum is shared
+between programs. Shared memory holds the queries, their output's gradient and the steps of keys and values in flight.
+L2 bandwidth bounds the speed here too.
 """
 
 import triton
 import triton.language as tl
 
-from tileway.kernels_triton.block_sparse.token_list import COUNTS, draw, mask_start, walk
+from tileway.kernels_triton.block_sparse.token_list import COUNTS, main_loop, mask_offset, next_work_tile
 from tileway.kernels_triton.common.launch import Schedule
-from tileway.kernels_triton.common.rows import LOG2_E, load_row, load_rows, store_rows
-from tileway.kernels_triton.common.tiles import PART, averaged, part_tokens, unravel, volume_of
+from tileway.kernels_triton.common.rows import load_row, load_rows, store_rows
+from tileway.kernels_triton.common.softmax import LOG2_E
+from tileway.kernels_triton.common.tiles import PART, divide_by_size, part_tokens, unravel, volume_of
 
 SCHEDULE = Schedule(step=64, warps=4, stages=3)
 
 
 @triton.jit
-def _step(total, operands, tokens, PADDED: tl.constexpr):
-    queries, d_rows, level, delta, k, v, batch, head, rate = operands
-    keys = load_rows(k, batch, head, tokens, queries.shape[1], PADDED)
-    values = load_rows(v, batch, head, tokens, queries.shape[1], PADDED)
+def _step(acc, operands, tokens, MASKED: tl.constexpr):
+    queries, d_rows, lse_log2, delta, k, v, batch, head, scale_log2 = operands
+
+    # S = Q Kᵀ and dP = dO Vᵀ.
+    keys = load_rows(k, batch, head, tokens, queries.shape[1], MASKED)
+    values = load_rows(v, batch, head, tokens, queries.shape[1], MASKED)
     scores = tl.dot(queries, tl.trans(keys))
     d_weights = tl.dot(d_rows, tl.trans(values))
-    weights = tl.exp2(scores * rate - level[:, None])
-    if PADDED:
+
+    # Recompute P.
+    weights = tl.exp2(scores * scale_log2 - lse_log2[:, None])
+    if MASKED:
         weights = tl.where(tokens[None, :] >= 0, weights, 0.0)
-    return tl.dot((weights * (d_weights - delta[:, None])).to(keys.dtype), keys, total)
+
+    # dQ += dS K.
+    d_scores = weights * (d_weights - delta[:, None])
+    return tl.dot(d_scores.to(keys.dtype), keys, acc)
 
 
 @triton.jit(do_not_specialize=COUNTS, do_not_specialize_on_alignment=["k_sizes"])
 def sparse_dq(
-    q, k, v, d_out, notes, out, lse, dq, d_mean, scale,
-    queue, scratch, bits, q_members, q_sizes, k_members, k_sizes,
-    items, heads, q_tokens, q_tiles, k_tiles, split, mask_batches, mask_heads,
-    DIM: tl.constexpr, STEP: tl.constexpr,
-):  # fmt: skip
-    rate = scale * LOG2_E
-    item = draw(queue)
-    while item < items:
-        batch, head, part = unravel(item, heads, q_tiles << split)
+    q,
+    k,
+    v,
+    d_out,
+    row_stats,  # [batch, heads, seq, 2], written here: each query's lse in base 2, and its delta, `d_out · out`
+    out,
+    lse,
+    dq,
+    d_mean,  # the gradient of the tile means of q, or None
+    scale,
+    queue,
+    scratch,
+    bits,
+    q_members,
+    q_sizes,
+    k_members,
+    k_sizes,
+    work_tiles,
+    heads,
+    q_tokens,
+    q_tiles,
+    k_tiles,
+    split,
+    mask_batches,
+    mask_heads,
+    DIM: tl.constexpr,
+    STEP: tl.constexpr,
+):
+    scale_log2 = scale * LOG2_E
+    work_tile = next_work_tile(queue)
+    while work_tile < work_tiles:
+        # Load the queries and their output's gradient.
+        batch, head, part = unravel(work_tile, heads, q_tiles << split)
         tile = part >> split
-        own, _, present = part_tokens(q_members, q_sizes, part, split)
-        queries = load_rows(q, batch, head, own, DIM)
-        d_rows = load_rows(d_out, batch, head, own, DIM)
-        level = tl.load(lse + (batch.to(tl.int64) * q_tokens + own) * heads + head, mask=own >= 0, other=0.0) * LOG2_E
-        delta = tl.sum(d_rows.to(tl.float32) * load_rows(out, batch, head, own, DIM).to(tl.float32), 1)
-        noted = notes + ((batch * heads + head).to(tl.int64) * q_tokens + own) * 2
-        tl.store(noted, level, mask=own >= 0)
-        tl.store(noted + 1, delta, mask=own >= 0)
-        start = mask_start(batch, head, mask_batches, mask_heads, q_tiles, k_tiles)
+        tokens, _, count = part_tokens(q_members, q_sizes, part, split)
+        queries = load_rows(q, batch, head, tokens, DIM)
+        d_rows = load_rows(d_out, batch, head, tokens, DIM)
 
-        zeros = tl.zeros((PART, DIM), tl.float32)
-        total, _is_faulty = walk(
-            _step, zeros, (queries, d_rows, level, delta, k, v, batch, head, rate), present > 0,
-            scratch, bits, start, tile, k_members, k_sizes, k_tiles, k_tiles, split, STEP, OF_QUERIES=False,
-        )  # fmt: skip
+        # The backward preprocess: compute the row statistics, and leave them for the dk/dv kernel.
+        lse_index = (batch.to(tl.int64) * q_tokens + tokens) * heads
+        lse_log2 = tl.load(lse + lse_index + head, mask=tokens >= 0, other=0.0) * LOG2_E
+        delta = tl.sum(d_rows.to(tl.float32) * load_rows(out, batch, head, tokens, DIM).to(tl.float32), 1)
+        stats = row_stats + ((batch * heads + head).to(tl.int64) * q_tokens + tokens) * 2
+        tl.store(stats, lse_log2, mask=tokens >= 0)
+        tl.store(stats + 1, delta, mask=tokens >= 0)
 
-        total *= scale
+        # Sum over the keys that the mask's row chooses.
+        row = mask_offset(batch, head, mask_batches, mask_heads, q_tiles, k_tiles), tile, k_tiles
+        others = k_members, k_sizes, k_tiles, split
+        operands = queries, d_rows, lse_log2, delta, k, v, batch, head, scale_log2
+        acc = tl.zeros((PART, DIM), tl.float32)
+        acc, _is_faulty = main_loop(_step, acc, operands, count > 0, scratch, bits, row, others, STEP, False)
+
+        # Add each query's share of its tile mean's gradient, and store.
+        acc *= scale
         if d_mean is not None:
-            total += averaged(load_row(d_mean, batch, head, tile, DIM), q_sizes, tile, volume_of(split))
-        store_rows(dq, batch, head, own, total)
-        item = draw(queue)
+            acc += divide_by_size(load_row(d_mean, batch, head, tile, DIM), q_sizes, tile, volume_of(split))
+        store_rows(dq, batch, head, tokens, acc)
+        work_tile = next_work_tile(queue)

@@ -1,73 +1,108 @@
 """Block-sparse attention, read from and written to the model's own token order.
 
-A program owns 64 queries of one tile and head at a time, and runs an online softmax over the list of their keys (see
-`token_list.py`). Shared memory holds the queries and the steps of keys and values in flight. Each key is fetched for
-only 64 queries, so L2 bandwidth bounds the speed. The epilogue adds the gated coarse row.
+A persistent program owns 64 queries of one tile and head at a time, and runs an online softmax over the list of their
+keys (see `token_list.py`). Shared memory holds the queries and the steps of keys and values in flight. Each key is
+fetched for only 64 queries, so L2 bandwidth bounds the speed. The epilogue adds the gated coarse row.
 """
 
 import triton
 import triton.language as tl
 
-from tileway.kernels_triton.block_sparse.token_list import COUNTS, draw, mask_start, walk
+from tileway.kernels_triton.block_sparse.token_list import COUNTS, main_loop, mask_offset, next_work_tile
 from tileway.kernels_triton.common.launch import Schedule
-from tileway.kernels_triton.common.rows import LOG2_E, load_row, load_rows, store_rows
-from tileway.kernels_triton.common.softmax_parts import empty_softmax
+from tileway.kernels_triton.common.rows import load_row, load_rows, store_rows
+from tileway.kernels_triton.common.softmax import LOG2_E, init_softmax
 from tileway.kernels_triton.common.tiles import PART, part_tokens, unravel
 
 SCHEDULE = Schedule(step=64, warps=4, stages=3)
 
 
 @triton.jit
-def _step(sums, operands, tokens, PADDED: tl.constexpr):
-    total, top, mass = sums
-    queries, k, v, batch, head, rate = operands
-    keys = load_rows(k, batch, head, tokens, queries.shape[1], PADDED)
+def _step(state, operands, tokens, MASKED: tl.constexpr):
+    acc, row_max, row_sum = state
+    queries, k, v, batch, head, scale_log2 = operands
+
+    # S = Q Kᵀ.
+    keys = load_rows(k, batch, head, tokens, queries.shape[1], MASKED)
     scores = tl.dot(queries, tl.trans(keys))
-    if PADDED:
+    if MASKED:
         scores = tl.where(tokens[None, :] >= 0, scores, float("-inf"))
-    new_top = tl.maximum(top, tl.max(scores, 1) * rate)
-    weights = tl.exp2(scores * rate - new_top[:, None])
-    decay = tl.exp2(top - new_top)
-    values = load_rows(v, batch, head, tokens, queries.shape[1], PADDED)
-    total = tl.dot(weights.to(values.dtype), values, total * decay[:, None])
-    return total, new_top, mass * decay + tl.sum(weights, 1)
+
+    # Update the online softmax.
+    new_max = tl.maximum(row_max, tl.max(scores, 1) * scale_log2)
+    weights = tl.exp2(scores * scale_log2 - new_max[:, None])
+    rescale = tl.exp2(row_max - new_max)
+
+    # O += P V.
+    values = load_rows(v, batch, head, tokens, queries.shape[1], MASKED)
+    acc = tl.dot(weights.to(values.dtype), values, acc * rescale[:, None])
+    return acc, new_max, row_sum * rescale + tl.sum(weights, 1)
 
 
 @triton.jit(do_not_specialize=COUNTS, do_not_specialize_on_alignment=["k_sizes"])
 def sparse_forward(
-    q, k, v, out, bare, lse, gate, gate_number, coarse, scale, NEGATIVE: tl.constexpr,
-    queue, scratch, bits, q_members, q_sizes, k_members, k_sizes,
-    items, heads, q_tokens, q_tiles, k_tiles, split, mask_batches, mask_heads,
-    DIM: tl.constexpr, STEP: tl.constexpr,
-):  # fmt: skip
+    q,
+    k,
+    v,
+    out,
+    ungated,  # takes the output before the coarse row is added, or is None
+    lse,
+    gate,  # None if the gate is `gate_number`
+    gate_number,
+    coarse,  # one row for each tile of queries, or None if there is no gate
+    scale,
+    NEGATIVE: tl.constexpr,  # whether `scale` is negative
+    queue,
+    scratch,
+    bits,
+    q_members,
+    q_sizes,
+    k_members,
+    k_sizes,
+    work_tiles,
+    heads,
+    q_tokens,
+    q_tiles,
+    k_tiles,
+    split,
+    mask_batches,
+    mask_heads,
+    DIM: tl.constexpr,
+    STEP: tl.constexpr,
+):
     # Scaling after the maximum saves a multiplication a score, but needs a positive factor: the queries take the sign.
-    rate = tl.maximum(tl.abs(scale) * LOG2_E, 1e-30)
-    item = draw(queue)
-    while item < items:
-        batch, head, part = unravel(item, heads, q_tiles << split)
+    scale_log2 = tl.maximum(tl.abs(scale) * LOG2_E, 1e-30)
+    work_tile = next_work_tile(queue)
+    while work_tile < work_tiles:
+        # Load the queries.
+        batch, head, part = unravel(work_tile, heads, q_tiles << split)
         tile = part >> split
-        own, _, present = part_tokens(q_members, q_sizes, part, split)
-        queries = load_rows(q, batch, head, own, DIM)
+        tokens, _, count = part_tokens(q_members, q_sizes, part, split)
+        queries = load_rows(q, batch, head, tokens, DIM)
         if NEGATIVE:
             queries = (-queries.to(tl.float32)).to(queries.dtype)
-        start = mask_start(batch, head, mask_batches, mask_heads, q_tiles, k_tiles)
 
-        sums, is_faulty = walk(
-            _step, empty_softmax(PART, DIM), (queries, k, v, batch, head, rate), present > 0,
-            scratch, bits, start, tile, k_members, k_sizes, k_tiles, k_tiles, split, STEP, OF_QUERIES=False,
-        )  # fmt: skip
-        total, top, mass = sums
+        # Attend to the keys that the mask's row chooses.
+        row = mask_offset(batch, head, mask_batches, mask_heads, q_tiles, k_tiles), tile, k_tiles
+        others = k_members, k_sizes, k_tiles, split
+        operands = queries, k, v, batch, head, scale_log2
+        state = init_softmax(PART, DIM)
+        state, is_faulty = main_loop(_step, state, operands, count > 0, scratch, bits, row, others, STEP, False)
+        acc, row_max, row_sum = state
 
-        mass = tl.where(mass == 0, 1.0, mass)  # no keys: zeros, and `top` is -inf
-        mass = tl.where(is_faulty, float("nan"), mass)
-        at = (batch.to(tl.int64) * q_tokens + own) * heads + head
-        tl.store(lse + at, (top + tl.log2(mass)) * (1 / LOG2_E), mask=own >= 0)
-        total *= (1 / mass)[:, None]
-        if bare is not None:
-            store_rows(bare, batch, head, own, total)
+        # Normalise. A row with no keys gets zeros and an lse of -inf, and one that met a bad size gets NaN.
+        row_sum = tl.where(row_sum == 0, 1.0, row_sum)
+        row_sum = tl.where(is_faulty, float("nan"), row_sum)
+        lse_index = (batch.to(tl.int64) * q_tokens + tokens) * heads + head
+        tl.store(lse + lse_index, (row_max + tl.log2(row_sum)) * (1 / LOG2_E), mask=tokens >= 0)
+        acc *= (1 / row_sum)[:, None]
+
+        # Add the gated coarse row, and store.
+        if ungated is not None:
+            store_rows(ungated, batch, head, tokens, acc)
         if gate is not None:
-            total += load_rows(gate, batch, head, own, DIM).to(tl.float32) * load_row(coarse, batch, head, tile, DIM)
+            acc += load_rows(gate, batch, head, tokens, DIM).to(tl.float32) * load_row(coarse, batch, head, tile, DIM)
         elif coarse is not None:
-            total += gate_number * load_row(coarse, batch, head, tile, DIM)
-        store_rows(out, batch, head, own, total)
-        item = draw(queue)
+            acc += gate_number * load_row(coarse, batch, head, tile, DIM)
+        store_rows(out, batch, head, tokens, acc)
+        work_tile = next_work_tile(queue)

@@ -1,9 +1,9 @@
-"""From a tile's mask bits to the plain list of the tokens that it meets.
+"""Turns a tile's mask bits into the plain list of the tokens that it meets, and runs a main loop over that list.
 
-The attention kernels are persistent. Each program draws parts of tiles from a queue, and for each writes such a list
-into scratch memory of its own. Its main loop is then dense attention over the list: ragged tiles, sizes and volumes
-have gone, no padding is loaded or multiplied, and only the last step needs a mask. A list that outgrows the scratch
-memory is taken in rounds.
+The attention kernels are persistent. A work tile is one part of a tile, in one head. Each program draws work tiles from
+a queue, and for each writes such a list into scratch memory of its own. Its main loop is then dense attention over the
+list: ragged tiles, sizes and volumes have gone, no padding is loaded or multiplied, and only the last step needs a
+mask. A list that outgrows the scratch memory is taken in rounds.
 """
 
 import triton
@@ -11,91 +11,106 @@ import triton.language as tl
 
 from tileway.kernels_triton.common.tiles import PART, is_out_of_range, part_size, volume_of
 
-ROUND = tl.constexpr(256)  # parts in a list
-WORDS_PER_PART = tl.constexpr(PART.value + 2)  # of scratch memory: the tokens, the part's number and its span
-SCANNED = tl.constexpr(512)  # parts whose bits are tested at a time
-COPIED = tl.constexpr(32)  # parts whose tokens are copied at a time
-RANK = tl.constexpr(1 << 20)  # one running sum counts parts in units of this, and tokens below it
+ROUND = tl.constexpr(256)  # the most parts in one round's list
+WORDS_PER_PART = tl.constexpr(PART.value + 2)  # scratch memory holds a part's tokens, its index and its span
+SCANNED = tl.constexpr(512)  # how many parts have their bits tested at a time
+COPIED = tl.constexpr(32)  # how many parts have their tokens copied at a time
+RANK = tl.constexpr(1 << 20)  # one prefix sum counts parts in units of this, and tokens below it
 
-# The arguments that all attention kernels share, and that must not cause a compilation.
-COUNTS = ("items", "heads", "q_tokens", "q_tiles", "k_tiles", "split", "mask_batches", "mask_heads")
+# All three attention kernels take these arguments, whose values must not cause a compilation.
+COUNTS = ("work_tiles", "heads", "q_tokens", "q_tiles", "k_tiles", "split", "mask_batches", "mask_heads")
 
 
 @triton.jit
-def draw(queue):
-    """The next item of work. Its result does not depend on which program draws it."""
+def next_work_tile(queue):
+    """A work tile's result does not depend on which program draws it."""
     return tl.atomic_add(queue, 1, sem="relaxed")
 
 
 @triton.jit
-def mask_start(batch, head, mask_batches, mask_heads, q_tiles, k_tiles):
-    """The first word of a head's bit rows."""
+def mask_offset(batch, head, mask_batches, mask_heads, q_tiles, k_tiles):
+    """Returns the index of the first word of a head's bit rows."""
     return ((batch % mask_batches) * mask_heads + head % mask_heads).to(tl.int64) * q_tiles * tl.cdiv(k_tiles, 32)
 
 
 @triton.jit
-def walk(
-    add: tl.constexpr, sums, operands, is_present, scratch, bits, start, own, members, sizes, tiles, k_tiles, split,
-    STEP: tl.constexpr, OF_QUERIES: tl.constexpr,
-):  # fmt: skip
-    """Run `sums = add(sums, operands, tokens, PADDED)` on each step of the tokens that tile `own` meets.
+def main_loop(
+    step_fn: tl.constexpr,
+    state,
+    operands,
+    has_tokens,  # false if the work tile is empty, which skips the loop
+    scratch,
+    bits,  # the mask, or None if every tile meets every other
+    line,  # the work tile's row or column of the mask: (mask_offset, its own tile, k_tiles)
+    others,  # the tiles of the other side: (members, sizes, how many, split)
+    STEP: tl.constexpr,
+    BY_COLUMN: tl.constexpr,  # whether the list holds queries, by the mask's column, and not keys, by its row
+):
+    """Runs `state = step_fn(state, operands, tokens, MASKED)` on each step of the tokens that a work tile meets.
 
-    These are keys by its mask row, or queries by its column. Also returns whether a chosen tile's size is out of range.
+    Returns the last state, and whether the size of a chosen tile is out of range.
     """
+    members, sizes, tiles, split = others
     parts = tiles << split
     listed = scratch + tl.program_id(0) * (tl.minimum(parts, ROUND) * WORDS_PER_PART)
-    cursor = tl.where(is_present, 0, parts)
+    cursor = tl.where(has_tokens, 0, parts)
     faults = 0
     while cursor < parts:
-        count, cursor, found = _list(
-            listed, cursor, bits, start, own, members, sizes, parts, k_tiles, split, OF_QUERIES
-        )
-        faults |= found
+        # Write this round's list.
+        count, cursor, new_faults = _write_list(listed, cursor, bits, line, members, sizes, parts, split, BY_COLUMN)
+        faults |= new_faults
+
+        # Run the whole steps with no mask, and then the rest with one.
         for step in range(count // STEP):
-            sums = add(sums, operands, tl.load(listed + step * STEP + tl.arange(0, STEP)), False)
+            state = step_fn(state, operands, tl.load(listed + step * STEP + tl.arange(0, STEP)), False)
         if count % STEP != 0:
-            at = count // STEP * STEP + tl.arange(0, STEP)
-            sums = add(sums, operands, tl.load(listed + at, mask=at < count, other=-1), True)
-    return sums, faults != 0
+            rest = count // STEP * STEP + tl.arange(0, STEP)
+            state = step_fn(state, operands, tl.load(listed + rest, mask=rest < count, other=-1), True)
+    return state, faults != 0
 
 
 @triton.jit
-def _list(listed, cursor, bits, start, own, members, sizes, parts, k_tiles, split, OF_QUERIES: tl.constexpr):
-    """List one round, from part `cursor` on. Returns its number of tokens, the next cursor, and its faults."""
+def _write_list(listed, cursor, bits, line, members, sizes, parts, split, BY_COLUMN: tl.constexpr):
+    """Lists one round, from part `cursor` on. Returns its number of tokens, the next cursor, and its faults."""
+    offset, own_tile, k_tiles = line
     room = tl.minimum(parts, ROUND)
-    numbers = listed + room * PART
-    spans = numbers + room
+    indices = listed + room * PART
+    spans = indices + room  # a span packs where a part's tokens start in the list, and how many they are
     filled = 0
     faults = 0
     while (cursor < parts) & (filled < room * RANK):
+        # Test the mask bits of the next parts.
         part = cursor + tl.arange(0, SCANNED)
         tile = part >> split
         chosen = part < parts
         size = tl.load(sizes + tile, mask=chosen, other=0)
         if bits is not None:
-            if OF_QUERIES:
-                row, column = tile, own
+            if BY_COLUMN:
+                row, column = tile, own_tile
             else:
-                row, column = own, tile
-            at = bits + start + row.to(tl.int64) * tl.cdiv(k_tiles, 32) + (column >> 5)
-            chosen = (tl.load(at, mask=chosen, other=0) >> (column & 31)) & 1 != 0
+                row, column = own_tile, tile
+            words = bits + offset + row.to(tl.int64) * tl.cdiv(k_tiles, 32) + (column >> 5)
+            chosen = (tl.load(words, mask=chosen, other=0) >> (column & 31)) & 1 != 0
+
+        # A prefix sum gives each chosen part its rank and its place in the list. Record the parts that fit.
         count = tl.where(chosen, part_size(size, part, split), 0)
-        weight = tl.where(count > 0, RANK + count, 0)
-        before = filled + tl.cumsum(weight, 0) - weight
+        packed = tl.where(count > 0, RANK + count, 0)
+        before = filled + tl.cumsum(packed, 0) - packed
         fits = before < room * RANK
-        tl.store(numbers + before // RANK, part, mask=fits & (count > 0))
+        tl.store(indices + before // RANK, part, mask=fits & (count > 0))
         tl.store(spans + before // RANK, before % RANK * (2 * PART) + count, mask=fits & (count > 0))
-        filled += tl.sum(tl.where(fits, weight, 0))
+        filled += tl.sum(tl.where(fits, packed, 0))
         cursor += tl.sum(fits.to(tl.int32))
         faults |= tl.max((chosen & is_out_of_range(size, volume_of(split))).to(tl.int32))
     tl.debug_barrier()
 
+    # Copy the tokens of the recorded parts into their places.
     slots = tl.arange(0, PART)[None, :]
     for first in range(0, filled // RANK, COPIED):
         rank = first + tl.arange(0, COPIED)[:, None]
-        number = tl.load(numbers + rank, mask=rank < filled // RANK, other=0)
+        index = tl.load(indices + rank, mask=rank < filled // RANK, other=0)
         span = tl.load(spans + rank, mask=rank < filled // RANK, other=0)
-        tokens = tl.load(members + number * PART + slots)
+        tokens = tl.load(members + index * PART + slots)
         tl.store(listed + span // (2 * PART) + slots, tokens, mask=slots < span % (2 * PART))
     tl.debug_barrier()
     return filled % RANK, cursor, faults

@@ -14,13 +14,17 @@ KINDS = ("absent", "int32", "int64", "float32", "bfloat16", "float16", "float64"
 class Schedule(NamedTuple):
     """How an attention kernel runs its main loop."""
 
-    step: int  # tokens gathered at a time
+    step: int  # how many tokens one iteration gathers
     warps: int
-    stages: int  # shared between the list and the rows that it names: 2n + 1 stages fetch n steps ahead
+    stages: int  # an index and the row that it names share the pipeline, so 2n + 1 stages fetch n steps ahead
+
+
+def cdiv(length: int, size: int) -> int:
+    return -(-length // size)
 
 
 def strided(x: Tensor) -> Strided:
-    """A `[batch, seq, heads, dim]` tensor with aligned rows, as `rows.py` reads it.
+    """Packs a `[batch, seq, heads, dim]` tensor with aligned rows as `rows.py` reads it.
 
     Triton specialises an integer on being 1 or a multiple of 16. Strides in bytes are always the latter, so one
     compilation serves every layout.
@@ -37,7 +41,7 @@ def steps(x: Tensor) -> tuple[int, ...]:
 
 
 def form(x: Tensor | None) -> int:
-    """The type of `x` and the bytes between the elements of its last axis, as `scalars.py` reads them."""
+    """Packs the type of `x` and the stride of its last axis, in bytes, as `scalars.py` reads them."""
     if x is None:
         return 0
     step = steps(x)[-1] if x.dim() else 0
@@ -45,7 +49,7 @@ def form(x: Tensor | None) -> int:
 
 
 def launch(kernel: Any, device: torch.device, programs: int, *args: object, **options: object) -> None:
-    """Run on the current stream of `device`, which need not be the current device."""
+    """Runs the kernel on the current stream of `device`, which need not be the current device."""
     options.setdefault("enable_fp_fusion", True)  # Triton 3.9 warns that it will stop being the default
     if device.type == "cuda":
         with torch.cuda.device(device):

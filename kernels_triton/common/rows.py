@@ -1,12 +1,10 @@
-"""Reading and writing rows of a `[batch, seq, heads, dim]` tensor, which arrives as `launch.strided` packs it.
+"""Loads and stores of the rows of a `[batch, seq, heads, dim]` tensor, which arrives as `launch.strided` packs it.
 
-Rows are named by a vector of tokens, in which -1 is padding.
+A vector of tokens names the rows. A token of -1 is padding.
 """
 
 import triton
 import triton.language as tl
-
-LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
@@ -21,30 +19,30 @@ def addresses(x, batch, head, tokens, columns):
 
 
 @triton.jit
-def load_rows(x, batch, head, tokens, DIM: tl.constexpr, PADDED: tl.constexpr = True):
-    """Padding reads as zeros."""
-    at = addresses(x, batch, head, tokens[:, None], tl.arange(0, DIM)[None, :])
-    if PADDED:
-        rows = tl.load(at, mask=tokens[:, None] >= 0, other=0.0)
+def load_rows(x, batch, head, tokens, DIM: tl.constexpr, MASKED: tl.constexpr = True):
+    """Padding reads as zeros. Without `MASKED`, there must be none."""
+    ptrs = addresses(x, batch, head, tokens[:, None], tl.arange(0, DIM)[None, :])
+    if MASKED:
+        rows = tl.load(ptrs, mask=tokens[:, None] >= 0, other=0.0)
     else:
-        rows = tl.load(at)
+        rows = tl.load(ptrs)
     return rows
 
 
 @triton.jit
 def load_row(x, batch, head, token, DIM: tl.constexpr):
-    """One row in fp32, as `[1, DIM]`."""
+    """Returns one row in fp32, as `[1, DIM]`."""
     return tl.load(addresses(x, batch, head, token, tl.arange(0, DIM)[None, :])).to(tl.float32)
 
 
 @triton.jit
 def store_rows(x, batch, head, tokens, rows):
-    at = addresses(x, batch, head, tokens[:, None], tl.arange(0, rows.shape[1])[None, :])
-    tl.store(at, rows, mask=tokens[:, None] >= 0)
+    ptrs = addresses(x, batch, head, tokens[:, None], tl.arange(0, rows.shape[1])[None, :])
+    tl.store(ptrs, rows, mask=tokens[:, None] >= 0)
 
 
 @triton.jit
-def cells(x, batch, token, head, channel):
-    """Addresses in a tensor of any layout, which arrives followed by its `launch.steps`. The indices broadcast."""
+def element_addresses(x, batch, token, head, channel):
+    """Addresses a tensor of any layout, which arrives followed by its `launch.steps`. The indices broadcast."""
     row = batch.to(tl.int64) * x[1] + head.to(tl.int64) * x[3] + token.to(tl.int64) * x[2]
     return x[0] + row + channel.to(tl.int64) * x[4]

@@ -1,4 +1,4 @@
-"""Tiles as the kernels see them.
+"""Tiles of tokens as the kernels see them.
 
 `members` lists each tile's tokens, then -1, and only the first `sizes[tile]` of them exist. Attention handles a tile
 in `1 << split` *parts* of 64 slots, so that its volume is not compiled in.
@@ -22,14 +22,14 @@ def is_out_of_range(size, volume):
 
 @triton.jit
 def part_size(size, part, split):
-    """How many tokens of a part exist. A size out of range counts as full, so that its NaN reaches every gradient."""
+    """Counts the tokens of a part. A size out of range counts as full, so that its NaN reaches every gradient."""
     rest = size - (part - (part >> split << split)) * PART
     return tl.where(is_out_of_range(size, volume_of(split)), PART, tl.minimum(tl.maximum(rest, 0), PART))
 
 
 @triton.jit
 def part_tokens(members, sizes, part, split):
-    """A part's tokens, the same with -1 for those that do not exist, and how many exist."""
+    """Returns a part's tokens, the same with -1 for those that do not exist, and how many exist."""
     slots = tl.arange(0, PART)
     tokens = tl.load(members + part * PART + slots)
     count = part_size(tl.load(sizes + (part >> split)), part, split)
@@ -37,15 +37,15 @@ def part_tokens(members, sizes, part, split):
 
 
 @triton.jit
-def averaged(total, sizes, tile, volume):
-    """`total` over the size of a tile: NaN if that is out of range."""
+def divide_by_size(x, sizes, tile, volume):
+    """Divides `x` by the size of a tile. A size out of range gives NaN."""
     size = tl.load(sizes + tile)
-    return total / tl.where(is_out_of_range(size, volume), float("nan"), tl.maximum(size, 1).to(tl.float32))
+    return x / tl.where(is_out_of_range(size, volume), float("nan"), tl.maximum(size, 1).to(tl.float32))
 
 
 @triton.jit
 def unravel(index, middles, inners):
-    """`index` as (outer, middle, inner) coordinates."""
+    """Returns `index` as (outer, middle, inner) coordinates."""
     return index // inners // middles, index // inners % middles, index % inners
 
 

@@ -1,15 +1,15 @@
-"""How the QAT kernels are launched on each chip, which `major`, of its compute capability, names."""
+"""How the QAT kernels are launched on each chip. `major` is the first number of its compute capability."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-TENSOR_MEMORY = (10, 11)  # here a thread holds a run of one row of a product, not pairs of columns
-ROOMY = (9, *TENSOR_MEMORY)  # 227 KiB of shared memory a block; the others may have as little as 99
+TENSOR_MEMORY = (10, 11)  # on these chips a thread holds a run of one row of a product, not pairs of columns
+ROOMY = (9, *TENSOR_MEMORY)  # these have 227 KiB of shared memory a block, and others may have as little as 99
 
 
 class Tile(NamedTuple):
-    """The scores of one step, and how the loop runs."""
+    """The shape of one step's scores, and how the main loop runs."""
 
     queries: int
     keys: int
@@ -33,20 +33,21 @@ def dq(major: int, dim: int, wide: bool) -> Tile:
 
 
 def dkdv(major: int, dim: int, wide: bool) -> Tile:
-    keys, warps = 128 if wide else 64, 8 if wide or dim > 128 else 4
+    keys = 128 if wide else 64
+    warps = 8 if wide or dim > 128 else 4
     if major in TENSOR_MEMORY:
         return Tile(64, keys, 8, 3 if dim <= 128 else 1)
     if major in ROOMY:
         return Tile(64, keys, warps, 2)
-    # Two sums and mma.sync's operands leave neither registers nor shared memory for a tile's 64 queries at once.
+    # Two accumulators and mma.sync's operands leave neither registers nor shared memory for 64 queries at once.
     return Tile(32, keys, warps, 2) if dim <= 128 else Tile(16, keys, warps, 1)
 
 
 def lanes(major: int, kv_tile: int) -> int:
-    """Among how many threads the forward deals out neighbouring groups of keys."""
+    """Returns the number of threads among which the forward deals out neighbouring groups of keys."""
     return 1 if major in TENSOR_MEMORY else min(4, kv_tile // 16)
 
 
 def key_axis(major: int) -> int:
-    """See `qat_dkdv.py`."""
+    """Returns the axis of the scores along which `backward.qat_dkdv` lays the keys."""
     return 1 if major in TENSOR_MEMORY else 0

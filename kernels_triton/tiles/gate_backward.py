@@ -12,14 +12,18 @@ def gate_backward(
     d_out, gate, gate_number, coarse, d_coarse, d_gate, members, sizes, heads, tiles, split, DIM: tl.constexpr
 ):
     batch, tile, head, columns = own_columns(tiles, heads, DIM, DIM)
-    total = tl.zeros((1, DIM), tl.float32)
+    acc = tl.zeros((1, DIM), tl.float32)
     for part in range(tile << split, (tile + 1) << split):
         tokens = part_tokens(members, sizes, part, split)[0]
         d_rows = load_rows(d_out, batch, head, tokens, DIM).to(tl.float32)
+
+        # The coarse row's gradient sums `d_out · gate` over the tile.
         if gate is not None:
-            total += tl.sum(d_rows * load_rows(gate, batch, head, tokens, DIM).to(tl.float32), 0, keep_dims=True)
+            acc += tl.sum(d_rows * load_rows(gate, batch, head, tokens, DIM).to(tl.float32), 0, keep_dims=True)
         else:
-            total += tl.sum(d_rows, 0, keep_dims=True) * gate_number
+            acc += tl.sum(d_rows, 0, keep_dims=True) * gate_number
+
+        # The gate's gradient is `d_out · coarse`.
         if d_gate is not None:
             store_rows(d_gate, batch, head, tokens, d_rows * load_row(coarse, batch, head, tile, DIM))
-    tl.store(addresses(d_coarse, batch, head, tile, columns), total)
+    tl.store(addresses(d_coarse, batch, head, tile, columns), acc)

@@ -11,10 +11,10 @@ SIDE = tl.constexpr(64)
 
 @triton.jit(do_not_specialize=["heads", "rows", "columns"])
 def tile_scores(q_mean, k_mean, scores, scale, heads, rows, columns, DIM: tl.constexpr):
-    matrix, down, across = unravel(tl.program_id(0), tl.cdiv(rows, SIDE), tl.cdiv(columns, SIDE))
-    row = down * SIDE + tl.arange(0, SIDE)
-    column = across * SIDE + tl.arange(0, SIDE)
+    matrix, row_block, column_block = unravel(tl.program_id(0), tl.cdiv(rows, SIDE), tl.cdiv(columns, SIDE))
+    row = row_block * SIDE + tl.arange(0, SIDE)
+    column = column_block * SIDE + tl.arange(0, SIDE)
     queries = load_rows(q_mean, matrix // heads, matrix % heads, tl.where(row < rows, row, -1), DIM)
     keys = load_rows(k_mean, matrix // heads, matrix % heads, tl.where(column < columns, column, -1), DIM)
-    at = scores + (matrix.to(tl.int64) * rows + row[:, None]) * columns + column[None, :]
-    tl.store(at, tl.dot(queries, tl.trans(keys)) * scale, mask=(row[:, None] < rows) & (column[None, :] < columns))
+    ptrs = scores + (matrix.to(tl.int64) * rows + row[:, None]) * columns + column[None, :]
+    tl.store(ptrs, tl.dot(queries, tl.trans(keys)) * scale, mask=(row[:, None] < rows) & (column[None, :] < columns))

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from tileway.kernels_triton.common.rows import load_rows, store_rows
-from tileway.kernels_triton.vdn.vdn_rows import own_rows
+from tileway.kernels_triton.vdn.rowwise import own_rows
 
 CELLS = 2048  # ROWS · DIM
 RUN_TIME = ["beta_frame", "beta_token", "beta_head", "per_frame", "heads"]
@@ -16,13 +16,27 @@ RUN_TIME = ["beta_frame", "beta_token", "beta_head", "per_frame", "heads"]
 
 @triton.jit(do_not_specialize=RUN_TIME, do_not_specialize_on_alignment=["beta"])
 def vdn_stats_prep(
-    key, value, k_out, k_wide, k_scaled, v_scaled, beta, beta_frame, beta_token, beta_head, per_frame, heads,
-    ROWS: tl.constexpr, DIM: tl.constexpr,
-):  # fmt: skip
+    key,
+    value,
+    k_out,
+    k_wide,
+    k_scaled,
+    v_scaled,
+    beta,
+    beta_frame,
+    beta_token,
+    beta_head,
+    per_frame,
+    heads,
+    ROWS: tl.constexpr,
+    DIM: tl.constexpr,
+):
     frame, head, tokens = own_rows(per_frame, heads, ROWS)
-    k, v = load_rows(key, frame, head, tokens, DIM), load_rows(value, frame, head, tokens, DIM)
-    at = beta + frame.to(tl.int64) * beta_frame + head.to(tl.int64) * beta_head + tokens.to(tl.int64) * beta_token
-    betas = tl.load(at, mask=tokens >= 0, other=0.0).to(tl.float32)[:, None]
+    k = load_rows(key, frame, head, tokens, DIM)
+    v = load_rows(value, frame, head, tokens, DIM)
+    ptrs = beta + frame.to(tl.int64) * beta_frame + head.to(tl.int64) * beta_head + tokens.to(tl.int64) * beta_token
+    betas = tl.load(ptrs, mask=tokens >= 0, other=0.0).to(tl.float32)[:, None]
+
     store_rows(k_out, frame, head, tokens, k)
     store_rows(k_wide, frame, head, tokens, k.to(tl.float32))
     store_rows(k_scaled, frame, head, tokens, k.to(tl.float32) * betas)

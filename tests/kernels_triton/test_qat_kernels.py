@@ -19,7 +19,7 @@ from tileway.ops.qat.interface import Settings
 def _round_groups(source, target):
     at = tl.arange(0, 256)[:, None] * 16 + tl.arange(0, 16)[None, :]
     weights = tl.load(source + at)
-    tl.store(target + at, nvfp4.rounded_weights(weights, nvfp4.weight_scale(tl.max(weights, 1))[:, None]))
+    tl.store(target + at, nvfp4.quantize_weights(weights, nvfp4.weight_scale(tl.max(weights, 1))[:, None]))
 
 
 def test_weights_round_as_the_definition_does():

@@ -46,10 +46,10 @@ def test_convolved_features(route, grid, batch, heads, l2norm):
 
 
 def test_runs_of_frames_join(route, monkeypatch):
-    from tileway.ops.vdn.branch.triton import activation
+    from tileway.kernels_triton.vdn import schedules
 
-    for name in ("FORWARD", "ACTIVATION_BACKWARD", "CONV_BACKWARD"):
-        monkeypatch.setattr(activation, name, getattr(activation, name)._replace(frames=3))
+    for name in ("FEATURES", "ACTIVATION_BACKWARD", "CONV_BACKWARD"):
+        monkeypatch.setattr(schedules, name, getattr(schedules, name)._replace(frames=3))
     assert_accurate(deviations(route, *draw((7, 2, 3)), (7, 2, 3), True))
 
 

@@ -76,9 +76,9 @@ def test_large_heads(route, dim, per_frame):
 
 
 def test_a_frame_longer_than_a_program():
-    from tileway.kernels_triton.vdn.vdn_scan_schedules import PIECE
+    from tileway.kernels_triton.vdn.schedules import READOUT_SPAN
 
-    assert_matches(*inputs(frames=1, per_frame=PIECE + 3))
+    assert_matches(*inputs(frames=1, per_frame=READOUT_SPAN + 3))
 
 
 @pytest.mark.parametrize(("size", "dim", "dtype"), [(1e6, 16, torch.float16), (1e-30, 128, torch.bfloat16)])

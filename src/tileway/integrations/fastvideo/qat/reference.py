@@ -17,16 +17,16 @@ from tileway.ops.qat.reference import E2M1_MAX, E4M3_MAX, by_token, chunked_scor
 
 __all__ = ["attend", "attend_backward", "quantize", "scaled_quantize"]
 
-LEAST_PEAK = 1e-8  # keeps the gain of a box of zeros finite
+LEAST_AMAX = 1e-8  # keeps the gain of a box of zeros finite
 
 
 def scaled_quantize(x: Tensor, rows: int, columns: int) -> Tensor:
-    """`fq` in fp32, with each box of the last two axes scaled meanwhile so that its largest value is NVFP4's."""
+    """Applies `fq` in fp32, with each box of the last two axes scaled so that its largest value is NVFP4's largest."""
     height, width = x.shape[-2:]
     padded = pad(x.float(), (0, -width % columns, 0, -height % rows))
     boxes = padded.reshape(*x.shape[:-2], -1, rows, padded.shape[-1] // columns, columns)
-    peaks = boxes.abs().amax((-3, -1), keepdim=True).clamp(min=LEAST_PEAK)
-    gains = torch.full_like(peaks, E2M1_MAX * E4M3_MAX) / peaks
+    amax = boxes.abs().amax((-3, -1), keepdim=True).clamp(min=LEAST_AMAX)
+    gains = torch.full_like(amax, E2M1_MAX * E4M3_MAX) / amax
     return (quantize(boxes * gains) / gains).reshape(padded.shape)[..., :height, :width]
 
 
@@ -35,30 +35,39 @@ def attend(qkv: Sequence[Tensor], settings: Settings, rounding: int) -> Attended
     q, k, v = map(_by_head, qkv)
     out, high_precision = torch.empty_like(q), torch.empty_like(q)
     lse, row_max = q.new_empty(q.shape[:3]), q.new_empty(q.shape[:3])
-    keys, tile = k.shape[2], settings.kv_tile
+    keys = k.shape[2]
+    tile = settings.kv_tile
     for rows, scores in chunked_scores(q, k, settings, least=SIDE, multiple=SIDE):
-        peaks = torch.unflatten(pad(scores, (0, -keys % tile), value=-math.inf), -1, (-1, tile)).amax(-1)
-        running = peaks.cummax(-1).values.repeat_interleave(tile, -1)[..., :keys]
-        level = scores.logsumexp(-1, keepdim=True)
-        out[:, :, rows] = _rounded((scores - running).exp(), rounding) * (running - level).exp() @ v
-        high_precision[:, :, rows] = (scores - level).exp() @ v
-        lse[:, :, rows], row_max[:, :, rows] = level[..., 0], running[..., -1]
+        # Each weight is rounded against the running maximum at its own tile of keys.
+        tile_max = torch.unflatten(pad(scores, (0, -keys % tile), value=-math.inf), -1, (-1, tile)).amax(-1)
+        running_max = tile_max.cummax(-1).values.repeat_interleave(tile, -1)[..., :keys]
+        row_lse = scores.logsumexp(-1, keepdim=True)
+        out[:, :, rows] = _rounded((scores - running_max).exp(), rounding) * (running_max - row_lse).exp() @ v
+        high_precision[:, :, rows] = (scores - row_lse).exp() @ v
+        lse[:, :, rows] = row_lse[..., 0]
+        row_max[:, :, rows] = running_max[..., -1]
     out, high_precision = (by_token(x, qkv[0].dtype) for x in (out, high_precision))
     return Attended(out, high_precision, by_token(lse, torch.float32), by_token(row_max, torch.float32))
 
 
 @without_autocast
 def attend_backward(
-    d_out: Tensor, qkv: Sequence[Tensor], high_precision: Tensor, lse: Tensor, row_max: Tensor, settings: Settings,
+    d_out: Tensor,
+    qkv: Sequence[Tensor],
+    high_precision: Tensor,
+    lse: Tensor,
+    row_max: Tensor,
+    settings: Settings,
     rounding: int,
-) -> tuple[Tensor, ...]:  # fmt: skip
+) -> tuple[Tensor, ...]:
     """Nothing is recomputed: the flags may pair these operands with the statistics and the output of others."""
     q, k, v, d_out, high_precision = map(_by_head, (*qkv, d_out, high_precision))
-    level, unit = (x.mT[..., None].to(q.dtype) for x in (lse, row_max if settings.dv == "row_max" else lse))
-    delta, gain = (d_out * high_precision).sum(-1, keepdim=True), (level - unit).exp()
+    row_lse, unit_score = (x.mT[..., None].to(q.dtype) for x in (lse, row_max if settings.dv == "row_max" else lse))
+    delta = (d_out * high_precision).sum(-1, keepdim=True)
+    gain = (row_lse - unit_score).exp()  # dv multiplies a weight by this before it rounds it
     dq, dk, dv = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
     for rows, scores in chunked_scores(q, k, settings, least=SIDE, multiple=SIDE):
-        weights = (scores - level[:, :, rows]).exp()
+        weights = (scores - row_lse[:, :, rows]).exp()
         d_scores = settings.scale * weights * (d_out[:, :, rows] @ v.mT - delta[:, :, rows])
         dq[:, :, rows] = d_scores @ k
         dk += d_scores.mT @ q[:, :, rows]

@@ -38,9 +38,10 @@ def features_backward(
 
 @without_autocast
 def transitions(k: Tensor, v: Tensor, beta: Tensor, frames: int, rule: str) -> Transitions:
-    keys, _, betas, written = _writers(k, v, beta, frames)
+    keys, _, betas, weighted = _statistics_operands(k, v, beta, frames)
     scale = 1 if rule == "vdn_solve" else 1 / keys.shape[3]
-    a, b = (betas * keys).mT @ keys * scale, written.mT @ keys * scale**0.5
+    a = (betas * keys).mT @ keys * scale
+    b = weighted.mT @ keys * scale**0.5
     identity = torch.eye(a.shape[-1], dtype=a.dtype, device=a.device)
     if rule == "sana_scaled":
         return Transitions(identity - a, b)
@@ -52,38 +53,54 @@ def transitions(k: Tensor, v: Tensor, beta: Tensor, frames: int, rule: str) -> T
 def transitions_backward(
     d: Transitions, result: Transitions, k: Tensor, v: Tensor, beta: Tensor, rule: str, d_beta: Tensor
 ) -> tuple[Tensor, Tensor]:
-    keys, values, betas, written = _writers(k, v, beta, result.carry.shape[1])
+    keys, values, betas, weighted = _statistics_operands(k, v, beta, result.carry.shape[1])
     scale = 1 if rule == "vdn_solve" else 1 / keys.shape[3]
-    da, db = -d.carry, d.write
-    if rule != "sana_scaled":
-        da, db = -(result.carry @ d.carry + result.write.mT @ d.write) @ result.carry, d.write @ result.carry
-    da, db = da * scale, db * scale**0.5
-    pulled, d_written = keys @ (da + da.mT), keys @ db.mT
-    d_beta.copy_(_tokens((pulled * keys / 2 + d_written * values).sum(-1)))
-    return _tokens(betas * pulled + written @ db).to(k.dtype), _tokens(betas * d_written).to(k.dtype)
+
+    # Go back through the inverse, or through `I - A`.
+    if rule == "sana_scaled":
+        da, db = -d.carry, d.write
+    else:
+        da = -(result.carry @ d.carry + result.write.mT @ d.write) @ result.carry
+        db = d.write @ result.carry
+
+    # Go back through the statistics.
+    da = da * scale
+    db = db * scale**0.5
+    d_keys = keys @ (da + da.mT)
+    d_weighted = keys @ db.mT
+    d_beta.copy_(_by_token((d_keys * keys / 2 + d_weighted * values).sum(-1)))
+    return _by_token(betas * d_keys + weighted @ db).to(k.dtype), _by_token(betas * d_weighted).to(k.dtype)
 
 
 @without_autocast
 def recall(readers: Readers, memory: Memory, out: Tensor) -> None:
     states = torch.add(*(_gathered(memory, _scanned(memory, step), step) for step in (1, -1)))
-    r = _tokens(_queries(readers, states.shape[1]) @ states.mT)
-    out.copy_(r * _inverse_rms(r, readers.eps) * readers.weight.to(r.dtype) * readers.gate)
+    readouts = _by_token(_queries(readers, states.shape[1]) @ states.mT)
+    out.copy_(readouts * _inverse_rms(readouts, readers.eps) * readers.weight.to(readouts.dtype) * readers.gate)
 
 
 @without_autocast
 def recall_backward(d_out: Tensor, readers: Readers, memory: Memory, dq: Tensor, d_gate: Tensor) -> RecallGradients:
+    # Recompute the readouts.
     scans = {step: _scanned(memory, step) for step in (1, -1)}
     states = torch.add(*(_gathered(memory, scan, step) for step, scan in scans.items()))
     queries = _queries(readers, states.shape[1])
-    r, d_out = _tokens(queries @ states.mT), widened(d_out)
-    factor, weight = _inverse_rms(r, readers.eps), readers.weight.to(r.dtype)
-    normed, d_normed = r * factor, d_out * readers.gate * weight
-    d_gate.copy_(d_out * normed * weight)
-    dr = _by_frame(factor * (d_normed - normed * (d_normed * normed).mean(-1, keepdim=True)), states.shape[1])
-    dq.copy_(_activated_backward(_tokens(dr @ states), widened(readers.q), True))
+    readouts = _by_token(queries @ states.mT)
 
-    d, d_alpha = Transitions(*map(torch.zeros_like, memory.transitions)), torch.zeros_like(memory.alpha)
-    d_states = dr.mT @ queries
+    # Go back through the epilogue and the readout.
+    d_out = widened(d_out)
+    weight = readers.weight.to(readouts.dtype)
+    rstd = _inverse_rms(readouts, readers.eps)
+    normed = readouts * rstd
+    d_normed = d_out * readers.gate * weight
+    d_gate.copy_(d_out * normed * weight)
+    d_readouts = _by_frame(rstd * (d_normed - normed * (d_normed * normed).mean(-1, keepdim=True)), states.shape[1])
+    dq.copy_(_activated_backward(_by_token(d_readouts @ states), widened(readers.q), True))
+
+    # Go back through the gather and both scans.
+    d = Transitions(*map(torch.zeros_like, memory.transitions))
+    d_alpha = torch.zeros_like(memory.alpha)
+    d_states = d_readouts.mT @ queries
     d_start = torch.add(*(_scan_backward(d_states, memory, scan, step, d, d_alpha) for step, scan in scans.items()))
     d_weight = (d_out * readers.gate * normed).sum((0, 1, 2))
     return RecallGradients(d, d_alpha, None if memory.start is None else d_start, d_weight)
@@ -93,7 +110,7 @@ def _by_frame(x: Tensor, frames: int) -> Tensor:
     return torch.unflatten(widened(x), 1, (frames, -1)).transpose(2, 3)
 
 
-def _tokens(x: Tensor) -> Tensor:
+def _by_token(x: Tensor) -> Tensor:
     return x.transpose(2, 3).flatten(1, 2).contiguous()
 
 
@@ -107,13 +124,13 @@ def _activated_backward(d: Tensor, y: Tensor, l2norm: bool) -> Tensor:
 
 
 def _convolved(x: Tensor, conv: Conv, grid: tuple[int, int, int]) -> tuple[Tensor, Tensor]:
-    """After the spatial taps, and after the temporal ones too. Both are `[B, F, height, width, C]`."""
+    """Returns x after the spatial taps, and after the temporal ones too. Both are `[B, F, height, width, C]`."""
     middle = widened(_correlated(widened(x).reshape(len(x), *grid, -1), conv.spatial[:, None]).to(x.dtype))
     return middle, _correlated(middle, conv.temporal[:, :, None, None])
 
 
 def _shifted(video: Tensor, taps: Tensor) -> Iterator[Tensor]:
-    """What each tap of `[C, frames, rows, columns]` multiplies, with zeros beyond the edges."""
+    """Yields what each tap of `[C, frames, rows, columns]` multiplies, with zeros beyond the edges."""
     _, frames, height, width, _ = video.shape
     padded = pad(video, (0, 0, *(size // 2 for size in taps.shape[:0:-1] for _ in range(2))))
     for f, y, x in product(*map(range, taps.shape[1:])):
@@ -121,10 +138,10 @@ def _shifted(video: Tensor, taps: Tensor) -> Iterator[Tensor]:
 
 
 def _correlated(video: Tensor, taps: Tensor) -> Tensor:
-    total = video.new_zeros(video.shape)
+    acc = video.new_zeros(video.shape)
     for shifted, tap in zip(_shifted(video, taps), taps.flatten(1).T.to(video.dtype), strict=True):
-        total.addcmul_(shifted, tap)
-    return total
+        acc.addcmul_(shifted, tap)
+    return acc
 
 
 def _correlated_backward(d: Tensor, video: Tensor, taps: Tensor) -> tuple[Tensor, Tensor]:
@@ -132,9 +149,10 @@ def _correlated_backward(d: Tensor, video: Tensor, taps: Tensor) -> tuple[Tensor
     return _correlated(d, taps.flip(1, 2, 3)), d_taps
 
 
-def _writers(k: Tensor, v: Tensor, beta: Tensor, frames: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """k, v, β and the rounded βv."""
-    keys, values = _by_frame(k, frames), _by_frame(v, frames)
+def _statistics_operands(k: Tensor, v: Tensor, beta: Tensor, frames: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Returns k, v, β and the rounded βv, by frames."""
+    keys = _by_frame(k, frames)
+    values = _by_frame(v, frames)
     betas = _by_frame(beta[..., None].to(keys.dtype), frames)
     return keys, values, betas, widened((betas * values).to(v.dtype))
 
@@ -143,8 +161,8 @@ def _queries(readers: Readers, frames: int) -> Tensor:
     return _by_frame(activated(widened(readers.q), True).to(readers.q.dtype), frames)
 
 
-def _inverse_rms(r: Tensor, eps: float) -> Tensor:
-    return (r.square().mean(-1, keepdim=True) + eps).rsqrt()
+def _inverse_rms(readouts: Tensor, eps: float) -> Tensor:
+    return (readouts.square().mean(-1, keepdim=True) + eps).rsqrt()
 
 
 def _scanned(memory: Memory, step: int) -> list[Tensor]:
@@ -157,11 +175,12 @@ def _scanned(memory: Memory, step: int) -> list[Tensor]:
 
 
 def _bridges(memory: Memory, step: int) -> Iterator[tuple[int, slice, Tensor]]:
-    """For each frame: the entry of the scan that it reads, the frames in between with itself, and their decay."""
+    """Yields for each frame the entry of the scan that it reads, the frames from there to itself, and their decay."""
     frames = memory.alpha.shape[1]
     for t in range(frames):
         lo, hi = memory.window.bounds(t)
-        lo, hi = max(lo, 0), min(hi, frames - 1)
+        lo = max(lo, 0)
+        hi = min(hi, frames - 1)
         entry, span = (lo, slice(lo, t + 1)) if step == 1 else (frames - 1 - hi, slice(t, hi + 1))
         span = span if memory.is_bridged else slice(0)
         yield entry, span, memory.alpha[:, span].clamp_min(FLOOR).prod(1)
@@ -176,12 +195,18 @@ def _scan_backward(
 ) -> Tensor:
     """The backward of `_gathered` and `_scanned`. Adds to `d` and `d_alpha`, and returns the start's gradient."""
     d_scan = [torch.zeros_like(state) for state in scan]
+
+    # Each frame's gradient goes to the entry that it read, and to the α of its bridge.
     for t, (entry, span, decay) in enumerate(_bridges(memory, step)):
         d_scan[entry] += d_states[:, t] * decay[:, :, None]
-        d_log, alpha = (d_states[:, t] * scan[entry]).sum(-2) * decay, memory.alpha[:, span]
+        d_log = (d_states[:, t] * scan[entry]).sum(-2) * decay
+        alpha = memory.alpha[:, span]
         d_alpha[:, span] += torch.where(alpha < FLOOR, 0, d_log[:, None] / alpha)
+
+    # Each entry's gradient then goes back through the frame before it.
     for n, f in reversed(list(enumerate(range(d_states.shape[1])[::step]))):
-        alpha, d_decayed = memory.alpha[:, f, :, None], d_scan[n + 1] @ memory.transitions.carry[:, f].mT
+        alpha = memory.alpha[:, f, :, None]
+        d_decayed = d_scan[n + 1] @ memory.transitions.carry[:, f].mT
         d.write[:, f] += d_scan[n + 1]
         d.carry[:, f] += (scan[n] * alpha).mT @ d_scan[n + 1]
         d_alpha[:, f] += (d_decayed * scan[n]).sum(-2)
