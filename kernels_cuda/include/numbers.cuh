@@ -70,3 +70,7 @@ __device__ inline float rcp_approx(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
+
+// A base-2 weight is fastest as exp2(fmaf(score, scale, -shift)), where shift is the rounded product of the largest
+// score and the scale. That rounding stays in the exponent: it is harmless below this, and hundreds at a score of 1e10.
+constexpr float kMaxFusedShift = 4096;

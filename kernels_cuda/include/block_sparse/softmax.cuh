@@ -2,7 +2,7 @@
 //
 // Any shift near a row's maximum serves as well as the maximum. So a step first tries the row_max that it finds, and
 // looks for new maxima and rescales only if its weights come out too large. After a work tile's first step that is
-// rare.
+// rare. That slower path subtracts before it scales, so a row's largest weight is exactly 1 however large its score.
 #pragma once
 #include "numbers.cuh"
 #include "warps.cuh"
@@ -15,11 +15,13 @@ class OnlineSoftmax {
   // it touches `acc`, to which an asynchronous matmul may still be adding.
   template <int N, int M, class Wait>
   __device__ void update(float (&weights)[N], const float (&scores)[N], float (&acc)[M], Wait wait_for_acc) {
-    float2 step_sum = exponentiate(weights, scores);
+    const auto fused = [&](float score, int row) { return fmaf(score, scale_, -shift_[row]); };
+    const auto exact = [&](float score, int row) { return (score - row_max_[row]) * scale_; };
+    float2 step_sum = exponentiate(weights, scores, fused);
     if (__builtin_expect(__any_sync(kAllLanes, fmaxf(step_sum.x, step_sum.y) > kMaxStepSum), false)) {
       wait_for_acc();
       rescale(scores, acc);
-      step_sum = exponentiate(weights, scores);
+      step_sum = exponentiate(weights, scores, exact);
     }
     row_sum_[0] += step_sum.x;
     row_sum_[1] += step_sum.y;
@@ -33,7 +35,7 @@ class OnlineSoftmax {
     for (int row = 0; row < 2; ++row) {
       const float denominator = quad_sum(row_sum_[row]);
       inverse[row] = denominator == 0 ? 0 : __fdividef(1, denominator);
-      lse[row] = (row_max_[row] + __log2f(denominator)) * kLn2;
+      lse[row] = fmaf(row_max_[row], scale_, __log2f(denominator)) * kLn2;
     }
 #pragma unroll
     for (int i = 0; i < M; ++i) acc[i] *= inverse[i / 2 % 2];
@@ -44,16 +46,17 @@ class OnlineSoftmax {
   static constexpr float kMaxStepSum = 1024;
 
   const float scale_;
-  float row_max_[2] = {kNoKey, kNoKey};  // the largest scaled score at the last rescale; later ones may exceed it
+  float row_max_[2] = {kNoKey, kNoKey};  // the largest score at the last rescale; later ones may exceed it
+  float shift_[2] = {kNoKey, kNoKey};    // row_max * scale, or kNoKey, which sends every step down the slower path
   float row_sum_[2] = {};                // this lane's share of the quad's sum
 
   // Computes the weights relative to row_max, and returns this lane's sum of them for each row.
-  template <int N>
-  __device__ float2 exponentiate(float (&weights)[N], const float (&scores)[N]) const {
+  template <int N, class Exponent>
+  static __device__ float2 exponentiate(float (&weights)[N], const float (&scores)[N], Exponent exponent) {
     float step_sum[2] = {-0.f, -0.f};  // the compiler drops an addition to -0, but not one to +0
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      weights[i] = exp2_approx(fmaf(scores[i], scale_, -row_max_[i / 2 % 2]));
+      weights[i] = exp2_approx(exponent(scores[i], i / 2 % 2));
       step_sum[i / 2 % 2] += weights[i];
     }
     return {step_sum[0], step_sum[1]};
@@ -68,9 +71,10 @@ class OnlineSoftmax {
     for (int i = 1; i < N; ++i) step_max[i / 2 % 2] = fmaxf(step_max[i / 2 % 2], scores[i]);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const float new_max = fmaxf(row_max_[row], quad_max(step_max[row]) * scale_);
-      correction[row] = exp2_approx(row_max_[row] - new_max);
+      const float new_max = fmaxf(row_max_[row], quad_max(step_max[row]));
+      correction[row] = exp2_approx((row_max_[row] - new_max) * scale_);
       row_max_[row] = new_max;
+      shift_[row] = fabsf(new_max * scale_) < kMaxFusedShift ? new_max * scale_ : kNoKey;
       row_sum_[row] *= correction[row];
     }
 #pragma unroll

@@ -32,22 +32,27 @@ template <int N, bool kTrains>
 struct QuantizedSoftmax {
   const float scale_log2;
   float row_max[2] = {kNoKey, kNoKey};  // scaled, in base 2
+  float shift[2] = {};                  // row_max, unless that has been taken out of the scores
   float row_sum[2] = {};                // this lane's share of the quad's sum
   float acc[N] = {};
   float high_precision[kTrains ? N : 1] = {};
 
   // Raises row_max to a key tile's maximum, given the `group_maxima` of its two steps, and shrinks the sums to match.
-  __device__ void rescale(const float (&group_max)[2][2]) {
+  // Then it sets `shift` for the tile's weights.
+  __device__ void rescale(float (&scores)[2][32], float (&group_max)[2][2]) {
     float new_max[2];
 #pragma unroll
-    for (int row = 0; row < 2; ++row) new_max[row] = fmaxf(group_max[0][row], group_max[1][row]) * scale_log2;
-    if (!__any_sync(kAllLanes, new_max[0] > row_max[0] || new_max[1] > row_max[1])) return;
+    for (int row = 0; row < 2; ++row) {
+      new_max[row] = __fmul_rn(fmaxf(group_max[0][row], group_max[1][row]), scale_log2);
+      shift[row] = row_max[row];
+    }
+    if (!__any_sync(kAllLanes, new_max[0] > row_max[0] || new_max[1] > row_max[1] || is_huge())) return;
     float correction[2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       new_max[row] = fmaxf(row_max[row], quad_max(new_max[row]));
       correction[row] = exp2_approx(row_max[row] - new_max[row]);
-      row_max[row] = new_max[row];
+      shift[row] = row_max[row] = new_max[row];
       row_sum[row] *= correction[row];
     }
 #pragma unroll
@@ -55,9 +60,23 @@ struct QuantizedSoftmax {
       acc[i] *= correction[i / 2 % 2];
       if constexpr (kTrains) high_precision[i] *= correction[i / 2 % 2];
     }
+    if (__any_sync(kAllLanes, is_huge())) subtract_row_max(scores, group_max);
   }
 
-  __device__ float weight(float score, int row) const { return exp2_approx(fmaf(score, scale_log2, -row_max[row])); }
+  __device__ bool is_huge() const { return fmaxf(fabsf(row_max[0]), fabsf(row_max[1])) >= kMaxFusedShift; }
+
+  // Takes row_max out of the scores themselves, whose products are rounded as it was, and leaves no shift.
+  __device__ void subtract_row_max(float (&scores)[2][32], float (&group_max)[2][2]) {
+    const float inverse = rcp_approx(scale_log2);
+    const auto lower = [&](float& score, int row) { score = (__fmul_rn(score, scale_log2) - row_max[row]) * inverse; };
+#pragma unroll
+    for (int i = 0; i < 64; ++i) lower(scores[i / 32][i % 32], i / 2 % 2);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) lower(group_max[i / 2][i % 2], i % 2);
+    shift[0] = shift[1] = 0;
+  }
+
+  __device__ float weight(float score, int row) const { return exp2_approx(fmaf(score, scale_log2, -shift[row])); }
 
   // Turns one step's scores into weights, and issues their matmuls with `values`. The caller owns the weights'
   // registers, `quantized` and `unquantized`, because these must outlive the matmuls.
@@ -142,7 +161,7 @@ __device__ void forward_work_tile(Consumer<Pipeline>& consumer, int work_index, 
     group_maxima(group_max[0], scores[0], keys_left);
     wgmma::wait_group(scores[1]);
     group_maxima(group_max[1], scores[1], keys_left - 64);
-    softmax.rescale(group_max);
+    softmax.rescale(scores, group_max);
 
     // Add both steps' weights · v. The second step is quantised while the first one's matmuls are in flight.
     softmax.accumulate(scores[0], group_max[0], quantized[0], unquantized[0], consumer.tile(kValues, first));
