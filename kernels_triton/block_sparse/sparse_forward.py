@@ -11,7 +11,7 @@ import triton.language as tl
 from tileway.kernels_triton.block_sparse.token_list import COUNTS, main_loop, mask_offset, next_work_tile
 from tileway.kernels_triton.common.launch import Schedule
 from tileway.kernels_triton.common.rows import load_row, load_rows, store_rows
-from tileway.kernels_triton.common.softmax import LOG2_E, init_softmax
+from tileway.kernels_triton.common.softmax import exp_below_max, init_softmax, log_sum_exp, positive_scale
 from tileway.kernels_triton.common.tiles import PART, part_tokens, unravel
 
 SCHEDULE = Schedule(step=64, warps=4, stages=3)
@@ -20,7 +20,7 @@ SCHEDULE = Schedule(step=64, warps=4, stages=3)
 @triton.jit
 def _step(state, operands, tokens, MASKED: tl.constexpr):
     acc, row_max, row_sum = state
-    queries, k, v, batch, head, scale_log2 = operands
+    queries, k, v, batch, head, scale = operands
 
     # S = Q Kᵀ.
     keys = load_rows(k, batch, head, tokens, queries.shape[1], MASKED)
@@ -28,10 +28,10 @@ def _step(state, operands, tokens, MASKED: tl.constexpr):
     if MASKED:
         scores = tl.where(tokens[None, :] >= 0, scores, float("-inf"))
 
-    # Update the online softmax.
-    new_max = tl.maximum(row_max, tl.max(scores, 1) * scale_log2)
-    weights = tl.exp2(scores * scale_log2 - new_max[:, None])
-    rescale = tl.exp2(row_max - new_max)
+    # Update the online softmax, whose maximum is that of the unscaled scores.
+    new_max = tl.maximum(row_max, tl.max(scores, 1))
+    weights = exp_below_max(scores, new_max[:, None], scale)
+    rescale = exp_below_max(row_max, new_max, scale)
 
     # O += P V.
     values = load_rows(v, batch, head, tokens, queries.shape[1], MASKED)
@@ -70,8 +70,7 @@ def sparse_forward(
     DIM: tl.constexpr,
     STEP: tl.constexpr,
 ):
-    # Scaling after the maximum saves a multiplication a score, but needs a positive factor: the queries take the sign.
-    scale_log2 = tl.maximum(tl.abs(scale) * LOG2_E, 1e-30)
+    scale = positive_scale(scale)
     work_tile = next_work_tile(queue)
     while work_tile < work_tiles:
         # Load the queries.
@@ -85,7 +84,7 @@ def sparse_forward(
         # Attend to the keys that the mask's row chooses.
         row = mask_offset(batch, head, mask_batches, mask_heads, q_tiles, k_tiles), tile, k_tiles
         others = k_members, k_sizes, k_tiles, split
-        operands = queries, k, v, batch, head, scale_log2
+        operands = queries, k, v, batch, head, scale
         state = init_softmax(PART, DIM)
         state, is_faulty = main_loop(_step, state, operands, count > 0, scratch, bits, row, others, STEP, False)
         acc, row_max, row_sum = state
@@ -94,7 +93,7 @@ def sparse_forward(
         row_sum = tl.where(row_sum == 0, 1.0, row_sum)
         row_sum = tl.where(is_faulty, float("nan"), row_sum)
         lse_index = (batch.to(tl.int64) * q_tokens + tokens) * heads + head
-        tl.store(lse + lse_index, (row_max + tl.log2(row_sum)) * (1 / LOG2_E), mask=tokens >= 0)
+        tl.store(lse + lse_index, log_sum_exp(row_max, row_sum, scale), mask=tokens >= 0)
         acc *= (1 / row_sum)[:, None]
 
         # Add the gated coarse row, and store.

@@ -24,8 +24,34 @@ def init_softmax(ROWS: tl.constexpr, WIDTH: tl.constexpr):
 
 
 @triton.jit
+def positive_scale(scale):
+    """A kernel that scales its scores after their maximum needs a positive factor. Its queries take the sign."""
+    return tl.maximum(tl.abs(scale), 1e-30)
+
+
+@triton.jit
+def exp_below_max(scores, row_max, scale):
+    """Returns `exp(scale · (scores − row_max))`, which is exactly 1 at the maximum however large that is.
+
+    One fused multiply-add with a scaled maximum would be an instruction shorter, but would leave the rounding error of
+    that maximum in the exponent: hundreds, at a score of 10¹⁰.
+    """
+    return tl.exp2((scores - row_max) * (scale * LOG2_E))
+
+
+@triton.jit
+def log_sum_exp(row_max, row_sum, scale):
+    """Returns the `lse` of a softmax whose `row_max` is not yet scaled."""
+    return tl.fma(row_max, scale, tl.log2(row_sum) * (1 / LOG2_E))
+
+
+@triton.jit
 def online_softmax(acc, row_max, row_sum, scores):
-    """Returns the state after `scores`, and their weights. The caller adds the weighted values to `acc`."""
+    """Returns the state after `scores`, and their weights. The caller adds the weighted values to `acc`.
+
+    The scores come scaled and then masked. The mask keeps the scaling from fusing with the subtraction here, so the
+    largest weight is exactly 1.
+    """
     new_max = tl.maximum(row_max, tl.max(scores, 1))
     weights = tl.exp(scores - _safe_max(new_max)[:, None])
     rescale = tl.exp(row_max - _safe_max(new_max))

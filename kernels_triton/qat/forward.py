@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from tileway.kernels_triton.common.rows import store_rows
-from tileway.kernels_triton.common.softmax import LOG2_E, init_softmax
+from tileway.kernels_triton.common.softmax import exp_below_max, init_softmax, log_sum_exp, positive_scale
 from tileway.kernels_triton.qat.dense import LENGTHS, head_of, key_limit, load_tile, mark_padding, own_block
 from tileway.kernels_triton.qat.nvfp4 import GROUP, quantize_weights, weight_scale
 
@@ -52,7 +52,7 @@ def _row_sums(x, LANES: tl.constexpr):
 @triton.jit
 def _step(state, operands, start, KEYS: tl.constexpr, LANES: tl.constexpr, TRAINS: tl.constexpr, MASKED: tl.constexpr):
     acc, high_precision_acc, row_max, row_sum = state
-    queries, k_head, v_head, limit, scale_log2 = operands
+    queries, k_head, v_head, limit, scale = operands
     DIM: tl.constexpr = queries.shape[1]
 
     # S = Q Kᵀ.
@@ -63,12 +63,12 @@ def _step(state, operands, start, KEYS: tl.constexpr, LANES: tl.constexpr, TRAIN
 
     # Update the online softmax. The row's maximum comes by way of each group's, which also gives the group's scale.
     group_max = tl.max(tl.max(_by_groups(scores, LANES), 4), 2)
-    new_max = tl.maximum(row_max, tl.max(tl.max(group_max, 1), 1) * scale_log2)
-    rescale = tl.exp2(row_max - new_max)
-    weights = tl.exp2(tl.fma(scores, scale_log2, -new_max[:, None]))
+    new_max = tl.maximum(row_max, tl.max(tl.max(group_max, 1), 1))
+    rescale = exp_below_max(row_max, new_max, scale)
+    weights = exp_below_max(scores, new_max[:, None], scale)
 
     # Quantise the weights. The row's sum takes them unquantised.
-    scales = weight_scale(tl.exp2(tl.fma(group_max, scale_log2, -new_max[:, None, None])))
+    scales = weight_scale(exp_below_max(group_max, new_max[:, None, None], scale))
     quantized = tl.reshape(quantize_weights(_by_groups(weights, LANES), scales[:, :, None, :, None]), weights.shape)
     row_sum = tl.fma(row_sum, rescale, _row_sums(weights, LANES))
 
@@ -118,8 +118,7 @@ def qat_forward(
     column = index % STRIPS * WIDTH
     tokens = mark_padding(first + tl.arange(0, QUERIES), q_tokens)
     limit = key_limit(first + tl.arange(0, QUERIES), k_tokens, causal)
-    # Scaling after the maximum saves a multiplication a score, but needs a positive factor: q comes with the sign.
-    scale_log2 = tl.maximum(tl.abs(scale) * LOG2_E, 1e-30)
+    scale = positive_scale(scale)
     queries = load_tile(head_of(q, batch, head, heads, q_tokens, DIM), first, tl.arange(0, QUERIES), DIM, DIM)
     k_head = head_of(k, batch, head, heads, k_tokens, DIM)
     v_head = head_of(v + column, batch, head, heads, k_tokens, DIM)
@@ -127,7 +126,7 @@ def qat_forward(
     # Walk the keys. With `LONG` the whole steps run with no mask, and then the rest, if any, with one.
     acc, row_max, row_sum = init_softmax(QUERIES, DIM // STRIPS)
     state = acc, tl.zeros_like(acc), row_max, row_sum
-    operands = queries, k_head, v_head, limit, scale_log2
+    operands = queries, k_head, v_head, limit, scale
     end = key_limit(first + QUERIES - 1, k_tokens, causal)
     if LONG:
         end = k_tokens // KEYS * KEYS
@@ -140,8 +139,8 @@ def qat_forward(
 
     # Store the row statistics and the normalised outputs.
     lse_index = (batch.to(tl.int64) * q_tokens + tokens) * heads + head
-    tl.store(lse + lse_index, (row_max + tl.log2(row_sum)) * (1 / LOG2_E), mask=(tokens >= 0) & (column == 0))
-    tl.store(max_score + lse_index, row_max * (1 / LOG2_E), mask=(tokens >= 0) & (column == 0))
+    tl.store(lse + lse_index, log_sum_exp(row_max, row_sum, scale), mask=(tokens >= 0) & (column == 0))
+    tl.store(max_score + lse_index, row_max * scale, mask=(tokens >= 0) & (column == 0))
     inverse_sum = (1 / row_sum)[:, None]
     store_rows(_from_column(out, column), batch, head, tokens, acc * inverse_sum)
     if TRAINS:
