@@ -12,7 +12,7 @@ import triton.language as tl
 from tileway.kernels_triton.block_sparse.token_list import COUNTS, main_loop, mask_offset, next_work_tile
 from tileway.kernels_triton.common.launch import Schedule
 from tileway.kernels_triton.common.rows import load_row, load_rows, store_rows
-from tileway.kernels_triton.common.softmax import LOG2_E
+from tileway.kernels_triton.common.softmax import recompute_weights
 from tileway.kernels_triton.common.tiles import PART, divide_by_size, part_tokens, unravel, volume_of
 
 SCHEDULE = Schedule(step=32, warps=4, stages=7)  # a step of 64 spills, and is 10% slower on an H100
@@ -21,19 +21,19 @@ SCHEDULE = Schedule(step=32, warps=4, stages=7)  # a step of 64 spills, and is 1
 @triton.jit
 def _step(state, operands, tokens, MASKED: tl.constexpr):
     dk_acc, dv_acc = state
-    keys, values, q, d_out, head_stats, batch, head, scale_log2 = operands
+    keys, values, q, d_out, head_stats, batch, head, scale = operands
 
     # Load the queries, their output's gradient and their row statistics.
     queries = load_rows(q, batch, head, tokens, keys.shape[1], MASKED)
     d_rows = load_rows(d_out, batch, head, tokens, keys.shape[1], MASKED)
     stats = head_stats + tokens[:, None] * 2 + tl.arange(0, 2)[None, :]
     if MASKED:  # the rows of padding are zeros, so it adds nothing as long as its weights are finite
-        lse_log2, delta = tl.split(tl.load(stats, mask=tokens[:, None] >= 0, other=0.0))
+        row_lse, delta = tl.split(tl.load(stats, mask=tokens[:, None] >= 0, other=0.0))
     else:
-        lse_log2, delta = tl.split(tl.load(stats))
+        row_lse, delta = tl.split(tl.load(stats))
 
     # Recompute Pᵀ, and from it dSᵀ.
-    weights = tl.exp2(tl.dot(keys, tl.trans(queries)) * scale_log2 - lse_log2[None, :])
+    weights = recompute_weights(tl.dot(keys, tl.trans(queries)), row_lse[None, :], scale)
     d_scores = weights * (tl.dot(values, tl.trans(d_rows)) - delta[None, :])
 
     # dV += Pᵀ dO and dK += dSᵀ Q.
@@ -80,7 +80,6 @@ def sparse_dkdv(
     DIM: tl.constexpr,
     STEP: tl.constexpr,
 ):
-    scale_log2 = scale * LOG2_E
     work_tile = next_work_tile(queue)
     while work_tile < work_tiles:
         # Load the keys and values. The work tiles run backwards, so that the longest start first: the small tiles at
@@ -95,7 +94,7 @@ def sparse_dkdv(
         head_stats = row_stats + (batch * heads + head).to(tl.int64) * q_tokens * 2
         column = mask_offset(batch, head, mask_batches, mask_heads, q_tiles, k_tiles), tile, k_tiles
         others = q_members, q_sizes, q_tiles, split
-        operands = keys, values, q, d_out, head_stats, batch, head, scale_log2
+        operands = keys, values, q, d_out, head_stats, batch, head, scale
         zeros = tl.zeros((PART, DIM), tl.float32)
         state = zeros, zeros
         state, _is_faulty = main_loop(_step, state, operands, count > 0, scratch, bits, column, others, STEP, True)

@@ -11,7 +11,7 @@ import triton.language as tl
 from tileway.kernels_triton.block_sparse.token_list import COUNTS, main_loop, mask_offset, next_work_tile
 from tileway.kernels_triton.common.launch import Schedule
 from tileway.kernels_triton.common.rows import load_row, load_rows, store_rows
-from tileway.kernels_triton.common.softmax import LOG2_E
+from tileway.kernels_triton.common.softmax import recompute_weights
 from tileway.kernels_triton.common.tiles import PART, divide_by_size, part_tokens, unravel, volume_of
 
 SCHEDULE = Schedule(step=64, warps=4, stages=3)
@@ -19,7 +19,7 @@ SCHEDULE = Schedule(step=64, warps=4, stages=3)
 
 @triton.jit
 def _step(acc, operands, tokens, MASKED: tl.constexpr):
-    queries, d_rows, lse_log2, delta, k, v, batch, head, scale_log2 = operands
+    queries, d_rows, row_lse, delta, k, v, batch, head, scale = operands
 
     # S = Q Kᵀ and dP = dO Vᵀ.
     keys = load_rows(k, batch, head, tokens, queries.shape[1], MASKED)
@@ -28,7 +28,7 @@ def _step(acc, operands, tokens, MASKED: tl.constexpr):
     d_weights = tl.dot(d_rows, tl.trans(values))
 
     # Recompute P.
-    weights = tl.exp2(scores * scale_log2 - lse_log2[:, None])
+    weights = recompute_weights(scores, row_lse[:, None], scale)
     if MASKED:
         weights = tl.where(tokens[None, :] >= 0, weights, 0.0)
 
@@ -43,7 +43,7 @@ def sparse_dq(
     k,
     v,
     d_out,
-    row_stats,  # [batch, heads, seq, 2], written here: each query's lse in base 2, and its delta, `d_out · out`
+    row_stats,  # [batch, heads, seq, 2], written here: each query's lse, and its delta, `d_out · out`
     out,
     lse,
     dq,
@@ -67,7 +67,6 @@ def sparse_dq(
     DIM: tl.constexpr,
     STEP: tl.constexpr,
 ):
-    scale_log2 = scale * LOG2_E
     work_tile = next_work_tile(queue)
     while work_tile < work_tiles:
         # Load the queries and their output's gradient.
@@ -79,16 +78,16 @@ def sparse_dq(
 
         # The backward preprocess: compute the row statistics, and leave them for the dk/dv kernel.
         lse_index = (batch.to(tl.int64) * q_tokens + tokens) * heads
-        lse_log2 = tl.load(lse + lse_index + head, mask=tokens >= 0, other=0.0) * LOG2_E
+        row_lse = tl.load(lse + lse_index + head, mask=tokens >= 0, other=0.0)
         delta = tl.sum(d_rows.to(tl.float32) * load_rows(out, batch, head, tokens, DIM).to(tl.float32), 1)
         stats = row_stats + ((batch * heads + head).to(tl.int64) * q_tokens + tokens) * 2
-        tl.store(stats, lse_log2, mask=tokens >= 0)
+        tl.store(stats, row_lse, mask=tokens >= 0)
         tl.store(stats + 1, delta, mask=tokens >= 0)
 
         # Sum over the keys that the mask's row chooses.
         row = mask_offset(batch, head, mask_batches, mask_heads, q_tiles, k_tiles), tile, k_tiles
         others = k_members, k_sizes, k_tiles, split
-        operands = queries, d_rows, lse_log2, delta, k, v, batch, head, scale_log2
+        operands = queries, d_rows, row_lse, delta, k, v, batch, head, scale
         acc = tl.zeros((PART, DIM), tl.float32)
         acc, _is_faulty = main_loop(_step, acc, operands, count > 0, scratch, bits, row, others, STEP, False)
 

@@ -46,6 +46,15 @@ def log_sum_exp(row_max, row_sum, scale):
 
 
 @triton.jit
+def recompute_weights(scores, lse, scale):
+    """Returns `exp(scale · scores − lse)`, which is exactly 1 for the key that has all of a row's weight.
+
+    The product must be rounded as `log_sum_exp` rounds it. Written as an `fma`, it cannot fuse with the subtraction.
+    """
+    return tl.exp2((tl.fma(scores, scale, 0.0) - lse) * LOG2_E)
+
+
+@triton.jit
 def online_softmax(acc, row_max, row_sum, scores):
     """Returns the state after `scores`, and their weights. The caller adds the weighted values to `acc`.
 

@@ -84,3 +84,16 @@ def test_qat_attention(scale):
 def test_decode_attention(size):
     q, k, v = one_hot(size, queries=4)
     assert_is_best_value(tileway.decode_attention(q, k, v), v)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("size", [1e6, 1e11])
+def test_block_sparse_gradients(size, sign):
+    """Small whole numbers make `d_out · v` exact in any order, so dq and dk are exactly 0."""
+    q, k, v = one_hot(size)
+    qkv = [x.requires_grad_() for x in (sign * q, k, v.round())]
+    d_out = noise(*q.shape).round()
+    dq, dk, dv = torch.autograd.grad(attend_to_all(*qkv, scale=sign * DIM**-0.5), qkv, d_out)
+    expected = torch.zeros_like(dv)
+    expected[:, BEST] = d_out.sum(1)
+    assert_same((dq, dk, dv), (torch.zeros_like(dq), torch.zeros_like(dk), expected))
