@@ -52,7 +52,8 @@ def _sweep(negated, row, first, own_w, all_w):
     """Returns rows of the negated matrix after a sweep, given the same rows of W, and all of W."""
     column = tl.arange(0, negated.shape[1])
     is_cleared = (row[:, None] & -PIVOTS == first) | (column[None, :] & -PIVOTS == first)
-    negated = tl.where(is_cleared, 0.0, negated)
+    # This selects integers, since Triton 3.9 crashes on a selection between floats that stay in tensor memory.
+    negated = tl.where(is_cleared, 0, negated.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
     negated = tl.dot(own_w[0], tl.trans(all_w[0]), negated, input_precision="tf32")
     negated = tl.dot(own_w[1], tl.trans(all_w[0]), negated, input_precision="tf32")
     return tl.dot(own_w[0], tl.trans(all_w[1]), negated, input_precision="tf32")
