@@ -68,11 +68,13 @@ def draft_attention(
         position = load_ints(own_positions, positions_form, entry, in_ring)
         is_visible = tl.where(in_ring, (position >= oldest) & (position <= newest), entry < filled + tokens)
 
-        # Load the group from both tensors at once.
+        # Load the group from both tensors at once. The selection is between whole rows of addresses: if it were between
+        # their starts, Triton 3.9 would lose their alignment, and the unvectorised load would overflow 99 KiB.
         ring_rows = ring[0] + slot * ring[1] + entry.to(tl.int64) * ring[2]
         block_rows = block[0] + request.to(tl.int64) * block[1] + (entry - filled).to(tl.int64) * block[2]
-        offsets = channels.to(tl.int64) * tl.where(in_ring, ring[3], block[3])[:, None]
-        keys = tl.load(tl.where(in_ring, ring_rows, block_rows)[:, None] + offsets, mask=is_visible[:, None], other=0.0)
+        ring_ptrs = ring_rows[:, None] + channels.to(tl.int64) * ring[3]
+        block_ptrs = block_rows[:, None] + channels.to(tl.int64) * block[3]
+        keys = tl.load(tl.where(in_ring[:, None], ring_ptrs, block_ptrs), mask=is_visible[:, None], other=0.0)
 
         # S = Q Kᵀ, the online softmax, and O += P K.
         scores = tl.where(is_visible[None, :], tl.dot(queries, tl.trans(keys)) * scale, float("-inf"))
