@@ -13,7 +13,9 @@ def has_tall_units(major: int, dim: int) -> bool:
     return dim <= 128 or major == 9
 
 
-def schedule(major: int, dim: int, rows: int, is_paged: bool, has_values: bool) -> Schedule:
+def schedule(
+    major: int, dim: int, rows: int, is_paged: bool, has_values: bool, is_transposed: bool = False
+) -> Schedule:
     """`dim` is the width of the values, which take no room where they are part of the keys."""
     has_227_kib = major in (9, 10)
     if dim <= 128:
@@ -26,4 +28,7 @@ def schedule(major: int, dim: int, rows: int, is_paged: bool, has_values: bool) 
         step, warps, steps_ahead = (32 if has_values else 64), 8, 2
     else:
         step, warps, steps_ahead = 32, 8, 1
+    # Transposed values pass through shared memory once more, to be masked. In 99 KiB that takes the room of a step.
+    if is_transposed and not has_227_kib and (dim == 512 or (dim, rows) == (128, TALL)):
+        steps_ahead -= 1
     return Schedule(step, warps, stages=1 + steps_ahead * (2 if is_paged else 1))
