@@ -1,8 +1,14 @@
 # Every target first sets up .venv. To use an environment that is already there instead: make TARGET PY=python3
+# To use the cubins that are already in src/tileway/cubins/, and no compiler: make TARGET PY=python3 PREBUILT=1
 PYTHON ?= python3
 TORCH ?= torch==2.13.0 triton==3.7.1
 PY = .venv/bin/python
-READY = $(if $(filter file,$(origin PY)),.venv/.ready)
+VENV = $(if $(filter file,$(origin PY)),.venv/.ready)
+export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
+
+# The compiler has a folder of its own, because torch pins other releases of its packages. New pins give a new stamp.
+COMPILER_PINS := $(shell grep -o 'nvidia-[a-z0-9-]*==[0-9.]*' pyproject.toml)
+COMPILER := .cache/compiler/.ready-$(firstword $(shell echo $(COMPILER_PINS) | cksum))
 
 # Each worker loads torch, and on a GPU holds a context, so more than a few only cost memory.
 PYTEST_FLAGS ?= -n auto --maxprocesses 4 --dist worksteal
@@ -11,7 +17,8 @@ CALLS ?= 2000
 SANITIZER ?= compute-sanitizer --error-exitcode 1 --report-api-errors no
 OURS = --kernel-name-exclude kns=_ZN2at
 
-BUILD_REQUIRES = import tomlkit; print(*tomlkit.load(open("pyproject.toml"))["build-system"]["requires"], sep="\n")
+NEED_CUBINS = test -f src/tileway/cubins/manifest.json || { echo "PREBUILT is set, but there are no cubins"; exit 1; }
+BUILD_CUBINS = $(if $(PREBUILT),@$(NEED_CUBINS),$(PY) build/cubins.py $(1))
 
 .PHONY: demo test setup cubins lint dist check-dist pytest stress sanitize
 .NOTPARALLEL:
@@ -21,21 +28,25 @@ demo: cubins
 
 test: lint check-dist pytest
 
-setup: $(READY)
+setup: $(VENV) $(if $(PREBUILT),,$(COMPILER))
 
-# The pinned nvcc goes into .venv itself, so that an edited kernel is rebuilt without a download.
-.venv/.ready: pyproject.toml
-	test -x $(PY) || $(PYTHON) -m venv .venv
-	$(PY) -m pip install --quiet $(TORCH) editables tomlkit
-	$(PY) -c '$(BUILD_REQUIRES)' > .venv/build-requirements.txt
-	$(PY) -m pip install --quiet --requirement .venv/build-requirements.txt
+.venv/bin/python:
+	$(PYTHON) -m venv .venv
+
+$(COMPILER): | $(if $(VENV),.venv/bin/python)
+	rm -rf $(@D)
+	$(PY) -m pip install --quiet --no-deps --target $(@D) $(COMPILER_PINS)
+	touch $@
+
+.venv/.ready: pyproject.toml | .venv/bin/python $(COMPILER)
+	$(PY) -m pip install --quiet $(TORCH) editables hatchling
 	$(PY) -m pip install --quiet --no-build-isolation --editable '.[dev]'
 	touch $@
 
 cubins: setup
-	$(PY) build/nvcc.py
+	$(call BUILD_CUBINS)
 
-lint: setup
+lint: $(VENV)
 	$(PY) -m ruff check
 	$(PY) -m ruff format --check
 	$(PY) -m mypy
@@ -43,7 +54,7 @@ lint: setup
 
 dist: setup
 	rm -rf dist
-	$(PY) -m build --no-isolation --sdist --wheel
+	$(PY) -m build --no-isolation --skip-dependency-check --sdist --wheel
 
 check-dist: dist
 	$(PY) -m twine check --strict dist/*
@@ -60,7 +71,7 @@ stress: cubins
 # Without the caching allocator each tensor is an allocation of its own, so memcheck sees an access past its end.
 sanitize: setup
 	$(PY) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make sanitize needs a GPU")'
-	$(PY) build/nvcc.py --lineinfo
+	$(call BUILD_CUBINS,--lineinfo)
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(SANITIZER) --tool memcheck $(OURS) $(PY) -m pytest -m sanitize
 	$(SANITIZER) --tool racecheck $(OURS) $(PY) -m pytest -m sanitize
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(SANITIZER) --tool initcheck $(PY) -m pytest -m sanitize

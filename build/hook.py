@@ -19,7 +19,7 @@ class CubinHook(BuildHookInterface):  # type: ignore[type-arg]  # its parameters
             # Where git makes no links it writes small text files, and the wheel would silently lack these packages.
             if not Path(self.root, link).is_dir():
                 sys.exit(f"error: {link} must be a link to a folder. Clone with `git clone -c core.symlinks=true`.")
-        if subprocess.run([sys.executable, Path(self.root, "build/nvcc.py")], check=False).returncode:
+        if subprocess.run([sys.executable, Path(self.root, "build/cubins.py")], check=False).returncode:
             sys.exit("error: the kernels did not build, for the reasons above")
         build_data["artifacts"] += ["/src/tileway/cubins/*.cubin", "/src/tileway/cubins/manifest.json"]
         build_data["pure_python"] = False

@@ -27,8 +27,9 @@ SOURCES = (
     "sm90/qat/forward.cu",
 )
 
-# A source's folder decides its chips. sm90a code runs on Hopper alone, sm100f code on every 10.x chip.
+# A source's folder decides its chips. tileway.runtime.manifest says which chips run the code of each arch.
+# The family target sm100f is newer than the first drivers for Blackwell, which may refuse it.
 ARCHS = {
-    "portable": ("sm80", "sm90a", "sm100f", "sm120"),
+    "portable": ("sm80", "sm90a", "sm100", "sm120"),
     "sm90": ("sm90a",),
 }

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
 
-from compiler import BuildError
+from nvrtc import BuildError
 
 # Each type's code in Python's struct module.
 _CODES = {"int": "i", "uint32_t": "I", "int64_t": "q", "uint64_t": "Q", "size_t": "Q", "float": "f"}
@@ -39,7 +39,8 @@ class Parameter:
         yield f"static_assert(sizeof({self.type}) == {self.layout.size});"
         for field, (offset, _) in self.layout.fields.items():
             if field:
-                yield f"static_assert(offsetof({self.type}, {field[1:]}) == {offset});"
+                # NVRTC has no offsetof. Its front end makes a constant of an address with __INTADDR__.
+                yield f"static_assert(__INTADDR__(&(*({self.type}*)0){field}) == {offset});"
 
     def record(self) -> dict[str, object]:
         """Its entry in the manifest. The members of a `Params` go by their own names."""

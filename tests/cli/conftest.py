@@ -44,13 +44,13 @@ def cubins(monkeypatch, tmp_path):
     folder, entries = tmp_path / "cubins", []
     folder.mkdir()
     for name in sorted({name for op in operations().values() for route in op.routes for name in route.cubins}):
-        for arch in ("sm90a",) if name.startswith("sm90") else ("sm90a", "sm100f"):
+        for arch in ("sm90a",) if name.startswith("sm90") else ("sm90a", "sm100"):
             file = f"{name.replace('/', '-')}.{arch}.cubin"
             (folder / file).write_text(file)
             entries.append(
                 {"name": name, "arch": arch, "file": file, "sha256": hashlib.sha256(file.encode()).hexdigest()}
             )
-    (folder / "manifest.json").write_text(json.dumps({"version": 1, "cuda": "13.0", "cubins": entries}))
+    (folder / "manifest.json").write_text(json.dumps({"version": 1, "cuda": "12.9", "cubins": entries}))
     monkeypatch.setattr(manifest, "DIRECTORY", folder)
     monkeypatch.setattr(driver, "cuda_version", lambda: None)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)

@@ -17,7 +17,7 @@ def test_a_sound_installation(cli, cubins):
     done = cli("info", "--json")
     report = done.json
     assert (done.code, report["version"], report["devices"], report["problems"]) == (0, tileway.__version__, [], [])
-    assert {"name": "portable/tiles/topk", "arch": "sm100f", "ok": True} in report["cubins"]
+    assert {"name": "portable/tiles/topk", "arch": "sm100", "ok": True} in report["cubins"]
     assert len(report["cubins"]) == len(files(cubins, "*.cubin"))
     assert cli("info").out.endswith("No problems found.\n")
 
@@ -56,7 +56,7 @@ def test_a_bare_system_is_no_problem(cli, monkeypatch):
 
 def test_each_damaged_or_missing_cubin_is_named(cli, cubins):
     (cubins / "portable-tiles-topk.sm90a.cubin").write_text("flipped")
-    (cubins / "portable-tiles-mean.sm100f.cubin").unlink()
+    (cubins / "portable-tiles-mean.sm100.cubin").unlink()
     done = cli("info", "--json")
     assert done.code == 1
     assert [cubin["name"] for cubin in done.json["cubins"] if not cubin["ok"]] == [
@@ -64,7 +64,7 @@ def test_each_damaged_or_missing_cubin_is_named(cli, cubins):
         "portable/tiles/topk",
     ]
     missing, damaged = done.json["problems"]
-    assert "portable-tiles-mean.sm100f.cubin is missing" in missing
+    assert "portable-tiles-mean.sm100.cubin is missing" in missing
     assert "portable-tiles-topk.sm90a.cubin is damaged" in damaged
     assert cli("info").out.count("BROKEN") == 2
 
@@ -81,7 +81,7 @@ def test_one_problem_does_not_hide_the_next(cli, cubins, routes_file, monkeypatc
 
 
 @pytest.mark.parametrize(
-    ("cuda", "compiler", "problem"), [((12, 8), None, "580 or newer"), ((13, 0), "/nonexistent", "C compiler")]
+    ("cuda", "compiler", "problem"), [((11, 8), None, "525 or newer"), ((12, 0), "/nonexistent", "C compiler")]
 )
 def test_what_a_gpu_lacks(cli, monkeypatch, cuda, compiler, problem):
     monkeypatch.setattr(devices, "visible_gpus", lambda: [devices.Gpu(0, "H100", devices.parse_arch("90"), 80 << 30)])

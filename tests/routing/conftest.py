@@ -13,7 +13,7 @@ import tileway.runtime
 from tileway.routing import Implementation, Operation, Route, Stage, machine, operations, register, registry, selector
 from tileway.runtime import manifest
 
-BUILT = [("attend", "sm90a"), ("pool", "sm80"), ("pool", "sm90a"), ("pool", "sm100f"), ("pool", "sm120")]
+BUILT = [("attend", "sm90a"), ("pool", "sm80"), ("pool", "sm90a"), ("pool", "sm100"), ("pool", "sm120")]
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def box(monkeypatch, tmp_path):
         file = f"{name}.{arch}.cubin"
         (box.cubins / file).write_text(file)
         cubins.append({"name": name, "arch": arch, "file": file, "sha256": hashlib.sha256(file.encode()).hexdigest()})
-    (box.cubins / "manifest.json").write_text(json.dumps({"version": 1, "cuda": "13.0", "cubins": cubins}))
+    (box.cubins / "manifest.json").write_text(json.dumps({"version": 1, "cuda": "12.9", "cubins": cubins}))
     box.kernel = SimpleNamespace(load=lambda name, capability: box.loaded.append((name, capability)))
 
     monkeypatch.setattr(manifest, "DIRECTORY", box.cubins)

@@ -17,9 +17,9 @@ FAULTS = {
     "manifest.json is missing": lambda box: (box.cubins / "manifest.json").unlink(),
     "manifest.json is damaged": lambda box: (box.cubins / "manifest.json").write_text("{"),
     "lists no cubin named attend": lambda box: (box.cubins / "manifest.json").write_text(
-        '{"version": 1, "cuda": "13.0", "cubins": []}'
+        '{"version": 1, "cuda": "12.9", "cubins": []}'
     ),
-    "driver is too old": lambda box: setattr(box, "cuda", (12, 8)),
+    "driver is too old": lambda box: setattr(box, "cuda", (11, 8)),
     "no NVIDIA driver": lambda box: setattr(box, "cuda", None),
     "INVALID_IMAGE": lambda box: setattr(box.kernel, "load", refuse_to_load),
 }

@@ -12,9 +12,9 @@ from tileway.runtime.manifest import CubinError
 IMAGE = b"\x7fELF"
 CUBINS = [
     {"name": "toy", "arch": arch, "file": f"toy.{arch}.cubin", "sha256": hashlib.sha256(IMAGE).hexdigest()}
-    for arch in ("sm80", "sm90a", "sm100f", "sm120")
+    for arch in ("sm80", "sm90a", "sm100", "sm120")
 ]
-GOOD = {"version": 1, "cuda": "13.0", "cubins": CUBINS}
+GOOD = {"version": 1, "cuda": "12.9", "cubins": CUBINS, "kernels": {"toy": ["toy_bf16", "toy_fp16"]}}
 
 
 @pytest.fixture(autouse=True)
@@ -29,7 +29,7 @@ def folder(tmp_path, monkeypatch):
     [
         ([(8, 0), (8, 6), (8, 9)], "sm80"),
         ([(9, 0)], "sm90a"),
-        ([(10, 0), (10, 3)], "sm100f"),
+        ([(10, 0), (10, 3)], "sm100"),
         ([(12, 0), (12, 1)], "sm120"),
     ],
 )
@@ -37,9 +37,25 @@ def test_which_cubin_serves_which_chip(capabilities, arch):
     assert {manifest.find("toy", capability).arch for capability in capabilities} == {arch}
 
 
+@pytest.mark.parametrize("capability", [(8, 7), (10, 1), (11, 0)])
+def test_tegra_gets_no_cubin_of_its_desktop_relatives(capability):
+    assert manifest.find("toy", capability) is None
+
+
 def test_other_chips_and_names_have_none():
-    assert [manifest.find("toy", capability) for capability in [(7, 5), (9, 1), (11, 0), (13, 0)]] == [None] * 4
+    assert [manifest.find("toy", capability) for capability in [(7, 5), (9, 1), (12, 9), (13, 0)]] == [None] * 4
     assert manifest.find("other", (9, 0)) is None
+
+
+def test_the_kernels_of_a_cubin_are_listed():
+    assert manifest.kernels("toy") == ("toy_bf16", "toy_fp16")
+
+
+@pytest.mark.parametrize("kernels", [None, {}, *({"toy": names} for names in ([], "toy", [1], ["a\0"], ["\ud800"]))])
+def test_a_wrong_list_of_kernels_is_named(folder, kernels):
+    (folder / "manifest.json").write_text(json.dumps(GOOD | {"kernels": kernels}))
+    with pytest.raises(CubinError, match=r"manifest\.json is damaged.*Reinstall"):
+        manifest.kernels("toy")
 
 
 def test_a_cubin_is_checked_whenever_it_is_read():
@@ -93,8 +109,10 @@ def test_no_damage_gives_another_error_or_other_bytes(folder):
     check()
 
 
-def test_the_driver_must_have_the_major_version(folder):
-    (folder / "manifest.json").write_text(json.dumps(GOOD | {"cuda": "13.1"}))
-    manifest.check_driver((13, 0))
-    with pytest.raises(CubinError, match=r"supports CUDA 12\.9.*580"):
-        manifest.check_driver((12, 9))
+def test_every_driver_from_cuda_12_on_is_accepted():
+    for supported in [(12, 0), (12, 8), (13, 0), (14, 1)]:
+        manifest.check_driver(supported)
+    with pytest.raises(CubinError, match=r"supports CUDA 11\.8.*525 or newer"):
+        manifest.check_driver((11, 8))
+    with pytest.raises(CubinError, match=r"no NVIDIA driver.*525 or newer"):
+        manifest.check_driver(None)

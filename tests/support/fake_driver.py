@@ -16,7 +16,7 @@ from tileway.ops import plans
 from tileway.routing import devices, selector
 from tileway.runtime import counters, driver, kernel, launch
 
-NOT_FOUND, INVALID_VALUE = 500, 1
+INVALID_VALUE, NO_CONTEXT, NO_BINARY_FOR_GPU, NOT_FOUND = 1, 201, 209, 500
 MAX_THREADS, PARAMETER = 0x05, 0x17  # attributes in a cubin's .nv.info sections
 COUNTERS = 1 << 40
 
@@ -30,8 +30,13 @@ class Launch(NamedTuple):
     params: bytes
 
 
+def capability_of(image):
+    """The chip that a cubin was compiled for, from its ELF header. Version 8 of CUDA's ABI moved it by one byte."""
+    return divmod(image[48 if image[8] < 8 else 49], 10)
+
+
 def kernels_of(image):
-    """Each kernel's block size and the sizes of its parameters, from the cubin's ELF sections."""
+    """Each kernel's chip, its block size and the sizes of its parameters, from the cubin's ELF sections."""
     (table,), (count, names) = struct.unpack_from("<Q", image, 40), struct.unpack_from("<HH", image, 60)
     sections = [struct.unpack_from("<I20xQQ", image, table + 64 * index) for index in range(count)]
     kernels = {}
@@ -46,6 +51,7 @@ def kernels_of(image):
                 elif attribute == PARAMETER:  # The last parameter comes first.
                     found.sizes.insert(0, struct.unpack_from("<I", image, at + 12)[0] >> 18)
                 at += 4 + (value if form == 4 else 0)
+            found.capability = capability_of(image)
             kernels[found.name] = found
     return kernels
 
@@ -53,13 +59,11 @@ def kernels_of(image):
 class FakeDriver:
     """Its methods have the names and arguments of the driver's functions. Each returns None, which means success."""
 
-    def __init__(self, version):
-        self.version, self.launches, self.handles = version, [], [None]
-
-    def __getattr__(self, name):
-        if name in ("cuInit", "cuDevicePrimaryCtxRetain", "cuThreadExchangeStreamCaptureMode") or "cuCtx" in name:
-            return lambda *_: 0
-        raise AttributeError(name)
+    def __init__(self, capability, version):
+        self.capability, self.version = capability, version
+        self.launches, self.handles = [], [None]
+        self.contexts = []  # the stack of current contexts, as their devices' indices
+        self.loaded = []  # each kernel that was asked for in a context, with that context's device
 
     def _hand_out(self, reference, thing):
         reference._obj.value = len(self.handles)
@@ -71,6 +75,21 @@ class FakeDriver:
     def cuDriverGetVersion(self, version):
         version._obj.value = self.version
 
+    def cuInit(self, _flags):
+        pass
+
+    def cuThreadExchangeStreamCaptureMode(self, _mode):
+        pass
+
+    def cuDevicePrimaryCtxRetain(self, context, device):
+        self._hand_out(context, device)
+
+    def cuCtxPushCurrent_v2(self, context):
+        self.contexts.append(self.handles[context.value])
+
+    def cuCtxPopCurrent_v2(self, _context):
+        self.contexts.pop()
+
     def cuLibraryLoadData(self, library, image, *_):
         self._hand_out(library, kernels_of(image))
 
@@ -79,7 +98,14 @@ class FakeDriver:
         return self._hand_out(handle, found) if found else NOT_FOUND
 
     def cuKernelGetFunction(self, function, handle):
+        """Loading is lazy, so it is here that code for another chip is refused."""
+        found = self.handles[handle.value]
+        if not self.contexts:
+            return NO_CONTEXT
+        if found.capability[0] != self.capability[0] or found.capability > self.capability:
+            return NO_BINARY_FOR_GPU
         function._obj.value = handle.value
+        return self.loaded.append((found.name, self.contexts[-1]))
 
     def cuFuncGetAttribute(self, value, _attribute, function):
         value._obj.value = self.handles[function.value].threads
@@ -105,7 +131,7 @@ class FakeDriver:
 @contextmanager
 def fake_gpu(capability=(9, 0), version=13000, multiprocessors=132):
     """Meanwhile, CPU tensors count as being on this chip. Yields the driver."""
-    fake, chip = FakeDriver(version), devices.Chip("sm{}{}".format(*capability), capability)
+    fake, chip = FakeDriver(capability, version), devices.Chip("sm{}{}".format(*capability), capability)
     properties = SimpleNamespace(multi_processor_count=multiprocessors, L2_cache_size=50 << 20)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(driver, "library", lambda: fake)

@@ -1,4 +1,4 @@
-"""The CUDA driver API through ctypes."""
+"""The CUDA driver API through ctypes. Only functions of CUDA 12.0 may be called, so that driver 525 has them all."""
 
 from __future__ import annotations
 

@@ -21,8 +21,16 @@ _FORMAT = 1
 _FIX = (
     "Reinstall the wheel file with `pip install --force-reinstall --no-deps FILE`, or run `make cubins` in a checkout"
 )
-_ARCH_OF_MAJOR = {8: "sm80", 10: "sm100f", 12: "sm120"}
 _FIELDS = {"name": r"[\w/]+", "arch": r"sm\d{2,3}[af]?", "file": r"[\w.-]+\.cubin", "sha256": r"[0-9a-f]{64}"}
+
+# The chips that run each arch's code. A cubin also runs on the later chips of its major version, unless its arch ends
+# in "a". NVIDIA excepts Tegra (8.7, 10.1 and 11.0) from that rule, so only known chips are listed.
+CHIPS = {
+    "sm80": ((8, 0), (8, 6), (8, 9)),
+    "sm90a": ((9, 0),),
+    "sm100": ((10, 0), (10, 3)),
+    "sm120": ((12, 0), (12, 1)),
+}
 
 
 class CubinError(RuntimeError):
@@ -71,6 +79,15 @@ def entries() -> tuple[Entry, ...]:
         return tuple(map(_entry, manifest["cubins"]))
 
 
+def kernels(name: str) -> tuple[str, ...]:
+    """The names of the kernels in a cubin, of which there is at least one."""
+    with _reading() as manifest:
+        names = manifest["kernels"][name]
+        if not isinstance(names, list) or not names or not all(re.fullmatch(r"\w+", each, re.ASCII) for each in names):
+            raise ValueError(f"the kernels of {name} are {names!r}")
+        return tuple(names)
+
+
 def parameters(name: str) -> Parameters:
     sizes, fields, inside = list[int](), {}, defaultdict(list)
     with _reading() as manifest:
@@ -87,9 +104,8 @@ def parameters(name: str) -> Parameters:
 
 def find(name: str, capability: tuple[int, int]) -> Entry | None:
     """The build of a kernel that runs on a chip, or None if there is none."""
-    # Code for an "a" target runs on that one chip; the others also run on the later chips of their family.
-    arch = "sm90a" if capability == (9, 0) else _ARCH_OF_MAJOR.get(capability[0])
-    return next((entry for entry in entries() if (entry.name, entry.arch) == (name, arch)), None)
+    builds = (entry for entry in entries() if entry.name == name)
+    return next((entry for entry in builds if capability in CHIPS.get(entry.arch, ())), None)
 
 
 def unlisted(name: str) -> CubinError:
@@ -107,10 +123,10 @@ def check_driver(supported: tuple[int, int] | None) -> None:
     """Raises `CubinError` unless a driver that supports this CUDA version (None: no driver) can load the cubins."""
     # A cubin holds no PTX, so any driver of its major version loads it.
     needed = cuda_version().major
+    release = " (525 or newer)" if needed == 12 else ""
     if supported is None:
-        raise CubinError(f"no NVIDIA driver was found. Install one that supports CUDA {needed}")
+        raise CubinError(f"no NVIDIA driver was found. Install one that supports CUDA {needed}{release}")
     if supported[0] < needed:
-        release = " (580 or newer)" if needed == 13 else ""
         raise CubinError(
             f"the driver is too old: it supports CUDA {supported[0]}.{supported[1]} and the cubins need "
             f"CUDA {needed}. Update the NVIDIA driver{release}"

@@ -1,6 +1,6 @@
 """Compiles the kernels in the build list into src/tileway/cubins/ and writes their manifest.
 
-Needs nvcc, a host C++ compiler and the standard library; no GPU.
+It needs only the standard library and the NVRTC that pyproject.toml pins: no host compiler, CUDA toolkit or GPU.
 """
 
 import argparse
@@ -9,22 +9,25 @@ import json
 import os
 import sys
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from compiler import BuildError, Compiler, Cubin, write_atomically
+import nvrtc
+from compiler import Compiler, Cubin, write_atomically
 from kernels import ARCHS, SOURCES
+from nvrtc import ROOT, BuildError
 from parameters import parameters
 
-ROOT = Path(__file__).resolve().parent.parent
 KERNELS = ROOT / "kernels_cuda"
-INCLUDES = (KERNELS / "include", KERNELS)
-CACHE = ROOT / ".cache/nvcc"
+INCLUDES = (KERNELS / "include", KERNELS, ROOT / "build/include")
+CACHE = ROOT / ".cache/cubins"
 OUTPUT = ROOT / "src/tileway/cubins"
 MANIFEST = OUTPUT / "manifest.json"
-FLAGS = ("-O3", "-std=c++17")  # no fast math: a kernel asks for each approximation by name
+# There is no fast math: a kernel asks for each approximation by name. A function without a mark is device code.
+FLAGS = ("-std=c++17", "-default-device")
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,7 @@ def compile_one(compiler: Compiler, target: Target) -> Cubin:
 def compile_all(compiler: Compiler, targets: Sequence[Target], verbose: bool) -> dict[Target, Cubin]:
     """Tries every target, so that one run shows every failure."""
     cubins, failures = {}, []
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+    with ProcessPoolExecutor(min(len(targets), len(os.sched_getaffinity(0)))) as pool:
         jobs = {target: pool.submit(compile_one, compiler, target) for target in targets}
         for target, job in jobs.items():
             try:
@@ -93,31 +96,37 @@ def report(target: Target, cubin: Cubin, verbose: bool) -> None:
     print(*lines, *cubin.remarks(), sep="\n", flush=True)
 
 
-def recorded(release: str) -> tuple[dict[str, str], dict[str, object]]:
-    """An earlier run's checksums by file, and its parameters by name. Those of another CUDA release do not count."""
+def recorded(release: str) -> tuple[dict[str, str], dict[str, Any], dict[str, Any]]:
+    """An earlier run's checksums by file, and its kernels and parameters by name, unless it used another CUDA."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         manifest = json.loads(MANIFEST.read_bytes())
         if manifest["cuda"] == release:
-            return {entry["file"]: entry["sha256"] for entry in manifest["cubins"]}, manifest["parameters"]
-    return {}, {}
+            checksums = {entry["file"]: entry["sha256"] for entry in manifest["cubins"]}
+            return checksums, manifest["kernels"], manifest["parameters"]
+    return {}, {}, {}
 
 
 def publish(compiler: Compiler, targets: Sequence[Target], cubins: dict[Target, Cubin]) -> None:
     """Writes the new cubins, keeps the earlier ones that are still in the build list, and removes the rest."""
-    checksums, layouts = recorded(compiler.release)
+    checksums, kernels, layouts = recorded(compiler.nvrtc.release)
     for target, cubin in cubins.items():
         write_atomically(OUTPUT / target.file, cubin.code)
         checksums[target.file] = hashlib.sha256(cubin.code).hexdigest()
+        kernels[target.name] = sorted(cubin.registers())
         layouts[target.name] = [parameter.record() for parameter in parameters(compiler.text(target.source))]
-    entries = [
-        {"name": target.name, "arch": target.arch, "file": target.file, "sha256": checksums[target.file]}
-        for target in targets
-        if target.file in checksums
-    ]
-    layouts = {entry["name"]: layouts[entry["name"]] for entry in entries}
-    manifest = {"version": 1, "cuda": compiler.release, "cubins": entries, "parameters": layouts}
+    built = [target for target in targets if target.file in checksums]
+    manifest = {
+        "version": 1,
+        "cuda": compiler.nvrtc.release,
+        "cubins": [
+            {"name": target.name, "arch": target.arch, "file": target.file, "sha256": checksums[target.file]}
+            for target in built
+        ],
+        "kernels": {target.name: kernels[target.name] for target in built},
+        "parameters": {target.name: layouts[target.name] for target in built},
+    }
     write_atomically(MANIFEST, f"{json.dumps(manifest)}\n".encode())
-    for stale in set(OUTPUT.glob("*.cubin")) - {OUTPUT / entry["file"] for entry in entries}:
+    for stale in set(OUTPUT.glob("*.cubin")) - {OUTPUT / target.file for target in built}:
         stale.unlink(missing_ok=True)
 
 
@@ -130,13 +139,14 @@ def main() -> None:
     try:
         targets = listed_targets()
         chosen = choose(targets, options.names)
-        compiler = Compiler(INCLUDES, CACHE, (*FLAGS, "-lineinfo") if options.lineinfo else FLAGS)
+        compiler = Compiler(nvrtc.find(), INCLUDES, CACHE, (*FLAGS, "-lineinfo") if options.lineinfo else FLAGS)
         cubins = compile_all(compiler, chosen, options.verbose)
         publish(compiler, targets, cubins)
-    except (BuildError, OSError) as error:
+    except (BuildError, BrokenExecutor, OSError) as error:
         sys.exit(f"error: {error}")
     compiled = sum(not cubin.cached for cubin in cubins.values())
-    print(f"{compiled} compiled, {len(cubins) - compiled} cached; CUDA {compiler.release} at {compiler.nvcc}")
+    used = f"NVRTC {compiler.nvrtc.release} in {compiler.nvrtc.folder}"
+    print(f"{compiled} compiled, {len(cubins) - compiled} cached; {used}")
 
 
 if __name__ == "__main__":

@@ -1,23 +1,29 @@
-"""The driver, run as its users run it, with the real nvcc on a tree of toy kernels."""
+"""The build script, run as its users run it, with the real compiler on a tree of toy kernels."""
 
 import hashlib
 import json
-import os
 import shutil
 import subprocess
 import sys
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 
-BUILD = Path(__file__).parents[2] / "build"
-NVIDIA = getattr(find_spec("nvidia"), "submodule_search_locations", ())
-PIP_NVCC = [nvcc for folder in NVIDIA for nvcc in Path(folder).glob("cu13/bin/nvcc")]
+from support.compiler import COMPILER, needs_compiler
+from support.files import ROOT
 
-pytestmark = pytest.mark.skipif(not (PIP_NVCC or shutil.which("nvcc")), reason="needs nvcc")
+BUILD = ROOT / "build"
+
+pytestmark = needs_compiler
 
 FILL = 'extern "C" __global__ void fill(int* out) { *out = VALUE; }\n'
+# The packing moves `b` and leaves the size as it is, so only the assertion of an offset can notice.
+MISREAD = """
+#pragma pack(4)
+struct Pair { int a; float* b; };
+#pragma pack()
+struct Params { Pair pair; float* c; };
+extern "C" __global__ void misread(Params p) { *p.c = *p.pair.b; }
+"""
 SPILLS = """
 extern "C" __global__ void __maxnreg__(24) crowded(volatile float* data) {
   float held[64];
@@ -47,11 +53,15 @@ extern "C" __global__ void hasty(float* out, size_t a, size_t b, int steps) {
 
 
 class Tree:
-    """A checkout that holds the driver and whatever kernels a test writes."""
+    """A checkout that holds the build script, its compiler, and whatever kernels a test writes."""
 
     def __init__(self, root):
         self.root, self.cubins = root, root / "src/tileway/cubins"
         shutil.copytree(BUILD, root / "build", ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copy(ROOT / "pyproject.toml", root)
+        self.compiler = root / ".cache/compiler"
+        self.compiler.parent.mkdir()
+        self.compiler.symlink_to(COMPILER)
 
     def write(self, path, text):
         file = self.root / "kernels_cuda" / path
@@ -61,8 +71,10 @@ class Tree:
     def list(self, *sources):
         (self.root / "build/kernels.py").write_text(f"{(BUILD / 'kernels.py').read_text()}\nSOURCES = {sources}\n")
 
-    def run(self, *args, python=(), env=None, fails=False):
-        command = [sys.executable, "-B", *python, self.root / "build/nvcc.py", *args]
+    def run(self, *args, packages="", fails=False):
+        """Runs the script with no program on PATH, and no packages but those in the folder `packages`."""
+        command = [sys.executable, "-B", "-S", self.root / "build/cubins.py", *args]
+        env = {"PATH": str(self.root), "PYTHONPATH": str(packages)}
         done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
         assert done.returncode == int(fails), done.stderr
         assert "Traceback" not in done.stderr
@@ -91,9 +103,10 @@ def test_the_folder_decides_the_chips(tree):
     tree.list("portable/anywhere.cu", "sm90/fill.cu")
     assert tree.run("--verbose").count("registers  fill") == 5
     manifest = json.loads((tree.cubins / "manifest.json").read_text())
-    assert (manifest["version"], manifest["cuda"][:3]) == (1, "13.")
+    assert (manifest["version"], manifest["cuda"]) == (1, "12.9")
+    assert manifest["kernels"] == {"portable/anywhere": ["fill"], "sm90/fill": ["fill"]}
     assert [(entry["name"], entry["arch"]) for entry in manifest["cubins"]] == [
-        *[("portable/anywhere", arch) for arch in ("sm80", "sm90a", "sm100f", "sm120")],
+        *[("portable/anywhere", arch) for arch in ("sm80", "sm90a", "sm100", "sm120")],
         ("sm90/fill", "sm90a"),
     ]
     assert len({tree.checksums()[entry["file"]] for entry in manifest["cubins"][:4]}) == 4  # other code for each chip
@@ -118,6 +131,7 @@ def test_a_named_build_keeps_the_listed_cubins_and_drops_the_rest(tree):
     tree.list("sm90/fill.cu", "sm90/second.cu")
     assert "1 compiled, 0 cached" in tree.run("sm90/second")
     assert set(tree.checksums()) == {"sm90-fill.sm90a.cubin", "sm90-second.sm90a.cubin"}
+    assert set(json.loads((tree.cubins / "manifest.json").read_text())["kernels"]) == {"sm90/fill", "sm90/second"}
     tree.list("sm90/second.cu")
     tree.run()
     assert set(tree.checksums()) == {"sm90-second.sm90a.cubin"}
@@ -130,6 +144,8 @@ def test_a_named_build_keeps_the_listed_cubins_and_drops_the_rest(tree):
         pytest.param(SETMAXNREG_IGNORED, "'setmaxnreg' ignored", id="setmaxnreg"),
         pytest.param(WGMMA_SERIALIZED, "serialized", id="wgmma"),
         pytest.param(FILL, '"VALUE" is undefined', id="syntax"),
+        pytest.param(MISREAD, "static assertion failed", id="layout"),
+        pytest.param(f"#if 0\n{FILL}#endif\n", "ptxas reported on no kernel", id="silence"),
     ],
 )
 def test_a_bad_kernel_fails_every_time_and_is_not_published(tree, source, message):
@@ -152,12 +168,13 @@ def test_mistakes_are_named(tree, sources, names, message):
     assert message in tree.run(*names, fails=True)
 
 
-@pytest.mark.skipif(not PIP_NVCC, reason="needs the nvcc from pip")
-def test_the_standard_library_and_cuda_home_are_enough(tree):
-    nvcc = PIP_NVCC[0].resolve()
-    env = {"PATH": os.environ["PATH"], "CUDA_HOME": str(nvcc.parents[1])}
-    assert str(nvcc) in tree.run(python=["-S"], env=env)
+def test_an_isolated_build_finds_the_compiler_among_its_packages(tree):
+    tree.compiler.unlink()
+    assert f"NVRTC 12.9 in {COMPILER.resolve()}" in tree.run(packages=COMPILER)
 
 
-def test_no_nvcc_says_how_to_get_one(tree):
-    assert "make setup" in tree.run(python=["-S"], env={"PATH": str(tree.root)}, fails=True)
+def test_the_nvrtc_that_torch_brings_is_not_taken_for_the_compiler(tree, tmp_path):
+    tree.compiler.unlink()
+    (tmp_path / "site/nvidia_cuda_nvrtc_cu12-12.8.93.dist-info").mkdir(parents=True)
+    (tmp_path / "site/nvidia").symlink_to(COMPILER / "nvidia")
+    assert "make setup" in tree.run(packages=tmp_path / "site", fails=True)
