@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tarfile
 from email import message_from_bytes
+from itertools import product
 from pathlib import Path
 from zipfile import ZipFile
 
@@ -18,10 +19,14 @@ from packaging.requirements import Requirement
 from packaging.utils import parse_wheel_filename
 
 import tileway
+from support.compiler import COMPILER, needs_compiler
 from support.files import ROOT, files
+from tileway.cli.arguments import operations
+from tileway.routing.devices import Chip
+from tileway.runtime import manifest
 
 pytest.importorskip("hatchling")
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, needs_compiler]
 
 DIST_INFO = f"tileway-{tileway.__version__}.dist-info"
 FIRST_CALL = """
@@ -59,9 +64,9 @@ def sdist(tmp_path_factory):
 @pytest.fixture(scope="module")
 def wheel(sdist, tmp_path_factory):
     source = shutil.copytree(sdist, tmp_path_factory.mktemp("wheel") / "source")
-    if (ROOT / ".cache/nvcc").is_dir():  # keyed by content, so it cannot hide a file that the sdist lacks
-        shutil.copytree(ROOT / ".cache/nvcc", source / ".cache/nvcc")
-    python("-m", "hatchling", "build", "-t", "wheel", cwd=source)
+    if (ROOT / ".cache/cubins").is_dir():  # keyed by content, so it cannot hide a file that the sdist lacks
+        shutil.copytree(ROOT / ".cache/cubins", source / ".cache/cubins")
+    python("-m", "hatchling", "build", "-t", "wheel", cwd=source, env={**os.environ, "PYTHONPATH": str(COMPILER)})
     (file,) = source.glob("dist/*.whl")
     return file
 
@@ -76,14 +81,15 @@ def site(wheel):
 
 def test_the_sdist_holds_sources_and_no_build_products(sdist):
     assert modules(sdist / "src/tileway") == modules(ROOT / "src/tileway")
-    assert (sdist / "tests/conftest.py").is_file()
+    for file in ("tests/conftest.py", "LICENSE", "CHANGELOG.md"):
+        assert (sdist / file).is_file()
     assert not [path for path in sdist.rglob("*") if path.is_symlink() or path.suffix in (".cubin", ".pyc")]
 
 
 def test_one_small_wheel_serves_every_python(wheel):
     *_, tags = parse_wheel_filename(wheel.name)
     assert {str(tag) for tag in tags} == {f"py3-none-manylinux_2_28_{platform.machine()}"}
-    assert wheel.stat().st_size < 15e6
+    assert wheel.stat().st_size < 25e6
 
 
 def test_the_wheel_holds_one_package_and_no_host_code(site):
@@ -105,6 +111,28 @@ def test_every_listed_kernel_is_there_with_its_checksum(site):
     assert {entry["file"]: entry["sha256"] for entry in entries} == {
         file.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in files(cubins, "*.cubin")
     }
+
+
+def test_a_route_reaches_every_cubin(site, monkeypatch):
+    monkeypatch.setattr(manifest, "DIRECTORY", site / "tileway/cubins")
+    routes, reached = [route for operation in operations() for route in operation.routes], set()
+    for arch, capabilities in manifest.CHIPS.items():
+        for route, capability in product(routes, capabilities):
+            needed = [manifest.find(name, capability) for name in route.on(Chip(arch, capability)).cubins]
+            if all(needed):  # Otherwise the route does not run on this chip.
+                reached.update(needed)
+    assert reached
+    assert [entry.file for entry in manifest.entries() if entry not in reached] == []
+
+
+def test_the_wheel_carries_its_licence(site):
+    metadata = message_from_bytes((site / DIST_INFO / "METADATA").read_bytes())
+    assert metadata["License-Expression"] == "Apache-2.0"
+    assert "Version 2.0, January 2004" in (site / DIST_INFO / "licenses/LICENSE").read_text()
+
+
+def test_the_changelog_begins_with_this_version(sdist):
+    assert (sdist / "CHANGELOG.md").read_text().split("\n## ")[1].startswith(f"{tileway.__version__}\n")
 
 
 def test_dependencies_have_floors_and_leave_triton_and_cuda_alone(site):

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from tileway.ops.vsa import TileLayout, block_mean, block_sparse_attention, combine, topk_mask, vsa
     from tileway.routing import Decision, RouteError, RouteWarning, explain, use_route
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Decision",
