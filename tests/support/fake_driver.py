@@ -118,13 +118,11 @@ class FakeDriver:
         ctypes.memmove(to, fields, len(fields))
 
     def cuLaunchKernelEx(self, config, function, parameters, _extra):
-        found, config = self.handles[function.value], config._obj
+        found, config, parameters = self.handles[function.value], config._obj, parameters._obj
         blocks, threads, shared = config.grid[0], config.block[0], config.shared
         if blocks < 1 or threads > found.threads or shared > found.most_shared or len(parameters) != len(found.sizes):
             return INVALID_VALUE
-        params = b"".join(
-            map(ctypes.string_at, (ctypes.c_void_p * len(parameters)).from_buffer(parameters), found.sizes)
-        )
+        params = b"".join(map(ctypes.string_at, parameters, found.sizes))
         return self.launches.append(Launch(found.name, blocks, threads, shared, config.attribute_count > 0, params))
 
 

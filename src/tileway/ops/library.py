@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any, NoReturn, ParamSpec, TypeVar
 
 import torch
+from torch import Tensor
 
+from tileway.ops import plans
+from tileway.ops.plans import Plan, Planner, Plans
 from tileway.runtime import torch_compat
 
 P = ParamSpec("P")
@@ -39,17 +42,75 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> An
     return getattr(torch.ops.tileway, name).default
 
 
-def differentiate(
-    forward: Any, gradients: Callable[..., Any], save: Callable[..., None] | None = None, backward: Any = None
-) -> None:
-    """Gives `forward` its gradients, which `gradients` computes, if need be by calling the operator `backward`."""
+class Operator:
+    """A torch operator whose calls run plans.
 
-    def twice(*_: Any) -> NoReturn:
-        raise RuntimeError(f"{forward.name()} has no second derivative")
+    Tracers, modes and transforms see `dispatched`. An eager call that none of them watches skips the dispatcher and
+    torch's generic autograd wrapper, which together cost several times as much as a plan.
+    """
 
-    torch.library.register_autograd(forward, gradients, setup_context=save, lib=_libraries[forward.name()])
-    if backward is not None:
-        torch.library.register_autograd(backward, twice, lib=_libraries[backward.name()])
+    def __init__(self, schema: str, planner: Planner, fake: Callable[..., Any], *, is_brief: bool = False) -> None:
+        self._planner, self._is_brief = planner, is_brief
+        self._eager = Plans(self._plan_eager, is_brief=is_brief)
+        self._recorded: Any = None
+        self.dispatched = define(schema, Plans(planner, is_brief=is_brief).run, fake)
+
+    def __call__(self, *arguments: Any) -> Any:
+        plan = None if torch_compat.is_dispatcher_watched() else self._eager.find(arguments)
+        return self.dispatched(*arguments) if plan is None else plan(arguments)
+
+    def _plan_eager(self, *arguments: Any) -> Plan:
+        if not plans.trains(*arguments):
+            return self._planner(*arguments)
+        if self._recorded is None:
+            return lambda each: self.dispatched(*each)
+        with torch.no_grad():
+            plan = self._planner(*arguments)
+        return lambda each: self._recorded.apply(*each, plan)
+
+    def differentiate(
+        self, gradients: Callable[..., Any], save: Callable[..., None] | None = None, backward: Operator | None = None
+    ) -> None:
+        """Gives it the gradients that `gradients` computes, if need be by calling the operator `backward`."""
+        name = self.dispatched.name()
+
+        def forward(ctx: Any, *arguments: Any) -> Any:
+            inputs, plan = arguments[:-1], arguments[-1]
+            output = plan(inputs)
+            if save is not None:
+                save(ctx, inputs, output)
+            return output
+
+        def twice(*_: Any) -> NoReturn:
+            raise RuntimeError(f"{name} has no second derivative")
+
+        methods = {
+            "forward": staticmethod(forward),
+            "backward": staticmethod(lambda *given: (*gradients(*given), None)),
+        }
+        self._recorded = type(name, (torch.autograd.Function,), methods)
+        torch.library.register_autograd(self.dispatched, gradients, setup_context=save, lib=_libraries[name])
+        if backward is not None:
+            torch.library.register_autograd(backward.dispatched, twice, lib=_libraries[backward.dispatched.name()])
+
+    def function(self, check: Callable[..., Sequence[Any]]) -> Callable[..., Any]:
+        """The body of a public function that gives this operator's results.
+
+        `check` turns the function's arguments into the operator's, but for `forced()`, and leaves each tensor in its
+        place. It runs once for each plan.
+        """
+
+        def planner(*arguments: Any) -> Plan:
+            checked = *check(*arguments[:-1]), arguments[-1]
+            run, settings = self._plan_eager(*checked), tuple(None if isinstance(x, Tensor) else x for x in checked)
+            places = [place if isinstance(x, Tensor) else len(arguments) + place for place, x in enumerate(checked)]
+            merged = plans.picker(places)
+            return lambda each: run(merged(each + settings))
+
+        def dispatched(*arguments: Any) -> Any:
+            return self.dispatched(*check(*arguments[:-1]), arguments[-1])
+
+        return plans.eager(Plans(planner, is_brief=self._is_brief), dispatched)
 
 
 def without_autocast(function: Callable[P, R]) -> Callable[P, R]:

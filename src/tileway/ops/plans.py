@@ -8,7 +8,6 @@ and returns a plan for any call with that signature.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from copy import deepcopy
 from math import gcd
 from numbers import Real
 from operator import itemgetter
@@ -49,7 +48,7 @@ class Growth(NamedTuple):
     facts: Callable[[Arguments], Hashable] = len
 
 
-_NO_GROWTH = Growth()
+NO_GROWTH = Growth()
 
 
 class _Known(NamedTuple):
@@ -63,7 +62,7 @@ class Plans:
     A call that `is_brief` lasts microseconds, and looks at routes.toml only now and then.
     """
 
-    def __init__(self, planner: Planner, *, is_brief: bool = False, growth: Growth = _NO_GROWTH) -> None:
+    def __init__(self, planner: Planner, *, is_brief: bool = False, growth: Growth = NO_GROWTH) -> None:
         self.planner, self.is_brief, self.growth = planner, is_brief, growth
         self.known: dict[Hashable, _Known] = {}
         self.latest: _Known | None = None
@@ -85,6 +84,10 @@ class Plans:
                 self.known.clear()
             self.known[signature] = _Known(plan, _guard(settings, arguments, self.growth))
         return plan
+
+    def run(self, *arguments: Any) -> Any:
+        """The body of a torch operator."""
+        return (self.find(arguments) or self.make(arguments))(arguments)
 
     def make(self, arguments: Arguments) -> Plan:
         plan, first = self.planner(*arguments), arguments[0]
@@ -127,18 +130,19 @@ def _signature(settings: Hashable, arguments: Arguments, growth: Growth) -> Hash
 def _guard(settings: Hashable, arguments: Arguments, growth: Growth) -> Callable[[Hashable, Arguments], bool]:
     kinds = tuple(map(type, arguments))
     places = [place for place, x in enumerate(arguments) if isinstance(x, Tensor)]
-    tensors_of = _picker(places)
-    sequences_of = _picker([place for place, kind in enumerate(kinds) if kind in _SEQUENCES])
-    others_of = _picker([place for place, x in enumerate(arguments) if not isinstance(x, (Tensor, *_SEQUENCES))])
+    tensors_of = picker(places)
+    sequences_of = picker([place for place, kind in enumerate(kinds) if kind in _SEQUENCES])
+    others_of = picker([place for place, x in enumerate(arguments) if isinstance(x, (Real, str, torch.dtype))])
     if gcd(*map(Tensor.data_ptr, tensors_of(arguments))) % ALIGNMENT:
         return lambda *_: False
 
     sizes: list[list[int | None]] = [list(x.shape) for x in tensors_of(arguments)]
     strides: list[list[int | None]] = [list(x.stride()) for x in tensors_of(arguments)]
+    are_same = tensor_guard(tensors_of(arguments), sizes, strides)
     for index, place in enumerate(places):
         if place in growth.places:
             sizes[index][1], strides[index] = None, [None] * len(strides[index])
-    are_alike = tensor_guard(tensors_of(arguments), sizes, strides)
+    have_grown = tensor_guard(tensors_of(arguments), sizes, strides)
     others, sequences = others_of(arguments), repr(sequences_of(arguments)) if sequences_of(arguments) else ""
     facts_of, facts = growth.facts, growth.facts(arguments)
 
@@ -147,29 +151,19 @@ def _guard(settings: Hashable, arguments: Arguments, growth: Growth) -> Callable
             now == settings
             and tuple(map(type, each)) == kinds
             and others_of(each) == others
-            and are_alike(*(tensors := tensors_of(each)))
+            and (are_same(*(tensors := tensors_of(each))) or (have_grown(*tensors) and facts_of(each) == facts))
             and not gcd(*map(Tensor.data_ptr, tensors)) % ALIGNMENT
             and (not sequences or repr(sequences_of(each)) == sequences)
-            and facts_of(each) == facts
         )
 
     return fits
 
 
-def _picker(places: Sequence[int]) -> Callable[[Arguments], Arguments]:
+def picker(places: Sequence[int]) -> Callable[[Arguments], Arguments]:
     """A quick function that gives the arguments at these places, as a tuple."""
     if len(places) > 1:
         return itemgetter(*places)
     return itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
-
-
-def operator(plans: Plans) -> Callable[..., Any]:
-    """The body of a torch operator."""
-
-    def call(*arguments: Any) -> Any:
-        return (plans.find(arguments) or plans.make(arguments))(arguments)
-
-    return call
 
 
 def eager(plans: Plans, dispatched: Callable[..., Any]) -> Callable[..., Any]:
@@ -185,26 +179,6 @@ def eager(plans: Plans, dispatched: Callable[..., Any]) -> Callable[..., Any]:
         return dispatched(*arguments) if plan is None else plan(arguments)
 
     return call
-
-
-def function(check: Callable[..., Sequence[Any]], torch_operator: Any, plans: Plans) -> Callable[..., Any]:
-    """The body of a public function that gives the results of `torch_operator`, whose plans are `plans`.
-
-    `check` turns the function's arguments into the operator's, but for `forced()`. It leaves each tensor in its place.
-    A call that autograd records goes through the operator, and any other straight to the operator's plan.
-    """
-
-    def planner(*arguments: Any) -> Plan:
-        checked = *check(*arguments[:-1]), arguments[-1]
-        run = (lambda each: torch_operator(*each)) if trains(*checked) else plans.planner(*checked)
-        settings = deepcopy(tuple(None if isinstance(x, Tensor) else x for x in checked))
-        merged = _picker([at if isinstance(x, Tensor) else len(arguments) + at for at, x in enumerate(checked)])
-        return lambda each: run(merged(each + settings))
-
-    def dispatched(*arguments: Any) -> Any:
-        return torch_operator(*check(*arguments[:-1]), arguments[-1])
-
-    return eager(Plans(planner, is_brief=plans.is_brief), dispatched)
 
 
 def trains(*arguments: object) -> bool:

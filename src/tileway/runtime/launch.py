@@ -12,8 +12,10 @@ from __future__ import annotations
 import ctypes
 import struct
 from collections.abc import Iterator
-from ctypes import POINTER, Structure, byref, c_char_p, c_int, c_int64, c_uint32, c_void_p
+from ctypes import POINTER, Structure, byref, c_int, c_int64, c_uint32, c_void_p
+from itertools import accumulate
 from operator import itemgetter
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -82,32 +84,34 @@ class Launch:
         values = dict(_assigned(kernel.parameters, "", fields))
         if missing := kernel.parameters.fields.keys() - values.keys():
             raise TypeError(f"the kernel's {', '.join(sorted(missing))} must be given")
-        self._kernel, self._blocks, self._device = kernel, blocks, kernel.device
+        self._kernel, self._blocks = kernel, blocks
         self._tables = [value for value in values.values() if isinstance(value, Tensor)]
-        self._fixed, self._in_order, self._pack = _packer(kernel.parameters, values)
-        self._split = struct.Struct("".join(f"{size}s" for size in kernel.parameters.sizes)).unpack
-        self._pointers = c_char_p * len(kernel.parameters.sizes)
-        self._configs: dict[int, Any] = {}
-        self._launch = driver.library().cuLaunchKernelEx
+        self._fixed, self._in_order, self._pack_into = _packer(kernel.parameters, values)
+        self._states: dict[tuple[int, int], tuple[Any, ...]] = {}
+        self._device, self._launch = kernel.device, driver.library().cuLaunchKernelEx
 
     def __call__(self, *values: object) -> None:
-        device, function = self._device, self._kernel.function
+        device = self._device
         stream = current_stream(device)
-        config = self._configs.get(stream) or self._configure(stream)
+        buffer, arguments = self._states.get((stream, get_ident())) or self._new_state(stream)
         if stream and self._tables:  # The legacy stream, whose handle is 0, cannot be captured.
             tables.keep_for_graph(device, self._tables)
-        parameters = self._pointers(*self._split(self._pack(*self._in_order(self._fixed + values))))
-        code = self._launch(config, function, parameters, None) if current_device() == device else _NO_CONTEXT
+        self._pack_into(buffer, 0, *self._in_order(self._fixed + values))
+        code = self._launch(*arguments) if current_device() == device else _NO_CONTEXT
         if code == _NO_CONTEXT:  # A new thread has none.
             with driver.on_device(device):
-                code = self._launch(config, function, parameters, None)
+                code = self._launch(*arguments)
         if code:
             raise driver.DriverError("cuLaunchKernelEx", code)
 
-    def _configure(self, stream: int) -> Any:
-        kernel = self._kernel
+    def _new_state(self, stream: int) -> tuple[Any, ...]:
+        """This thread's buffer for the parameters, and the driver's arguments that launch from it on this stream."""
+        kernel, sizes = self._kernel, self._kernel.parameters.sizes
         config = _Config((self._blocks, 1, 1), (kernel.threads, 1, 1), kernel.shared, stream, _PDL, kernel.pdl)
-        return self._configs.setdefault(stream, byref(config))
+        buffer = ctypes.create_string_buffer(sum(sizes))
+        pointers = (c_void_p * len(sizes))(*accumulate(sizes[:-1], initial=ctypes.addressof(buffer)))
+        arguments = byref(config), kernel.function, byref(pointers), None
+        return self._states.setdefault((stream, get_ident()), (memoryview(buffer), arguments))
 
 
 def _assigned(parameters: Parameters, prefix: str, given: dict[str, object]) -> Iterator[tuple[str, object]]:
@@ -155,4 +159,4 @@ def _packer(parameters: Parameters, values: dict[str, object]) -> tuple[tuple[by
     order.append(len(runs))
     runs.append(bytes(image[end:]))
     codes.append(f"{len(image) - end}s")
-    return tuple(runs), itemgetter(*order), struct.Struct(f"={''.join(codes)}").pack
+    return tuple(runs), itemgetter(*order), struct.Struct(f"={''.join(codes)}").pack_into

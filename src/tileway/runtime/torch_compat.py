@@ -55,11 +55,11 @@ increment_version: Callable[[Sequence[Tensor]], None] = _private(
     "_C._increment_version", torch.autograd.graph.increment_version
 )
 
-_dispatch_modes = _private("_C._len_torch_dispatch_stack", _perhaps)
 _has_function_mode = _private("_C._is_torch_function_mode_enabled", _perhaps)
 _has_transforms = _private("_C._are_functorch_transforms_active", _perhaps)
 _is_tracing = _private("_C._is_tracing", _perhaps)
 _knows_dual_level = _private("autograd.forward_ad._current_level", None) is not None
+_dispatch_modes = _private("_C._len_torch_dispatch_stack", _perhaps) if _knows_dual_level else _perhaps
 _TensorGuards: Any = _private("_C._dynamo.guards.TensorGuards", None)
 _version: Any = _private("Tensor._version", None)
 _base: Any = _private("Tensor._base", None)
@@ -71,7 +71,7 @@ def is_forward_ad_active() -> bool:
     if _knows_dual_level:
         return forward_ad._current_level >= 0
     try:
-        with forward_ad.dual_level():  # type: ignore[no-untyped-call]  # Levels cannot nest.
+        with forward_ad.dual_level():  # Levels cannot nest.
             return False
     except RuntimeError:
         return True
@@ -85,7 +85,7 @@ def is_dispatcher_watched() -> bool:
         or _has_function_mode()
         or _has_transforms()
         or _is_tracing()
-        or is_forward_ad_active()
+        or forward_ad._current_level >= 0
     )
 
 

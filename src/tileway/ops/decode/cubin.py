@@ -11,12 +11,14 @@ from torch import Tensor
 from tileway.ops.decode.interface import MAX_KEYS, Parts, Run, Settings, Tensors
 from tileway.ops.decode.splits import LEAST_CHUNK, Splits, splits
 from tileway.ops.operands import ALIGNMENT, Output, copy, copy_reason, through_copies
+from tileway.ops.plans import picker
 from tileway.runtime import counters
 from tileway.runtime.kernel import TYPE_NAMES, kernel, multiprocessors
 from tileway.runtime.launch import PER_CALL, Launch, addresses, divisor, scalars
 
 ATTENTION, MERGE = "portable/decode/attention", "portable/decode/merge_attention"
 
+POINTERS = ("q", "k", "v", "out", "lse", "lengths", "starts", "pages", "sinks", "k_scale", "v_scale")  # of `Tensors`
 ROWS, WARPS, WIDTH, EXTRA, STEP = 16, 8, 128, 4, 16  # as in attention.cu and its headers
 LEAST_ROWS = 4  # For 128 heads on 64 keys it takes 3.6 µs, against 4.1 with 2 rows, 3.8 with 8 and 4.7 with 16.
 EXCHANGE_BYTES = 16 * 1024
@@ -48,9 +50,10 @@ def _prepare_in_place(tensors: Tensors, settings: Settings, transposed: bool) ->
     function = kernel(ATTENTION, name, q.device, shared=_shared_bytes(ROWS, 2 * WIDTH), pdl=True)
     processors, device, is_ragged = multiprocessors(q.device), q.device.index, lengths is not None
     like, most_chunks = q.new_empty(0), -(-(window + tokens + STEP) // LEAST_CHUNK)
+    given = picker([place for place, x in enumerate(tensors) if x is not None])
     params: dict[str, object] = {
-        **dict.fromkeys(("q", "k", "v", "out", "lse", "lengths", "starts", "pages", "sinks"), PER_CALL),
-        **dict.fromkeys(("k_scale", "v_scale", "partials", "counters", "capacity", "pages_row"), PER_CALL),
+        **{name: None if x is None else PER_CALL for name, x in zip(POINTERS, tensors, strict=True)},
+        **dict.fromkeys(("partials", "counters", "capacity", "pages_row"), PER_CALL),
         **dict.fromkeys(("k_strides", "v_strides", "v_channel"), PER_CALL),
         "q_strides": q.stride()[:3],
         "out_strides": out.stride()[:3],
@@ -103,7 +106,7 @@ def _prepare_in_place(tensors: Tensors, settings: Settings, transposed: bool) ->
                 partials.data_ptr(),
                 counters.address(device, units) if zeros is None else zeros.data_ptr(),
             )
-        pointers = [0 if x is None else x.data_ptr() for x in each]
+        pointers = map(Tensor.data_ptr, given(each))
         launch(*pointers, scratch, arrivals, capacity, pages_row, *k.stride()[:3], *v.stride())
 
     return run

@@ -104,7 +104,7 @@ decode_attention = library.define(
     "decode_attention(Tensor q, Tensor k, Tensor v, Tensor(a!) out, Tensor(b!)? lse, Tensor? lengths, Tensor? starts, "
     "Tensor? page_table, Tensor? sinks, Tensor? k_scales, Tensor? v_scales, SymInt? window, float? softcap, "
     "float scale, float k_scale, float v_scale, str forced) -> ()",
-    plans.operator(plans.Plans(_plan_operator, is_brief=True, growth=_growth(table_place=7))),
+    plans.Plans(_plan_operator, is_brief=True, growth=_growth(table_place=7)).run,
     lambda *_: None,
 )
 call_decode = plans.eager(plans.Plans(_plan_call, is_brief=True, growth=_growth(table_place=6)), _dispatch)
@@ -121,10 +121,10 @@ def _merge_shapes(outs: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     return outs.new_empty(outs.shape[1:]), outs.new_empty(outs.shape[1:4], dtype=torch.float32)
 
 
-_merge_plans = plans.Plans(_plan_merge, is_brief=True)
-merge_attention = library.define(
+merge_attention = library.Operator(
     "merge_attention(Tensor outs, Tensor lses, Tensor? sinks, str forced) -> (Tensor, Tensor)",
-    plans.operator(_merge_plans),
+    _plan_merge,
     _merge_shapes,
+    is_brief=True,
 )
-call_merge = plans.function(arguments.merge_attention, merge_attention, _merge_plans)
+call_merge = merge_attention.function(arguments.merge_attention)

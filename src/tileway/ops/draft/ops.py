@@ -61,7 +61,7 @@ def _plan_markov(*values: Any) -> plans.Plan:
 
 
 def _define(schema: str, planner: plans.Planner) -> Any:
-    run = plans.operator(plans.Plans(planner, is_brief=True))
+    run = plans.Plans(planner, is_brief=True).run
 
     def returning_nothing(*values: Any) -> None:
         run(*values)

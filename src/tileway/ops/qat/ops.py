@@ -27,12 +27,11 @@ def _quantized_shape(x: Tensor, *_: object) -> Tensor:
     return x.new_empty(x.shape)
 
 
-_quantize_plans = plans.Plans(_plan_quantize)
-nvfp4_fake_quantize = library.define(
-    "nvfp4_fake_quantize(Tensor x, str forced) -> Tensor", plans.operator(_quantize_plans), _quantized_shape
+nvfp4_fake_quantize = library.Operator(
+    "nvfp4_fake_quantize(Tensor x, str forced) -> Tensor", _plan_quantize, _quantized_shape
 )
-library.differentiate(nvfp4_fake_quantize, lambda _, d_out: (d_out.contiguous(), None))
-call_quantize = plans.function(lambda x: (arguments.nvfp4_fake_quantize(x),), nvfp4_fake_quantize, _quantize_plans)
+nvfp4_fake_quantize.differentiate(lambda _, d_out: (d_out.contiguous(), None))
+call_quantize = nvfp4_fake_quantize.function(lambda x: (arguments.nvfp4_fake_quantize(x),))
 
 
 def _steps(q: Tensor, k: Tensor, settings: Settings, forced: str) -> Steps:
@@ -81,8 +80,8 @@ def _plan_backward(*values: Any) -> plans.Plan:
 
 def _with_another_forward(each: plans.Arguments) -> Any:
     (d_out, *qkv), (*fields, forced) = each[:4], each[7:]
-    _, *saved = _attention(*qkv, *fields, True, forced)
-    return _attention_backward(d_out, *qkv, *saved, *fields, forced)
+    _, *saved = qat_attention(*qkv, *fields, True, forced)
+    return qat_attention_backward(d_out, *qkv, *saved, *fields, forced)
 
 
 def _attention_save(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
@@ -108,19 +107,17 @@ def _checked(q: Any, k: Any, v: Any, *options: Any) -> tuple[Any, ...]:
     return *qkv, *settings, plans.trains(*qkv)
 
 
-_attention_plans = plans.Plans(_plan_attention)
-_attention, _attention_backward = plans.operator(_attention_plans), plans.operator(plans.Plans(_plan_backward))
-qat_attention = library.define(
+qat_attention = library.Operator(
     f"qat_attention(Tensor q, Tensor k, Tensor v, {_SETTINGS}, bool trains, str forced) "
     "-> (Tensor, Tensor, Tensor, Tensor)",
-    _attention,
+    _plan_attention,
     _attention_shapes,
 )
-qat_attention_backward = library.define(
+qat_attention_backward = library.Operator(
     "qat_attention_backward(Tensor d_out, Tensor q, Tensor k, Tensor v, Tensor smooth, Tensor lse, Tensor row_max, "
     f"{_SETTINGS}, str forced) -> (Tensor, Tensor, Tensor)",
-    _attention_backward,
+    _plan_backward,
     lambda _, q, k, v, *__: tuple(x.new_empty(x.shape) for x in (q, k, v)),
 )
-library.differentiate(qat_attention, _attention_gradients, _attention_save, qat_attention_backward)
-call_attention = plans.function(_checked, qat_attention, _attention_plans)
+qat_attention.differentiate(_attention_gradients, _attention_save, qat_attention_backward)
+call_attention = qat_attention.function(_checked)

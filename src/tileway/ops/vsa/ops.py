@@ -194,20 +194,19 @@ def _checked(q: Any, k: Any, v: Any, gate: Any, mask: Any, *options: Any) -> tup
     return *arguments.vsa(q, k, v, gate=gate, scale=scale, **layout, **choice), plans.trains(q, k, v, gate)
 
 
-_forward_plans = plans.Plans(_plan_forward)
-vsa = library.define(
+vsa = library.Operator(
     "vsa(Tensor q, Tensor k, Tensor v, Tensor? gate, Tensor? mask, float gate_number, SymInt[] grid, SymInt[] tile, "
     "SymInt[] prefix, float? sparsity, SymInt? topk, float scale, bool trains, str forced) "
     "-> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
-    plans.operator(_forward_plans),
+    _plan_forward,
     _shapes,
 )
-vsa_backward = library.define(
+vsa_backward = library.Operator(
     "vsa_backward(Tensor d_out, Tensor q, Tensor k, Tensor v, Tensor? gate, Tensor chosen, Tensor lse, Tensor sparse, "
     "Tensor means, Tensor coarse, Tensor coarse_lse, float gate_number, SymInt[] grid, SymInt[] tile, SymInt[] prefix, "
     "float scale, str forced, bool wants_gate) -> (Tensor, Tensor, Tensor, Tensor)",
-    plans.operator(plans.Plans(_plan_backward)),
+    _plan_backward,
     _gradient_shapes,
 )
-library.differentiate(vsa, _gradients, _save, vsa_backward)
-call_vsa = plans.function(_checked, vsa, _forward_plans)
+vsa.differentiate(_gradients, _save, vsa_backward)
+call_vsa = vsa.function(_checked)

@@ -100,21 +100,20 @@ def _checked_attention(q: Any, k: Any, v: Any, mask: Any, kv_sizes: Any, *option
     )
 
 
-_attention_plans = plans.Plans(_plan_attention)
-block_sparse_attention = library.define(
+block_sparse_attention = library.Operator(
     "block_sparse_attention(Tensor q, Tensor k, Tensor v, Tensor mask, Tensor? kv_sizes, SymInt block, float scale, "
     "str forced) -> (Tensor, Tensor, Tensor)",
-    plans.operator(_attention_plans),
+    _plan_attention,
     _attention_shapes,
 )
-block_sparse_attention_backward = library.define(
+block_sparse_attention_backward = library.Operator(
     "block_sparse_attention_backward(Tensor d_out, Tensor q, Tensor k, Tensor v, Tensor? kv_sizes, Tensor out, "
     "Tensor lse, Tensor chosen, SymInt block, float scale, str forced) -> (Tensor, Tensor, Tensor)",
-    plans.operator(plans.Plans(_plan_attention_backward)),
+    _plan_attention_backward,
     lambda _, q, k, v, *__: tuple(x.new_empty(x.shape) for x in (q, k, v)),
 )
-library.differentiate(block_sparse_attention, _attention_gradients, _attention_save, block_sparse_attention_backward)
-call_attention = plans.function(_checked_attention, block_sparse_attention, _attention_plans)
+block_sparse_attention.differentiate(_attention_gradients, _attention_save, block_sparse_attention_backward)
+call_attention = block_sparse_attention.function(_checked_attention)
 
 
 # block_mean
@@ -163,17 +162,16 @@ def _checked_mean(x: Any, sizes: Any, block: Any) -> Sequence[Any]:
     return arguments.block_mean(x, block=block, sizes=sizes)
 
 
-_mean_plans = plans.Plans(_plan_mean)
-block_mean = library.define(
-    "block_mean(Tensor x, Tensor? sizes, SymInt block, str forced) -> Tensor", plans.operator(_mean_plans), _mean_shape
+block_mean = library.Operator(
+    "block_mean(Tensor x, Tensor? sizes, SymInt block, str forced) -> Tensor", _plan_mean, _mean_shape
 )
-block_mean_backward = library.define(
+block_mean_backward = library.Operator(
     "block_mean_backward(Tensor d_mean, Tensor? sizes, SymInt block, str forced) -> Tensor",
-    plans.operator(plans.Plans(_plan_mean_backward)),
+    _plan_mean_backward,
     _mean_gradient_shape,
 )
-library.differentiate(block_mean, _mean_gradients, _mean_save, block_mean_backward)
-call_mean = plans.function(_checked_mean, block_mean, _mean_plans)
+block_mean.differentiate(_mean_gradients, _mean_save, block_mean_backward)
+call_mean = block_mean.function(_checked_mean)
 
 
 # topk_mask
@@ -191,8 +189,5 @@ def _topk_shape(scores: Tensor, *_: object) -> Tensor:
     return scores.new_empty(scores.shape, dtype=torch.bool)
 
 
-_topk_plans = plans.Plans(_plan_topk)
-topk_mask = library.define(
-    "topk_mask(Tensor scores, SymInt k, str forced) -> Tensor", plans.operator(_topk_plans), _topk_shape
-)
-call_topk = plans.function(arguments.topk_mask, topk_mask, _topk_plans)
+topk_mask = library.Operator("topk_mask(Tensor scores, SymInt k, str forced) -> Tensor", _plan_topk, _topk_shape)
+call_topk = topk_mask.function(arguments.topk_mask)

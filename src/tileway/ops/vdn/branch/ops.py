@@ -163,17 +163,16 @@ _VIDEO = (
     "Tensor? k_temporal, Tensor? v_spatial, Tensor? v_temporal, Tensor? text_state, SymInt frames, SymInt height, "
     "SymInt width, SymInt chunk, SymInt radius, int dropped, str rule, bool is_bridged, float eps"
 )
-_forward_plans = plans.Plans(_plan_forward)
-linear_branch = library.define(
+linear_branch = library.Operator(
     f"linear_branch({_VIDEO}, bool trains, str forced) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-    plans.operator(_forward_plans),
+    _plan_forward,
     _shapes,
 )
-linear_branch_backward = library.define(
+linear_branch_backward = library.Operator(
     f"linear_branch_backward({_VIDEO}, Tensor d_out, Tensor k_features, Tensor v_features, Tensor carry, Tensor write, "
     f"str forced) -> ({', '.join(['Tensor'] * INPUTS)})",
-    plans.operator(plans.Plans(_plan_backward)),
+    _plan_backward,
     _gradient_shapes,
 )
-library.differentiate(linear_branch, _gradients, _save, linear_branch_backward)
-call_branch = plans.function(_checked, linear_branch, _forward_plans)
+linear_branch.differentiate(_gradients, _save, linear_branch_backward)
+call_branch = linear_branch.function(_checked)

@@ -76,12 +76,11 @@ def _checked(k: Any, v: Any, beta: Any, rule: Any) -> tuple[Any, ...]:
 
 
 _PROMPT = "Tensor k, Tensor v, Tensor beta, str rule, str forced"
-_forward_plans = plans.Plans(_plan_forward)
-text_state = library.define(f"text_state({_PROMPT}) -> Tensor", plans.operator(_forward_plans), _shape)
-text_state_backward = library.define(
+text_state = library.Operator(f"text_state({_PROMPT}) -> Tensor", _plan_forward, _shape)
+text_state_backward = library.Operator(
     f"text_state_backward({_PROMPT}, Tensor d_state) -> (Tensor, Tensor, Tensor)",
-    plans.operator(plans.Plans(_plan_backward)),
+    _plan_backward,
     _gradient_shapes,
 )
-library.differentiate(text_state, _gradients, _save, text_state_backward)
-call_text_state = plans.function(_checked, text_state, _forward_plans)
+text_state.differentiate(_gradients, _save, text_state_backward)
+call_text_state = text_state.function(_checked)

@@ -86,8 +86,7 @@ def _define(
 
         return run
 
-    known = plans.Plans(planner, is_brief=True)
-    return plans.function(check, library.define(operation.name + schema, plans.operator(known), shapes), known)
+    return library.Operator(operation.name + schema, planner, shapes, is_brief=True).function(check)
 
 
 call_temporal_conv_act = _define(
@@ -144,11 +143,10 @@ def _checked_gather(prefix: Any, suffix: Any, alpha: Any, text_state: Any, *opti
     return arguments.gather_linear_state(prefix, suffix, alpha, bounds, bridge, text_state, out_dtype)
 
 
-_gather_plans = plans.Plans(_plan_gather)
-gather_linear_state = library.define(
+gather_linear_state = library.Operator(
     "gather_linear_state(Tensor prefix, Tensor suffix, Tensor alpha, Tensor? text_state, SymInt[] ends, "
     "bool is_bridged, ScalarType out_dtype, str forced) -> Tensor",
-    plans.operator(_gather_plans),
+    _plan_gather,
     _gather_shape,
 )
-call_gather_linear_state = plans.function(_checked_gather, gather_linear_state, _gather_plans)
+call_gather_linear_state = gather_linear_state.function(_checked_gather)

@@ -76,17 +76,16 @@ def _checked(q: Any, k: Any, v: Any, *options: Any) -> tuple[Any, ...]:
 _SETTINGS = (
     "SymInt prefix, SymInt frames, SymInt per_frame, SymInt chunk, SymInt radius, str anchors, float scale, str forced"
 )
-_forward_plans = plans.Plans(_plan_forward)
-window_attention = library.define(
+window_attention = library.Operator(
     f"window_attention(Tensor q, Tensor k, Tensor v, {_SETTINGS}) -> (Tensor, Tensor)",
-    plans.operator(_forward_plans),
+    _plan_forward,
     _shapes,
 )
-window_attention_backward = library.define(
+window_attention_backward = library.Operator(
     f"window_attention_backward(Tensor d_out, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, {_SETTINGS}) "
     "-> (Tensor, Tensor, Tensor)",
-    plans.operator(plans.Plans(_plan_backward)),
+    _plan_backward,
     _gradient_shapes,
 )
-library.differentiate(window_attention, _gradients, _save, window_attention_backward)
-call_attention = plans.function(_checked, window_attention, _forward_plans)
+window_attention.differentiate(_gradients, _save, window_attention_backward)
+call_attention = window_attention.function(_checked)
