@@ -7,10 +7,14 @@ from tileway.ops.draft.interface import Attention, Markov
 
 # Head size, query heads, the cache's dtype and its layout: each chip's tightest fits, and both ways of reading fp8.
 DECODE_VARIANTS = {
-    80: [(128, 4, torch.float8_e4m3fn, "paged"), (576, 128, torch.bfloat16, "apart")],
+    80: [
+        (128, 4, torch.float8_e4m3fn, "paged"),
+        (576, 128, torch.bfloat16, "apart"),
+        (128, 64, torch.bfloat16, "transposed"),
+    ],
     90: [(64, 4, torch.float8_e4m3fn, "transposed"), (576, 128, torch.bfloat16, "paged")],
     100: [(128, 128, torch.bfloat16, "paged")],
-    120: [(256, 4, torch.bfloat16, "apart")],
+    120: [(256, 4, torch.bfloat16, "apart"), (512, 4, torch.bfloat16, "transposed")],
 }
 
 

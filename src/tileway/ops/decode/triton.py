@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -35,7 +37,7 @@ def prepare(tensors: Tensors, settings: Settings) -> Run:
     forms = *map(form, tensors[5:]), int(lse is not None)
     factors = float(settings.scale * settings.k_scale), float(settings.softcap or 0), float(settings.v_scale)
     constants = width, dim - width, is_paged, k.element_size() == 1 and capability >= (8, 9), rows
-    schedules = [decode_schedules.schedule(capability[0], width, rows, is_paged, apart) for apart in (False, True)]
+    schedule = partial(decode_schedules.schedule, capability[0], width, rows, is_paged)
     absent = q.new_empty(0, dtype=torch.float32)
 
     def run(each: Tensors) -> None:
@@ -48,14 +50,14 @@ def prepare(tensors: Tensors, settings: Settings) -> Run:
         cuts = splits(units, keys + -keys % LEAST_CHUNK, resident, is_ragged, settings.is_deterministic)
 
         has_values = dim == width or k_steps != v_steps or k.data_ptr() != v.data_ptr()
-        step, warps, stages = schedules[has_values]
+        columns = capacity if v_steps[1] == 1 and not is_paged else None
+        step, warps, stages = schedule(has_values, is_transposed=columns is not None)
         cache = (_cache(k), *k_steps), (_cache(v), *v_steps) if has_values else None
         scratch = _scratch(absent, units, floats * cuts.blocks) if cuts.blocks > 1 else (absent, absent)
         lse, *scalars = (absent if x is None else x for x in each[4:])
         operands = (each.q, *q_steps), *cache, (each.out, *out_steps), lse, *scratch, *scalars, *forms
         table_row = 0 if table is None else table.stride(0) * table.element_size()
         sizes = table_row, tokens, kv_heads, group, capacity, page_size, pages, window
-        columns = capacity if v_steps[1] == 1 and not is_paged else None
         layout = *sizes, cuts.blocks, cuts.chunks, LEAST_CHUNK, columns, *factors, *constants, step
         launch(decode_attention, device, units * cuts.blocks, *operands, *layout, num_warps=warps, num_stages=stages)
 
