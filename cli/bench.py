@@ -101,7 +101,7 @@ def _entries(operation: Operation[Any], benchmarks: Iterable[Benchmark], device:
     from tileway.measure.site import sort_routes
 
     usable, _ = sort_routes(operation, device)
-    fast = [route for route in usable if route.cubins or route.triton]
+    fast = [route for route in usable if route.is_fast]
     routes: list[str | Peer] = [route.name for route in fast or usable]
     return [
         Entry(operation.name, benchmark, mode, contender)

@@ -15,12 +15,12 @@ import typer
 from tileway import __version__
 from tileway.cli.arguments import Json, operations
 from tileway.cli.output import print_json, print_table, status
-from tileway.routing import RouteError, active_overrides, config, devices, machine, variables
+from tileway.routing import RouteError, active_overrides, config, devices, toolchain, tuned, variables
 from tileway.runtime import manifest
 
 
 def info(as_json: Json = False) -> None:
-    """Show versions, GPUs, cubins and overrides, what is wrong and how to fix it."""
+    """Show versions, GPUs, cubins, overrides and tuned orders, what is wrong and how to fix it."""
     report = _report()
     if as_json:
         print_json(report)
@@ -51,7 +51,12 @@ def _report() -> dict[str, Any]:
         with problems.noting():
             manifest.check_driver(supported)
     if gpus or triton:  # A torch for the CPU comes without Triton, and nothing is wrong with that.
-        problems += machine.triton_problems()
+        problems += toolchain.problems()
+    for capability in (gpu.chip.capability for gpu in gpus):
+        if capability and capability >= (8, 0) and (ptxas := toolchain.outdated_ptxas(capability)):
+            problems.append(ptxas.problem(capability))
+    entries, damage = tuned.read()
+    problems += [damage] if damage else []
     return {
         "version": __version__,
         "os": _os(),
@@ -68,6 +73,8 @@ def _report() -> dict[str, Any]:
         "cubins": cubins,
         "config": str(config.path()),
         "overrides": overrides,
+        "tuned_config": str(tuned.path()),
+        "tuned": [{**entry._asdict(), "in_use": any(entry.is_for(gpu.name) for gpu in gpus)} for entry in entries],
         "problems": list(dict.fromkeys(problems)),
     }
 
@@ -142,7 +149,8 @@ def _print(report: dict[str, Any]) -> None:
         (f"GPU {g['index']}", f"{g['name']}, {g['arch']}, {g['memory'] / 2**30:.0f} GiB") for g in report["devices"]
     ]
     facts += gpus or [("GPU", "none that torch can see")]
-    print_table(("tileway", report["version"]), [*facts, ("routes file", report["config"])])
+    files = ("routes file", report["config"]), ("tuned file", report["tuned_config"])
+    print_table(("tileway", report["version"]), [*facts, *files])
 
     if cubins := report["cubins"]:
         archs = sorted({cubin["arch"] for cubin in cubins}, key=lambda arch: (int(arch[2:].rstrip("af")), arch))
@@ -152,4 +160,11 @@ def _print(report: dict[str, Any]) -> None:
     if overrides := report["overrides"]:
         rows = ((entry["op"] or "all", entry["route"], entry["source"]) for entry in overrides)
         print_table(("override of", "route", "from"), rows)
+    if entries := report["tuned"]:
+        print_table(("tuned", "order", "for", "in use"), map(_tuned_cells, entries))
     print("\n".join(f"problem: {problem}" for problem in report["problems"]) or "No problems found.")
+
+
+def _tuned_cells(entry: dict[str, Any]) -> tuple[str, ...]:
+    made_for = f"{entry['gpu']}, tileway {entry['version']}"
+    return entry["op"], ", ".join(entry["order"]), made_for, "yes" if entry["in_use"] else "no"

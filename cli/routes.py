@@ -5,13 +5,16 @@ from __future__ import annotations
 import enum
 from collections.abc import Iterator
 from dataclasses import asdict
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from tileway.cli.arguments import Json, Op, UsageError, from_the_command_line, operations
 from tileway.cli.output import Cell, print_json, print_table, status
 from tileway.routing import Operation, RouteError, active_overrides, devices, plan
+
+if TYPE_CHECKING:
+    import torch
 
 
 class Dtype(enum.Enum):
@@ -43,14 +46,15 @@ def routes(
     from tileway.measure.cases import cases_of
     from tileway.measure.site import default_device
 
-    chip = chip or devices.chip_of(default_device())
+    device = default_device()
+    chip = chip or devices.chip_of(device)
     rows = []
     for operation in chosen:
         try:
             call, _ = operation.describe(**cases_of(operation).example(getattr(torch, dtype.name), head_dim, seq))
         except (TypeError, ValueError) as error:
             raise UsageError(f"{operation.name} takes no such call: {error}") from error
-        rows.append(_decide(operation, call, chip))
+        rows.append(_decide(operation, call, chip, device))
     if as_json:
         print_json(rows)
     else:
@@ -59,9 +63,9 @@ def routes(
     raise typer.Exit(0 if all(row["route"] for row in rows) else 1)
 
 
-def _decide(operation: Operation[Any], call: object, chip: devices.Chip) -> dict[str, Any]:
+def _decide(operation: Operation[Any], call: object, chip: devices.Chip, device: torch.device) -> dict[str, Any]:
     try:
-        return asdict(plan(operation, call, chip))
+        return asdict(plan(operation, call, chip, device))
     except RouteError as error:
         undecided = {"op": operation.name, "route": None, "arch": chip.arch, "source": None}
         return {**undecided, "refused": {}, "notes": [], "stages": [], "error": str(error)}

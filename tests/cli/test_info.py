@@ -111,3 +111,17 @@ def test_overrides_are_listed_strongest_first(cli, routes_file, monkeypatch):
         {"op": None, "route": "reference", "source": "TILEWAY_ROUTE"},
         {"op": "vsa", "route": "triton", "source": str(routes_file)},
     ]
+
+
+def test_a_ptxas_that_does_not_know_the_gpu_is_a_problem(cli, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(devices, "visible_gpus", lambda: [devices.Gpu(0, "X1", devices.parse_arch("990"), 80 << 30)])
+    assert [problem for problem in cli("info", "--json").json["problems"] if "does not know sm990" in problem]
+
+
+def test_a_cache_that_cannot_be_written_is_a_problem(cli, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setenv("TRITON_CACHE_DIR", f"{__file__}/cache")
+    done = cli("info", "--json")
+    assert (done.code, len(done.json["problems"])) == (1, 1)
+    assert "Set TRITON_CACHE_DIR" in done.json["problems"][0]

@@ -3,10 +3,12 @@ from functools import partial
 import pytest
 
 from support import mishaps
+from tileway.kernels_triton.common.launch import CompileError
 from tileway.measure.accuracy import Deviation
 from tileway.measure.cases import Check
-from tileway.measure.smoke import Refusal, Trial, verdicts
-from tileway.routing import operations
+from tileway.measure.isolation import Failure
+from tileway.measure.smoke import Refusal, Trial, outcome_of, verdicts
+from tileway.routing import RouteError, operations
 
 pytestmark = pytest.mark.slow
 
@@ -41,3 +43,10 @@ def test_a_verdict_sums_up_its_checks(results, ok, error, message):
     by_trial = {Trial("op", "cubin", Check(str(index), print), False): result for index, result in enumerate(results)}
     (verdict,) = verdicts(list(by_trial), by_trial)
     assert (verdict.ok, verdict.error, verdict.message) == (ok, error, message)
+
+
+def test_a_kernel_that_does_not_compile_is_a_failure_and_no_refusal():
+    error = RouteError("use_route forces triton")
+    assert outcome_of(error) == Refusal("use_route forces triton")
+    error.__cause__ = CompileError("out of shared memory")
+    assert outcome_of(error) == Failure("out of shared memory")

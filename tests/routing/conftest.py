@@ -3,6 +3,7 @@
 import hashlib
 import json
 import sys
+import sysconfig
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -10,7 +11,7 @@ import pytest
 import torch
 
 import tileway.runtime
-from tileway.routing import Implementation, Operation, Route, Stage, machine, operations, register, registry, selector
+from tileway.routing import Implementation, Operation, Route, Stage, operations, register, registry, selector, toolchain
 from tileway.runtime import manifest
 
 BUILT = [("attend", "sm90a"), ("pool", "sm80"), ("pool", "sm90a"), ("pool", "sm100"), ("pool", "sm120")]
@@ -66,7 +67,11 @@ def toys():
 def box(monkeypatch, tmp_path):
     """A healthy Hopper machine that a test may then break."""
     box = SimpleNamespace(capability=(9, 0), cuda=(13, 0), triton=True, loaded=[], cubins=tmp_path / "cubins")
-    box.cubins.mkdir()
+    box.model, box.include, box.tools = "NVIDIA H100", tmp_path / "include", tmp_path / "triton/backends/nvidia/bin"
+    for folder in (box.cubins, box.include, box.tools):
+        folder.mkdir(parents=True)
+    (box.include / "Python.h").touch()
+    spec = SimpleNamespace(origin=str(tmp_path / "triton/__init__.py"))
     cubins = []
     for name, arch in BUILT:
         file = f"{name}.{arch}.cubin"
@@ -79,7 +84,12 @@ def box(monkeypatch, tmp_path):
     monkeypatch.setattr(tileway.runtime, "kernel", box.kernel, raising=False)
     monkeypatch.setattr(tileway.runtime, "driver", SimpleNamespace(cuda_version=lambda: box.cuda), raising=False)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: box.capability)
-    monkeypatch.setattr(machine, "find_spec", lambda name: SimpleNamespace(origin="x") if box.triton else None)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: box.model)
+    monkeypatch.setattr(toolchain, "find_spec", lambda name: spec if box.triton else None)
+    monkeypatch.setattr(sysconfig, "get_path", lambda *_: str(box.include))
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
+    for name in ("TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH", "TRITON_CACHE_MANAGER", "CPATH", "C_INCLUDE_PATH"):
+        monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("CC", sys.executable)
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     return box

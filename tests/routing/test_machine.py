@@ -92,3 +92,9 @@ def test_an_unsupported_gpu_runs_the_reference(run, box, monkeypatch, hip, capab
     box.capability = capability
     with pytest.warns(RouteWarning, match=reason):
         assert run().route == "reference"
+
+
+def test_cubins_are_loaded_once_for_each_device(run, box):
+    for device, length in [("cuda:0", 1), ("cuda:0", 2), ("cuda:1", 1)]:
+        run("pool", device, length=length)
+    assert len(box.loaded) == 2

@@ -10,13 +10,13 @@ from tileway.routing import Operation, Route, devices, machine, variables
 
 
 def default_device() -> torch.device:
-    """The current GPU, or the CPU if there is none. It starts no CUDA context."""
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    """The first GPU, or the CPU if there is none. It starts no CUDA context."""
+    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 
 
 def device_name(device: torch.device) -> str:
     """Such as "NVIDIA H100 80GB HBM3", or "cpu"."""
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    return devices.model_of(device) if device.type == "cuda" else device.type
 
 
 def has_targets(device: torch.device) -> bool:
@@ -28,11 +28,16 @@ def sort_routes(operation: Operation[Any], device: torch.device) -> tuple[list[R
     """The routes that should work on a device, and why each of the others is not meant to.
 
     A route with a damaged cubin or too old a driver is among the first, so that it fails where people look.
-    Triton's interpreter does not count as a way to run: it gets bf16 wrong.
+    Triton's interpreter does not count as a way to run: it gets bf16 wrong. Nor does a route that only repeats an
+    earlier one's implementation on this chip.
     """
     chip = devices.chip_of(device)
-    limits = {
-        route: machine.lacks(route.on(chip), chip, False, variables.snapshot()).limits for route in operation.routes
-    }
-    expected = [route for route, reasons in limits.items() if not reasons]
-    return expected, {route.name: "; ".join(reasons) for route, reasons in limits.items() if reasons}
+    expected: dict[object, Route[Any]] = {}
+    others = {}
+    for route in operation.routes:
+        implementation = route.on(chip)
+        if limits := machine.lacks(implementation, chip, False, variables.snapshot()).limits:
+            others[route.name] = "; ".join(limits)
+        elif (first := expected.setdefault(implementation, route)) is not route:
+            others[route.name] = f"on {chip.arch} it is the same as {first.name}"
+    return list(expected.values()), others

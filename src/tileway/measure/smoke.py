@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 import tileway
+from tileway.kernels_triton.common.launch import CompileError
 from tileway.measure.accuracy import Deviation
 from tileway.measure.cases import Check, cases_of
 from tileway.measure.isolation import Failure, run_isolated
@@ -86,13 +87,18 @@ def _run_trial(trial: Trial) -> Result:
     device = default_device()
     try:
         with tileway.use_route(**{trial.op: trial.route}):  # The public name also registers the operations.
-            (route,) = (route for route in operations()[trial.op].routes if route.name == trial.route)
             chip = devices.chip_of(device)
-            runs = route.on(chip)
-            faults = machine.lacks(runs, chip, True, variables.snapshot()).faults or machine.load_faults(runs, chip)
+            runs = operations()[trial.op].route(trial.route).on(chip)
+            faults = machine.lacks(runs, chip, True, variables.snapshot()).faults
+            faults = faults or machine.load_faults(runs, chip, device)
             return Refusal("; ".join(faults)) if faults else trial.check.run(device)
-    except RouteError as refusal:
-        return Refusal(str(refusal))
+    except RouteError as error:
+        return outcome_of(error)
+
+
+def outcome_of(error: RouteError) -> Refusal | Failure:
+    """A forced route has failed if its Triton kernel did not compile or load. Otherwise it has refused the call."""
+    return Failure(str(error.__cause__)) if isinstance(error.__cause__, CompileError) else Refusal(str(error))
 
 
 def _verdict(op: str, route: str, results: dict[str, Result]) -> Verdict:

@@ -8,6 +8,7 @@ and returns a plan for any call with that signature.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from math import gcd
 from numbers import Real
 from operator import itemgetter
@@ -18,9 +19,10 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.nn import Parameter
 
+from tileway.kernels_triton.common.launch import CompileError
 from tileway.ops.operands import ALIGNMENT
-from tileway.routing import forced, variables
-from tileway.routing.selector import conditions
+from tileway.routing import failures, forced, variables
+from tileway.routing.selector import conditions, give_up
 from tileway.runtime import streams, tables
 from tileway.runtime.torch_compat import is_deterministic, is_dispatcher_watched, tensor_guard
 
@@ -79,7 +81,7 @@ class Plans:
         if known:
             return known.plan
         plan = self.make(arguments)
-        if settings[0] == conditions():  # Otherwise the planner saw a newer routes.toml than the signature did.
+        if settings[0] == conditions():  # Otherwise the planner saw a newer file than the signature did.
             if len(self.known) >= MOST_PLANS:  # Starting afresh needs no lock, and no bookkeeping on a hit.
                 self.known.clear()
             self.known[signature] = _Known(plan, _guard(settings, arguments, self.growth))
@@ -90,8 +92,22 @@ class Plans:
         return (self.find(arguments) or self.make(arguments))(arguments)
 
     def make(self, arguments: Arguments) -> Plan:
-        plan, first = self.planner(*arguments), arguments[0]
+        with failures.watching() as uses:
+            plan, first = self.planner(*arguments), arguments[0]
+        if uses:
+            plan = partial(self._run_or_fall_back, plan, uses)
         return streams.in_one_order(plan, first.device.index) if getattr(first, "is_cuda", False) else plan
+
+    def _run_or_fall_back(self, plan: Plan, uses: Sequence[failures.TritonUse], arguments: Arguments) -> Any:
+        """Runs a plan that has Triton kernels. If one of them does not compile or load, the call starts again.
+
+        That is safe: a plan writes to the caller's tensors only in its last launch, even when `out` is an input.
+        """
+        try:
+            return plan(arguments)
+        except CompileError as error:
+            give_up(uses, error)
+        return self.make(arguments)(arguments)  # By now the error has let go of the first attempt's tensors.
 
 
 _all_plans: WeakSet[Plans] = WeakSet()

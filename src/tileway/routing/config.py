@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import os
-import shutil
 import time
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from tileway.routing import registry, variables
-from tileway.routing.decision import RouteError
-from tileway.routing.document import VERSION, parse, read_text, spelling
+from tileway.routing.document import VERSION, Document, editing, folder, parse, read_text, repeated_keys, spelling
+
+_FORM = 'Its form is [routes], then lines of operation = "route"'
 
 # A file's times move in ticks of up to 10 ms, so a second write within one tick can leave its stat unchanged.
 _SETTLE_NS = 20_000_000
@@ -27,9 +27,7 @@ _recent: tuple[float, variables.Snapshot | None, Entries] = (0, None, ())  # whe
 
 def path() -> Path:
     """Where the file is, whether or not it exists."""
-    folder = variables.get("XDG_CONFIG_HOME") or "~/.config"
-    # Path.expanduser raises for a user with no home, as in some containers, where there is simply no file.
-    return Path(os.path.expanduser(folder), "tileway", "routes.toml")  # noqa: PTH111
+    return folder() / "routes.toml"
 
 
 def read() -> dict[str, str]:
@@ -60,7 +58,7 @@ def unset_route(op: str) -> bool:
         return False
     with _editing(path()) as document:
         routes = document.get(spelling(document, "routes"), {})
-        key = spelling(routes, op.strip().lower())
+        key = spelling(routes, op)
         found = key in routes
         if found:
             del routes[key]
@@ -105,55 +103,47 @@ def _settled_entries(file: bytes, *stamp: int) -> Entries:
 def _entries(file: Path) -> Entries:
     if not os.access(file, os.F_OK):
         return ()
-    document = parse(file, read_text(file))
+    document = _parse(file, read_text(file))
     routes = document.get(spelling(document, "routes"), {})
     entries = ((op.strip().lower(), registry.normalize(route)) for op, route in routes.items())
     return tuple(entry for entry in entries if entry[1])
 
 
 @contextmanager
-def _editing(file: Path) -> Iterator[MutableMapping[str, Any]]:
-    """Yields the document and saves its changes. Readers see the old file or the new one; writers take turns."""
-    import tomlkit
-
+def _editing(file: Path) -> Iterator[Document]:
     global _recent  # noqa: PLW0603
-    target = Path(os.path.realpath(file))  # A symlink into someone's dotfiles stays a symlink.
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with _locked(target.parent):
-            text = read_text(file)
-            document = parse(file, text)
-            before = tomlkit.dumps(document)
-            yield document
-            if (after := tomlkit.dumps(document)) != before:
-                _replace(target, after.replace("\n", "\r\n") if "\r\n" in text else after)
-                _recent = 0, None, ()
-    except OSError as error:
-        raise RouteError(f"{file} cannot be written: {error.strerror}") from error
+    with editing(file, _parse) as document:
+        yield document
+    _recent = 0, None, ()
 
 
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    # The lock is on the folder because the file is replaced, and a lock file would be left behind.
-    import fcntl
-
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
+def _parse(file: Path, text: str) -> Document:
+    return parse(file, text, _problems, _FORM)
 
 
-def _replace(target: Path, text: str) -> None:
-    draft = target.with_name(f".{target.name}.{os.urandom(4).hex()}")
-    try:
-        with draft.open("xb") as stream:
-            if target.exists():
-                shutil.copymode(target, draft)
-            stream.write(text.encode())
-            stream.flush()
-            os.fsync(stream.fileno())
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+def _problems(content: dict[str, Any]) -> Iterator[str]:
+    routes = content.get(spelling(content, "routes"), {})
+    if not isinstance(routes, dict):
+        yield f"routes must be a table. {_FORM}"
+        return
+    for table in (content, routes):
+        yield from repeated_keys(table)
+    for op, route in routes.items():
+        if not isinstance(route, str):
+            yield f"{op} is {route!r}, expected the name of a route in quotes"
+    # Other keys are the user's own, but an override among them would be ignored in silence.
+    for name in _keys({key: value for key, value in content.items() if value is not routes}):
+        if name.strip().lower() in registry.OPERATIONS:
+            yield f"{name} must be in the [routes] table"
+    if (key := spelling(content, "route")) in content:
+        yield f"{key} is not read. {_FORM}"
+
+
+def _keys(value: object) -> Iterator[str]:
+    """The keys of every table in a value, at any depth."""
+    if isinstance(value, dict):
+        yield from value
+        value = list(value.values())
+    if isinstance(value, list):
+        for item in value:
+            yield from _keys(item)

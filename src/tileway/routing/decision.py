@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from textwrap import indent
 
+DEFAULT = "default"  # the source of a decision that follows the built-in order
+
 
 class RouteError(ValueError):
     """An override is invalid, a forced route cannot run a call, or `TILEWAY_STRICT` forbids a fallback."""
@@ -22,7 +24,7 @@ class Decision:
         op: The operation's name.
         route: The route that runs it.
         arch: The chip, such as "sm90", or "cpu".
-        source: "default", "use_route", or the variable or file that forced the route.
+        source: "default", "use_route", the variable or file that forced the route, or tuned.toml if that preferred it.
         refused: All the reasons of each route that cannot take the call.
         notes: What else is worth knowing, such as a copy that the route makes.
         stages: The decisions of the stages that this call runs, in order.

@@ -62,6 +62,13 @@ def chip_of(device: torch.device) -> Chip:
     return Chip(f"sm{major}{minor}", (major, minor))
 
 
+def model_of(device: torch.device) -> str:
+    """A GPU's model, such as "NVIDIA H100 80GB HBM3"."""
+    import torch
+
+    return torch.cuda.get_device_name(device)
+
+
 def major_of(device: torch.device) -> int:
     """The generation whose Triton schedules a device runs. The interpreter runs Hopper's."""
     return (chip_of(device).capability or (9, 0))[0]

@@ -9,7 +9,7 @@ from functools import lru_cache, partial
 
 import torch
 
-from tileway.routing import devices, registry, variables
+from tileway.routing import devices, overrides, registry, variables
 from tileway.routing.resolver import REFERENCE, Resolver
 
 Example = Callable[..., Sequence[object]]
@@ -57,6 +57,11 @@ def _has_fast_route(op: str, example: Example, dtype: torch.dtype, sizes: tuple[
     return Resolver(_CHIP, [], variables.snapshot()).decide(operation, call, []).route != REFERENCE
 
 
-def with_outer_route(forced: str, route: str, op: str = "") -> str:
-    """A value of `forced()` with one more `use_route` block around the others, for `op` or for every operation."""
-    return f"{forced};{op}={route}"
+def with_outer_route(forced: str, route: str) -> str:
+    """A value of `forced()` with one more `use_route` block around the others."""
+    return f"{forced};={route}"
+
+
+def avoiding(forced: str, route: str) -> str:
+    """A value of `forced()` under which a call takes this route only if it is forced, and otherwise the next."""
+    return f"{forced};{overrides.AVOID}{route}"

@@ -1,23 +1,28 @@
-"""What a route needs from the machine, whatever the call: a chip, its cubins, a driver, Triton and a compiler."""
+"""What a route needs from the machine, whatever the call: a chip, its cubins, a driver, Triton and its tools."""
 
 from __future__ import annotations
 
-import shutil
 from functools import lru_cache
-from importlib.util import find_spec
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tileway.routing import variables
+from tileway.routing import toolchain, variables
 from tileway.routing.devices import Chip
 from tileway.routing.operation import Implementation
 from tileway.runtime import manifest
 
+if TYPE_CHECKING:
+    import torch
+
 
 class Lacks(NamedTuple):
-    """Why a route cannot run here. `limits` are by design; `faults` mean that the installation is broken."""
+    """Why a route cannot run here. `limits` are by design; `faults` mean that the installation is broken.
+
+    `notes` do not keep the route from being chosen.
+    """
 
     limits: tuple[str, ...] = ()
     faults: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
 
 
 # Cached because a new shape should not cost a checksum of every cubin. `environment` is only part of the key.
@@ -28,7 +33,7 @@ def lacks(implementation: Implementation[Any], chip: Chip, is_forced: bool, envi
         return Lacks()
     if chip.arch == "cpu" and not implementation.cubins:
         if is_forced and variables.triton_interprets():
-            return Lacks(triton_problems())
+            return Lacks(toolchain.problems())
         return Lacks(("needs a CUDA GPU, got CPU tensors (taken only when forced, under TRITON_INTERPRET=1)",))
     if chip.arch == "rocm":
         return Lacks(("needs an NVIDIA GPU, but this torch is built for ROCm",))
@@ -36,14 +41,15 @@ def lacks(implementation: Implementation[Any], chip: Chip, is_forced: bool, envi
         return Lacks((f"needs a CUDA GPU, got {chip.arch.upper()} tensors",))
     if chip.capability < (8, 0):
         return Lacks((f"needs sm80 or newer, got {chip.arch}",))
-    limits, faults = _cubin_lacks(implementation.cubins, chip, chip.capability) if implementation.cubins else Lacks()
-    return Lacks(limits + (triton_problems() if implementation.triton else ()), faults)
+    cubins = _cubin_lacks(implementation.cubins, chip, chip.capability) if implementation.cubins else Lacks()
+    triton = _triton_lacks(chip, chip.capability) if implementation.triton else Lacks()
+    return Lacks(cubins.limits + triton.limits, cubins.faults, triton.notes)
 
 
 @lru_cache(maxsize=1024)
-def load_faults(implementation: Implementation[Any], chip: Chip) -> tuple[str, ...]:
-    """Loads the cubins of a route that is about to be chosen, and says what the driver refused."""
-    if not implementation.cubins or chip.planned or chip.capability is None:
+def load_faults(implementation: Implementation[Any], chip: Chip, device: torch.device | None) -> tuple[str, ...]:
+    """Loads the cubins of a route that is about to be chosen on a device, and says what the driver refused."""
+    if not implementation.cubins or device is None or chip.capability is None:
         return ()
     from tileway.runtime import kernel
 
@@ -56,28 +62,14 @@ def load_faults(implementation: Implementation[Any], chip: Chip) -> tuple[str, .
     return tuple(faults)
 
 
-def triton_problems() -> tuple[str, ...]:
-    """Why Triton cannot run on this machine, each with its fix. It never imports Triton."""
-    problems = []
-    if not _triton_installed():
-        problems.append("Triton is not installed. Install the version that your torch asks for")
-    if not variables.triton_interprets():
-        # The same search as triton/runtime/build.py: a CC that is set is used, even when it is wrong.
-        compiler = variables.get("CC")
-        if compiler is not None and not shutil.which(compiler):
-            problems.append(f"Triton needs a C compiler, and CC={compiler!r} is not a program. Correct or unset CC")
-        elif compiler is None and not (shutil.which("gcc") or shutil.which("clang")):
-            problems.append("Triton needs a C compiler, and found none. Install gcc or clang, or set CC")
-    return tuple(problems)
-
-
-def _triton_installed() -> bool:
-    try:
-        spec = find_spec("triton")
-    except (ImportError, ValueError):
-        return False
-    # A stray folder named triton, such as an uninstall leaves behind, is found too, but has no origin.
-    return spec is not None and spec.origin is not None
+def _triton_lacks(chip: Chip, capability: tuple[int, int]) -> Lacks:
+    limits, ptxas = toolchain.problems(), toolchain.outdated_ptxas(capability)
+    if ptxas is None:
+        return Lacks(limits)
+    # Whoever plans for a generation that is still to come will have the Triton of its day.
+    if chip.planned and capability[0] > max(ptxas.chips)[0]:
+        return Lacks(limits, notes=(f"this needs a later Triton: {ptxas.problem(capability)}",))
+    return Lacks((*limits, ptxas.problem(capability)))
 
 
 def _cubin_lacks(names: tuple[str, ...], chip: Chip, capability: tuple[int, int]) -> Lacks:

@@ -57,6 +57,7 @@ class Route(Generic[Call]):
         self.name, self.implementations = name, implementations
         self.cubins = tuple(dict.fromkeys(cubin for each in implementations for cubin in each.cubins))
         self.triton = any(each.triton for each in implementations)
+        self.is_fast = bool(self.cubins) or self.triton
 
     def on(self, chip: Chip) -> Implementation[Call]:
         """The first implementation that is meant for the chip. If none is, the last, which then lacks its cubins."""
@@ -82,7 +83,7 @@ class Operation(Generic[Call]):
     """A public function with its routes, fastest first.
 
     `describe` takes the function's own arguments, checks them as the function does, and launches nothing.
-    `cases` names the module whose `CASES[name]` feeds the `routes`, `smoke` and `bench` commands.
+    `cases` names the module whose `CASES[name]` feeds the `routes`, `smoke`, `bench` and `tune` commands.
     """
 
     name: str
@@ -91,6 +92,9 @@ class Operation(Generic[Call]):
     cases: str
     stages: tuple[Stage[Call], ...] = ()
 
+    def route(self, name: str) -> Route[Call]:
+        return next(each for each in self.routes if each.name == name)
+
     def steps(self, route: str, device: torch.device) -> Any:
         """The module that runs this route on a device."""
-        return next(each for each in self.routes if each.name == route).on(devices.chip_of(device)).steps()
+        return self.route(route).on(devices.chip_of(device)).steps()

@@ -22,6 +22,8 @@ class Override(NamedTuple):
 Level = dict[str | None, Override]
 """Overrides of equal strength, by the operation that they name."""
 
+AVOID = "!"  # A frame that starts with it forces nothing, and names a route that the call takes only if it is forced.
+
 _lock = Lock()
 _frames: dict[object, str] = {}
 # The frames again, innermost first: "vsa=triton,=reference;=cubin". A plain global string is what torch.compile
@@ -99,6 +101,11 @@ def levels(frames: str, environment: variables.Snapshot, saved: config.Entries) 
         for entry in level.values():
             registry.validate(*entry)
     return found
+
+
+def avoided(frames: str) -> frozenset[str]:
+    """The routes that a value of `forced()` passes over."""
+    return frozenset(frame.removeprefix(AVOID) for frame in frames.split(";") if frame.startswith(AVOID))
 
 
 def strongest(operation: Operation[Any], parents: Sequence[str], among: Sequence[Level]) -> Override | None:

@@ -1,15 +1,21 @@
-"""How one call is decided: the first route with no reason to refuse runs, unless an override names another."""
+"""How one call is decided: the first route with no reason to refuse runs, unless an override names another.
+
+The routes are asked in the built-in order, after those that a tuned order prefers.
+"""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tileway.routing import devices, machine, overrides, variables
-from tileway.routing.decision import Decision, RouteError
+from tileway.routing import devices, failures, machine, overrides, tuned, variables
+from tileway.routing.decision import DEFAULT, Decision, RouteError
 from tileway.routing.operation import Operation, Route
+
+if TYPE_CHECKING:
+    import torch
 
 REFERENCE = "reference"
 
@@ -28,13 +34,16 @@ class Resolver:
     chip: devices.Chip
     levels: list[overrides.Level]
     environment: variables.Snapshot
+    device: torch.device | None = None  # A planned chip has none.
+    orders: tuned.Orders = field(default_factory=dict)
+    avoided: frozenset[str] = frozenset()
     alerts: list[Alert] = field(default_factory=list)
 
     def decide(
         self, operation: Operation[Any], call: Hashable, parents: list[str], parent: Decision | None = None
     ) -> Decision:
         override = overrides.strongest(operation, parents, self.levels)
-        wanted, source = (override.route, override.source) if override else (None, "default")
+        wanted, source = (override.route, override.source) if override else (None, DEFAULT)
         if not override and parent and parent.route == REFERENCE and REFERENCE in (r.name for r in operation.routes):
             wanted, source = REFERENCE, parent.source
         route, refused, faults = self._judge(operation, call, wanted)
@@ -46,7 +55,11 @@ class Resolver:
             raise RouteError(f"no route can run {where}:{_listing(refused)}")
         if not wanted:
             self._alert(where, route.name, refused, faults)
-        notes = tuple(route.on(self.chip).notes(call))
+            if route.name in self.orders.get(operation.name, ()):
+                source = str(tuned.path())
+        implementation = route.on(self.chip)
+        lacks = machine.lacks(implementation, self.chip, bool(wanted), self.environment)
+        notes = *implementation.notes(call), *lacks.notes
         decision = Decision(operation.name, route.name, self.chip.arch, source, refused, notes)
         return self._with_stages(decision, operation, call, parents)
 
@@ -55,12 +68,17 @@ class Resolver:
     ) -> tuple[Route[Any] | None, dict[str, list[str]], list[str]]:
         """The route that runs, every refusal, and the faults that cost the call a faster route."""
         chosen, refused, costly = None, {}, list[str]()
-        for route in operation.routes:
+        preferred = map(operation.route, self.orders.get(operation.name, ()))
+        for route in dict.fromkeys((*preferred, *operation.routes)):
             implementation, is_forced = route.on(self.chip), route.name == wanted
-            limits, faults = machine.lacks(implementation, self.chip, is_forced, self.environment)
-            reasons = [*limits, *implementation.refuses(call), *(() if is_forced else implementation.declines(call))]
+            limits, faults, _ = machine.lacks(implementation, self.chip, is_forced, self.environment)
+            reasons = [*limits, *implementation.refuses(call)]
+            if not is_forced:
+                reasons += implementation.declines(call)
+                reasons += ["the caller passes it over"] if route.name in self.avoided else []
+                faults += failures.of(operation.name, route.name, self.chip)
             if chosen is None and not reasons and (is_forced or not wanted):
-                faults = faults or machine.load_faults(implementation, self.chip)
+                faults = faults or machine.load_faults(implementation, self.chip, self.device)
                 costly += faults
                 chosen = None if faults else route
             if reasons or faults:

@@ -16,6 +16,7 @@ VARIABLES = {
     "TILEWAY_ROUTE_<OP>": "forces the route of one operation and its stages",
     "TILEWAY_ROUTE": "forces a route for every operation that has it",
     "TILEWAY_STRICT": "switch: raise `RouteError` where a `RouteWarning` would be given",
+    "TILEWAY_LOG": "switch: print each distinct decision once to stderr",
     "TILEWAY_CHECK": "switch: check indices that live on the GPU, at the cost of a sync",
     "TILEWAY_QAT_LONG": "switch, on by default: off makes `triton_long` refuse",
     "TILEWAY_QAT_WIDE_BACKWARD": "switch, on by default: off keeps QAT's Triton backward on 64x64 tiles",
@@ -27,11 +28,18 @@ VARIABLES = {
     "TILEWAY_QAT_DV": "`normalized` or `row_max`: the `dv` of FastVideo's entry",
     "FASTVIDEO_VSA_TRITON": "switch: forces `triton` for the VSA calls of the FastVideo stand-in",
     "FASTVIDEO_KERNEL_VSA_FORCE_TRITON": "FastVideo's older name for `FASTVIDEO_VSA_TRITON`",
-    "XDG_CONFIG_HOME": "the folder that holds `tileway/routes.toml`",
+    "XDG_CONFIG_HOME": "the folder that holds `tileway/routes.toml` and `tileway/tuned.toml`",
     "HOME": "`$HOME/.config` stands in when `XDG_CONFIG_HOME` is not set",
     "TRITON_INTERPRET": "Triton's own switch: with it, a forced Triton route takes CPU tensors",
     "CC": "the C compiler that Triton uses",
     "PATH": "searched for `gcc`, then `clang`, when `CC` is not set",
+    "CPATH": "the C compiler's own: searched for `Python.h`, beside Python's folder of headers",
+    "C_INCLUDE_PATH": "the same as `CPATH`",
+    "TRITON_PTXAS_PATH": "Triton's own: a `ptxas` to use in place of the one that it brings",
+    "TRITON_PTXAS_BLACKWELL_PATH": "the same for SM100 and newer, from Triton 3.6 on",
+    "TRITON_CACHE_DIR": "Triton's own: the folder of its cache",
+    "TRITON_HOME": "Triton's own: holds `.triton/cache` when `TRITON_CACHE_DIR` is not set; by default `$HOME`",
+    "TRITON_CACHE_MANAGER": "Triton's own: with it, the cache's folder is not checked",
 }
 
 CHOICES = {
@@ -80,6 +88,11 @@ def check() -> bool:
 def strict() -> bool:
     """Whether a slow fallback is an error."""
     return switch("TILEWAY_STRICT")
+
+
+def log() -> bool:
+    """Whether decisions are printed."""
+    return switch("TILEWAY_LOG")
 
 
 def triton_interprets() -> bool:

@@ -1,4 +1,4 @@
-"""The torch operators behind `attention`, on `[batch, seq, heads, dim]` tensors. Each chooses its route as it runs."""
+"""The torch operators behind `attention`, on `[batch, seq, heads, dim]` tensors. Each chooses its route in its plan."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from tileway.integrations.fastvideo.qat import options, reference
 from tileway.integrations.fastvideo.qat.options import Flags
 from tileway.kernels_triton.qat.qat_schedules import TENSOR_MEMORY, Tile
-from tileway.ops import library
+from tileway.ops import library, plans
 from tileway.ops.qat import ops, routes
 from tileway.ops.qat.interface import Settings
 from tileway.routing import Decision, hosts, select
@@ -60,17 +60,19 @@ def _round(x: Tensor, by_slabs: bool) -> Tensor:
     return rounded.to(x.dtype).contiguous()
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensors:
+def _plan_forward(q: Tensor, k: Tensor, _v: Tensor, *rest: Any) -> plans.Plan:
     *fields, rounding, trains, long, forced = rest
     settings = Settings(*fields)
-    if rounding is not None and q.numel() and k.numel():
-        steps = _general_steps(q, k, settings, forced)
-        out, high_precision, lse, row_max = steps.attend((q, k, v), settings, rounding)
-        return out, high_precision if trains else q.new_empty(0), lse, row_max
-    decision = _decide(q, k, settings, forced)
-    if decision.route == "triton_long" and decision.source == "default" and not long:
-        forced = hosts.with_outer_route(forced, "triton", routes.QAT_ATTENTION.name)
-    return tuple(ops.qat_attention(q, k, v, *settings, trains, forced))
+    if rounding is None or not (q.numel() and k.numel()):
+        forced = forced if long else hosts.avoiding(forced, "triton_long")
+        return lambda each: tuple(ops.qat_attention(*each[:3], *settings, trains, forced))
+    steps = _general_steps(q, k, settings, forced)
+
+    def run(each: plans.Arguments) -> Tensors:
+        out, high_precision, lse, row_max = steps.attend(each[:3], settings, rounding)
+        return out, high_precision if trains else out.new_empty(0), lse, row_max
+
+    return run
 
 
 def _attend_shapes(q: Tensor, _k: Tensor, _v: Tensor, *rest: Any) -> Tensors:
@@ -79,21 +81,22 @@ def _attend_shapes(q: Tensor, _k: Tensor, _v: Tensor, *rest: Any) -> Tensors:
     return q.new_empty(q.shape), q.new_empty(q.shape if trains else (0,)), lse, row_max
 
 
-def _attend_backward(d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensors:
-    high_precision, lse, row_max, *fields, rounding, schedule, forced = rest
-    settings, saved = Settings(*fields), (high_precision, lse, row_max)
+def _plan_backward(*values: Any) -> plans.Plan:
+    """The tensors are `d_out`, then q, k and v, then the three that the forward saved."""
+    (q, k), (*fields, rounding, schedule, forced) = values[1:3], values[7:]
+    settings = Settings(*fields)
     if q.numel() and k.numel():
         if rounding is not None:
             steps = _general_steps(q, k, settings, forced)
-            return tuple(steps.attend_backward(d_out, (q, k, v), *saved, settings, rounding))
+            return lambda each: tuple(steps.attend_backward(each[0], each[1:4], *each[4:7], settings, rounding))
         if schedule and _decide(q, k, settings, forced).route.startswith("triton"):
             from tileway.ops.qat import triton
 
             tiles = triton.backward_tiles(q.device, q.shape[3], wide=schedule[0] == 128)
             if (chip_of(q.device).capability or (0,))[0] in TENSOR_MEMORY:
                 tiles = Tile(*tiles[0][:2], *schedule[1:3]), Tile(*tiles[1][:2], *schedule[3:])
-            return triton.attend_backward(d_out, (q, k, v), *saved, settings, tiles)
-    return tuple(ops.qat_attention_backward(d_out, q, k, v, *saved, *settings, forced))
+            return lambda each: triton.attend_backward(each[0], each[1:4], each[4], each[5], each[6], settings, tiles)
+    return lambda each: tuple(ops.qat_attention_backward(*each[:7], *settings, forced))
 
 
 _rounded = library.define(
@@ -102,12 +105,12 @@ _rounded = library.define(
 _forward = library.define(
     f"fastvideo_qat(Tensor q, Tensor k, Tensor v, {_SETTINGS}, int? rounding, bool trains, bool is_long, str forced) "
     "-> (Tensor, Tensor, Tensor, Tensor)",
-    _attend,
+    plans.operator(plans.Plans(_plan_forward)),
     _attend_shapes,
 )
 _backward = library.define(
     "fastvideo_qat_backward(Tensor d_out, Tensor q, Tensor k, Tensor v, Tensor smooth, Tensor lse, Tensor row_max, "
     f"{_SETTINGS}, int? rounding, int[] schedule, str forced) -> (Tensor, Tensor, Tensor)",
-    _attend_backward,
+    plans.operator(plans.Plans(_plan_backward)),
     lambda _, q, k, v, *__: tuple(x.new_empty(x.shape) for x in (q, k, v)),
 )
