@@ -10,12 +10,12 @@ from typing import Annotated
 import typer
 
 from tileway import __version__
-from tileway.cli import bench, info, override, routes, run, smoke
+from tileway.cli import bench, info, override, routes, run, smoke, tune
 from tileway.cli.arguments import UsageError
 from tileway.routing import RouteError
 
 app = typer.Typer(
-    help="Inspect, steer, check and time tileway's attention kernels.",
+    help="Inspect, steer, check, time and tune tileway's attention kernels.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -27,6 +27,7 @@ app.add_typer(override.app, name="override")
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
 app.command()(smoke.smoke)
 app.command()(bench.bench)
+app.command()(tune.tune)
 
 
 def _print_version(asked: bool) -> None:

@@ -6,7 +6,7 @@ import pytest
 import tileway
 from tileway.cli import info
 
-COMMANDS = ["info", "routes", "override", "run", "smoke", "bench"]
+COMMANDS = ["info", "routes", "override", "run", "smoke", "bench", "tune"]
 EVERY_HELP = f"""
 import sys
 from tileway.cli import main
@@ -42,6 +42,7 @@ def test_help_and_version_answer_without_torch():
         ("run --route vsa=cuda -- true", "unknown route"),
         ("smoke vas", "unknown operation"),
         ("smoke --jobs 0", "jobs"),
+        ("tune vas", "unknown operation"),
         ("bench vsa --shape huge", "small"),
         ("bench vsa --mode forward,sideways", "forward+backward"),
         ("bench vsa --contender cubin", "needs a CUDA GPU"),

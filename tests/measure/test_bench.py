@@ -20,7 +20,7 @@ def stopwatch_on(call):
         return Workload({"x": x}, call, partial(against_truth, "out", truth=x, limit=0))
 
     benchmark = Benchmark("small", "ones", prepare, [])
-    return lambda contender: bench._Stopwatch(0)(Entry("vsa", benchmark, Mode.DETERMINISTIC, contender))
+    return lambda contender: bench.Stopwatch(0)(Entry("vsa", benchmark, Mode.DETERMINISTIC, contender))
 
 
 def test_determinism_holds_for_our_route_and_for_nothing_after_it(monkeypatch):

@@ -31,11 +31,11 @@ class Absent:
 
 def run(entries: Sequence[Entry], budget: float, timeout: float) -> Iterator[tuple[Entry, Measurement | Absent]]:
     """Each entry with its measurement, in order, one at a time: nothing else may use the GPU meanwhile."""
-    for entry, result in run_isolated(_Stopwatch(budget), entries, timeout):
+    for entry, result in run_isolated(Stopwatch(budget), entries, timeout):
         yield entry, Measurement(message=result.message) if isinstance(result, Failure) else result
 
 
-class _Stopwatch:
+class Stopwatch:
     """Measures entries, and keeps a benchmark's inputs until those of the next are needed."""
 
     def __init__(self, budget: float) -> None:
@@ -47,16 +47,17 @@ class _Stopwatch:
             return Absent(reason)
         # These leave the process sound. Any other error ends it, and the next entry gets a new one.
         try:
-            return self._measure(entry, default_device())
-        except (_WrongResultError, RouteError) as error:
+            return self.measure(entry, default_device())
+        except (WrongResultError, RouteError) as error:
             return Measurement(message=str(error))
         except torch.OutOfMemoryError:
             return Measurement(message="out of memory")
 
-    def _measure(self, entry: Entry, device: torch.device) -> Measurement:
+    def measure(self, entry: Entry, device: torch.device) -> Measurement:
+        """Checks and times an entry, and raises whatever goes wrong."""
         workload, contender = self._workload(entry, device), entry.contender
         if not isinstance(contender, Peer):
-            routes = dict.fromkeys(entry.forced or [entry.op], contender)
+            routes = dict.fromkeys(entry.forced or [entry.op], contender) | dict(entry.pinned)
             # The public name also registers the operations.
             contender = Peer(entry.name, workload.call, partial(tileway.use_route, **routes))
         with contender.setting(), _in_mode(entry.timed_mode):
@@ -75,8 +76,8 @@ class _Stopwatch:
         return self.latest[entry.case]
 
 
-class _WrongResultError(Exception):
-    pass
+class WrongResultError(Exception):
+    """A contender's result failed its check."""
 
 
 def _warm_up(contender: Peer, workload: Workload, mode: Mode) -> tuple[Callable[[], object], float | None, int]:
@@ -87,7 +88,7 @@ def _warm_up(contender: Peer, workload: Workload, mode: Mode) -> tuple[Callable[
     out = forward()
     deviation = None if contender.yardstick else workload.check(out.detach())
     if deviation and not deviation.ok:
-        raise _WrongResultError(f"wrong result: {deviation}")
+        raise WrongResultError(f"wrong result: {deviation}")
     error = deviation.error if deviation else None
     if workload.steps:
         # A step is never taken twice, so no cache of plans can have seen it.
@@ -102,7 +103,7 @@ def _warm_up(contender: Peer, workload: Workload, mode: Mode) -> tuple[Callable[
         return torch.autograd.grad(out, leaves, upstream, retain_graph=mode is Mode.BACKWARD, allow_unused=True)
 
     if not all(gradient.isfinite().all() for gradient in backward(out) if gradient is not None):
-        raise _WrongResultError("wrong result: a gradient is not finite")
+        raise WrongResultError("wrong result: a gradient is not finite")
     return partial(backward, out) if mode is Mode.BACKWARD else lambda: backward(forward()), error, out.nbytes
 
 

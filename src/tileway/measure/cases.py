@@ -1,4 +1,4 @@
-"""What an operation gives to the `routes`, `smoke` and `bench` commands.
+"""What an operation gives to the `routes`, `smoke`, `bench` and `tune` commands.
 
 Smoke checks and benchmarks are sent to child processes, so their functions must pickle: no lambdas, no closures.
 """
@@ -134,12 +134,14 @@ class Cases:
     """The record that a family's `cases` module holds under `CASES[operation.name]`.
 
     `example(dtype, head_dim, seq)` gives the keyword arguments of a typical call, on meta tensors.
+    `tune` times the first benchmark in its modes, or else the first of `tuning(device)` that fits the GPU's memory.
     """
 
     example: Callable[[torch.dtype, int, int], Mapping[str, Any]]
     smoke: Sequence[Check]
     benchmarks: Callable[[torch.device], Sequence[Benchmark]]
     sweep: Callable[[torch.device], Sweep] | None = None
+    tuning: Callable[[torch.device], Sequence[Benchmark]] | None = None
 
 
 def cases_of(operation: Operation[Any]) -> Cases:

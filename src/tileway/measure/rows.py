@@ -14,6 +14,7 @@ class Entry(NamedTuple):
     """One contender, which is a route's name or a peer, on one benchmark in one mode.
 
     In an integration's suite `op` is the integration, and a route is forced on the operations in `forced`.
+    `pinned` are stages, each with the route that it runs on whatever the contender.
     """
 
     op: str
@@ -21,6 +22,7 @@ class Entry(NamedTuple):
     mode: Mode
     contender: str | Peer
     forced: tuple[str, ...] = ()
+    pinned: tuple[tuple[str, str], ...] = ()
 
     @property
     def case(self) -> tuple[str, str, str]:

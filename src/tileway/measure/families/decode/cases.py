@@ -1,12 +1,13 @@
-"""What the `routes`, `smoke` and `bench` commands know of this family."""
+"""What `routes`, `smoke`, `bench` and `tune` know of this family."""
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from tileway.measure.cases import Cases
+from tileway.measure.cases import Benchmark, Cases, Mode
 from tileway.measure.families.decode import benchmarks, smoke
 from tileway.measure.families.decode.benchmarks import LONG
 
@@ -21,7 +22,13 @@ def _merge(dtype: torch.dtype, head_dim: int, _seq: int) -> dict[str, Any]:
     return {"outs": outs, "lses": outs.new_empty(outs.shape[:4], dtype=torch.float32)}
 
 
+def _tuning(device: torch.device) -> list[Benchmark]:
+    """The long cache, in a graph and eagerly. A CPU has only small shapes."""
+    offered = benchmarks.decode_attention(device)
+    return [replace(each, modes=(Mode.GRAPH, Mode.HOST)) for each in offered if each.shape == str(LONG)] or offered[:1]
+
+
 CASES = {
-    "decode_attention": Cases(_decode, smoke.DECODE_ATTENTION, benchmarks.decode_attention),
+    "decode_attention": Cases(_decode, smoke.DECODE_ATTENTION, benchmarks.decode_attention, tuning=_tuning),
     "merge_attention": Cases(_merge, smoke.MERGE_ATTENTION, benchmarks.merge_attention),
 }

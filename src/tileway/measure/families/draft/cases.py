@@ -1,4 +1,4 @@
-"""What the `routes`, `smoke` and `bench` commands know of this family. Its sizes are fixed: only the dtype varies."""
+"""What `routes`, `smoke`, `bench` and `tune` know of this family. Its sizes are fixed: only the dtype varies."""
 
 from __future__ import annotations
 

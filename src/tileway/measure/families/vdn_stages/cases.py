@@ -1,4 +1,4 @@
-"""What the `routes`, `smoke` and `bench` commands know of the stages."""
+"""What `routes`, `smoke`, `bench` and `tune` know of the stages."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tileway.measure.cases import Cases
+from tileway.measure.cases import Benchmark, Cases
 from tileway.measure.families.vdn_stages import benchmarks, shapes, smoke
 from tileway.measure.families.vdn_stages.shapes import H3
 from tileway.ops.vdn import stages
@@ -21,6 +21,17 @@ def _example(stage: str, dtype: torch.dtype, head_dim: int, seq: int) -> dict[st
     return arguments
 
 
+def _tuning(stage: str, device: torch.device) -> list[Benchmark]:
+    """The dense benchmark, and for a small GPU the same video with two heads. The gather's states fit any GPU."""
+    whole, narrow = benchmarks.of(stage, device)[0], replace(H3, heads=2)
+    if stage == "gather_linear_state":
+        return [whole]
+    return [whole, replace(whole, shape=str(narrow), prepare=partial(benchmarks._on_tokens, stage, narrow))]
+
+
 CASES = {
-    stage: Cases(partial(_example, stage), smoke.of(stage), partial(benchmarks.of, stage)) for stage in stages.__all__
+    stage: Cases(
+        partial(_example, stage), smoke.of(stage), partial(benchmarks.of, stage), tuning=partial(_tuning, stage)
+    )
+    for stage in stages.__all__
 }

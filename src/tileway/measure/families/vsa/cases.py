@@ -1,4 +1,4 @@
-"""What the `routes`, `smoke` and `bench` commands know of this family."""
+"""What `routes`, `smoke`, `bench` and `tune` know of this family."""
 
 from __future__ import annotations
 
