@@ -2,6 +2,9 @@
 
 # One line per source, relative to kernels_cuda/. Without its suffix, it is the cubin's name.
 SOURCES = (
+    "portable/block_sparse/dkdv.cu",
+    "portable/block_sparse/dq.cu",
+    "portable/block_sparse/forward.cu",
     "portable/block_sparse/group_order.cu",
     "portable/block_sparse/mask_bits.cu",
     "portable/block_sparse/mask_transpose.cu",

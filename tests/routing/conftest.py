@@ -78,7 +78,7 @@ def box(monkeypatch, tmp_path):
         (box.cubins / file).write_text(file)
         cubins.append({"name": name, "arch": arch, "file": file, "sha256": hashlib.sha256(file.encode()).hexdigest()})
     (box.cubins / "manifest.json").write_text(json.dumps({"version": 1, "cuda": "12.9", "cubins": cubins}))
-    box.kernel = SimpleNamespace(load=lambda name, capability: box.loaded.append((name, capability)))
+    box.kernel = SimpleNamespace(probe=lambda name, device: box.loaded.append((name, box.capability)))
 
     monkeypatch.setattr(manifest, "DIRECTORY", box.cubins)
     monkeypatch.setattr(tileway.runtime, "kernel", box.kernel, raising=False)

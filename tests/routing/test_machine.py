@@ -21,7 +21,7 @@ FAULTS = {
     ),
     "driver is too old": lambda box: setattr(box, "cuda", (11, 8)),
     "no NVIDIA driver": lambda box: setattr(box, "cuda", None),
-    "INVALID_IMAGE": lambda box: setattr(box.kernel, "load", refuse_to_load),
+    "INVALID_IMAGE": lambda box: setattr(box.kernel, "probe", refuse_to_load),
 }
 
 

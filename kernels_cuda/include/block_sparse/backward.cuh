@@ -16,9 +16,9 @@ __device__ inline float& stat(float* stats, int width, int slot, Stat which) {
   return stats[int64_t(slot / 2) * 2 * width + 2 * which + slot % 2];
 }
 
-// `stats` are those of a step's 64 queries. Returns one for each of this lane's two columns in the `block`-th eight.
-template <int kWidth>
-__device__ inline float2 stat_pair(const float2 (&stats)[32][kWidth], int block, Stat which) {
+// `stats` are those of a run of queries. Returns one for each of this lane's two columns in the `block`-th eight.
+template <int kPairs, int kWidth>
+__device__ inline float2 stat_pair(const float2 (&stats)[kPairs][kWidth], int block, Stat which) {
   return stats[4 * block + quad_lane()][which];
 }
 

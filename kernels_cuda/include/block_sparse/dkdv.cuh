@@ -21,11 +21,11 @@ __device__ inline RowPair valid_keys(const Params& p, const LaneRows& at) {
   return rows;
 }
 
-// Loads the lse of this lane's 16 columns. Accumulator element i belongs to entry i / 4 * 2 + i % 2.
-template <int kWidth>
-__device__ inline void load_lse(float (&lse)[16], const float2 (&stats)[32][kWidth]) {
+// Loads the lse of this lane's columns. Accumulator element i belongs to entry i / 4 * 2 + i % 2.
+template <int N, int kWidth>
+__device__ inline void load_lse(float (&lse)[N / 2], const float2 (&stats)[N][kWidth]) {
 #pragma unroll
-  for (int i = 0; i < 8; ++i) {
+  for (int i = 0; i < N / 4; ++i) {
     const float2 pair = stat_pair(stats, i, kLse);
     lse[2 * i] = pair.x;
     lse[2 * i + 1] = pair.y;
@@ -33,10 +33,10 @@ __device__ inline void load_lse(float (&lse)[16], const float2 (&stats)[32][kWid
 }
 
 // Starts an accumulator at each column's -delta, so that the matmul which adds to it also does the subtraction.
-template <int kWidth>
-__device__ inline void load_minus_delta(float (&acc)[32], const float2 (&stats)[32][kWidth]) {
+template <int N, int kWidth>
+__device__ inline void load_minus_delta(float (&acc)[N], const float2 (&stats)[N][kWidth]) {
 #pragma unroll
-  for (int i = 0; i < 8; ++i) {
+  for (int i = 0; i < N / 4; ++i) {
     const float2 pair = stat_pair(stats, i, kMinusDelta);
     acc[4 * i] = acc[4 * i + 2] = pair.x;
     acc[4 * i + 1] = acc[4 * i + 3] = pair.y;

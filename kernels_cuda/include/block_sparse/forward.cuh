@@ -1,6 +1,7 @@
-// The parameters and the epilogue of the block-sparse forward, which are the same on every chip.
+// The parameters, the prologue and the epilogue of the block-sparse forward, which are the same on every chip.
 #pragma once
 #include "block_sparse/schedule.cuh"
+#include "block_sparse/softmax.cuh"
 
 // out = attention + gate * coarse
 struct Params {
@@ -11,6 +12,18 @@ struct Params {
   float scale, gate_number;
   int is_ungated_fp32;
 };
+
+// The softmax needs a positive scale, so the scale's sign goes into q.
+template <int N>
+__device__ inline void load_queries(uint32_t (&q)[N], const Params& p, const LaneRows& at) {
+  load_fragment(q, p.q, at);
+#pragma unroll
+  for (uint32_t& pair : q) pair ^= p.scale < 0 ? 0x80008000u : 0;
+}
+
+__device__ inline OnlineSoftmax softmax_of(const Params& p) {
+  return OnlineSoftmax(fmaxf(fabsf(p.scale) * kLog2e, 1e-30f));
+}
 
 template <class T, int N>
 __device__ void add_gated_coarse(float (&acc)[N], const Params& p, const LaneRows& at) {

@@ -21,6 +21,7 @@ struct alignas(16) Piece {
   uint32_t rows;     // 16 bits, set for the rows that are not padding
 };
 
+// The portable kernels have no `counter`, `selected`, `pieces` or `wholes`: see portable/block_sparse/pipeline.cuh.
 struct Schedule {
   uint32_t* counter;       // counts finished work tiles modulo `work_tiles`, so it is zero before and after a launch
   const int* tokens;       // [groups, 64]: each stationary slot's token, or -1
@@ -44,37 +45,44 @@ struct Schedule {
   }
 };
 
+// What a block holds at a time: `size` groups of one head. That is a pair on Hopper, and one on the other chips.
 struct WorkTile {
-  int batch, head, pair, mask;
+  int batch, head, first, mask;  // first: its first group's position in the launch
+
+  WorkTile() = default;
 
   // Work tiles run head by head, so that L2 holds the streamed side. The last two heads are interleaved: otherwise
   // the last head's longest work tiles would start late, and still run when all others have ended.
-  __device__ WorkTile(const Schedule& s, uint32_t index) {
-    const uint32_t pairs = s.launch_groups / kConsumers;
-    const uint32_t late = index - (s.work_tiles - 2 * pairs);  // wraps around before the last two heads
-    if (s.work_tiles > pairs && late < 2 * pairs) index += late % 2 * pairs + late / 2 - late;
-    pair = index % pairs;
-    head = index / pairs % s.heads;
-    batch = index / pairs / s.heads;
+  __device__ WorkTile(const Schedule& s, uint32_t index, int size = kConsumers) {
+    const uint32_t per_head = s.launch_groups / size;
+    const uint32_t late = index - (s.work_tiles - 2 * per_head);  // wraps around before the last two heads
+    if (s.work_tiles > per_head && late < 2 * per_head) index += late % 2 * per_head + late / 2 - late;
+    first = index % per_head * size;
+    head = index / per_head % s.heads;
+    batch = index / per_head / s.heads;
     mask = batch * s.mask_batch + head * s.mask_head;
   }
 
-  __device__ int position(int consumer) const { return pair * kConsumers + consumer; }
+  __device__ int position(int consumer) const { return first + consumer; }
   __device__ int group(const Schedule& s, int consumer) const { return s.group(mask, position(consumer)); }
 };
 
-// The two stationary rows that a consumer's lane holds during one work tile. The consumers are warps 0 to 7.
+// The two stationary rows that a lane holds of one quarter.
 struct LaneRows : RowPair {
-  int tile;  // the tile of the warp's rows, or -1 if the warp has none
+  int tile;  // the quarter's tile, or -1 if it has no rows
   int slot;  // the first row's slot; the second row's is 8 more
 
+  static __device__ LaneRows of(const Schedule& s, const WorkTile& work, int group, int quarter) {
+    const int slot = 64 * group + 16 * quarter + fresh_lane() / 4;
+    return {{work.batch, work.head, {__ldg(s.tokens + slot), __ldg(s.tokens + slot + 8)}},
+            uniform(__ldg(s.tiles + 4 * group + quarter)), slot};
+  }
+
+  // On Hopper the consumers are warps 0 to 7, and each warp holds one quarter.
   static __device__ LaneRows of(const Schedule& s, int work_index) {
     const WorkTile work(s, work_index);
     const int group = work.group(s, warp_index() / 4);
-    const int warp = warp_index() % 4;
-    const int slot = 64 * group + 16 * warp + threadIdx.x % 32 / 4;
-    return {{work.batch, work.head, {__ldg(s.tokens + slot), __ldg(s.tokens + slot + 8)}},
-            uniform(__ldg(s.tiles + 4 * group + warp)), slot};
+    return of(s, work, group, warp_index() % 4);
   }
 
   // Does the same for an epilogue. It hides the index from the compiler, which would otherwise keep the prologue's

@@ -9,23 +9,43 @@
 
 class OnlineSoftmax {
  public:
+  OnlineSoftmax() = default;
   __device__ explicit OnlineSoftmax(float positive_scale_log2) : scale_(positive_scale_log2) {}
 
   // Turns one step's scores into unnormalised weights, and keeps `acc` on their scale. It calls `wait_for_acc` before
   // it touches `acc`, to which an asynchronous matmul may still be adding.
   template <int N, int M, class Wait>
   __device__ void update(float (&weights)[N], const float (&scores)[N], float (&acc)[M], Wait wait_for_acc) {
-    const auto fused = [&](float score, int row) { return fmaf(score, scale_, -shift_[row]); };
-    const auto exact = [&](float score, int row) { return (score - row_max_[row]) * scale_; };
-    float2 step_sum = exponentiate(weights, scores, fused);
-    if (__builtin_expect(__any_sync(kAllLanes, fmaxf(step_sum.x, step_sum.y) > kMaxStepSum), false)) {
+    float2 step_sum = try_step(weights, scores);
+    if (__builtin_expect(needs_rescale(fmaxf(step_sum.x, step_sum.y)), false)) {
       wait_for_acc();
-      rescale(scores, acc);
-      step_sum = exponentiate(weights, scores, exact);
+      step_sum = redo_step(weights, scores, acc);
     }
+    end_step(step_sum);
+  }
+
+  // The parts of `update`, for a warp that holds several fragments and votes once for all. The first and the third
+  // return this lane's sum of the weights for each row.
+  template <int N>
+  __device__ float2 try_step(float (&weights)[N], const float (&scores)[N]) const {
+    return exponentiate(weights, scores, [&](float score, int row) { return fmaf(score, scale_, -shift_[row]); });
+  }
+
+  static __device__ bool needs_rescale(float largest_sum) { return __any_sync(kAllLanes, largest_sum > kMaxStepSum); }
+
+  template <int N, int M>
+  __device__ float2 redo_step(float (&weights)[N], const float (&scores)[N], float (&acc)[M]) {
+    rescale(scores, acc);
+    return exponentiate(weights, scores, [&](float score, int row) { return (score - row_max_[row]) * scale_; });
+  }
+
+  __device__ void end_step(float2 step_sum) {
     row_sum_[0] += step_sum.x;
     row_sum_[1] += step_sum.y;
   }
+
+  // Makes both rows' results NaN.
+  __device__ void poison() { row_sum_[0] = row_sum_[1] = not_a_number(); }
 
   // Divides `acc` by the row sums, and gives each row's natural log-sum-exp. A row that saw no key stays zero.
   template <int M>
@@ -45,7 +65,7 @@ class OnlineSoftmax {
   // A lane's weights of one row may add up to this in one step, which keeps each of them far inside fp16's range.
   static constexpr float kMaxStepSum = 1024;
 
-  const float scale_;
+  float scale_;
   float row_max_[2] = {kNoKey, kNoKey};  // the largest score at the last rescale; later ones may exceed it
   float shift_[2] = {kNoKey, kNoKey};    // row_max * scale, or kNoKey, which sends every step down the slower path
   float row_sum_[2] = {};                // this lane's share of the quad's sum

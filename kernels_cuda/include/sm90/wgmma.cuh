@@ -104,7 +104,7 @@ __device__ inline void fence_operand(uint32_t (&a)[N]) {
   for (uint32_t& x : a) asm volatile("" : "+r"(x)::"memory");
 }
 
-// Works around a fault of ptxas 13.0: if a loop never writes an A operand, ptxas can hand its registers to a later
+// Works around a fault of ptxas 12.9: if a loop never writes an A operand, ptxas can hand its registers to a later
 // matmul of the same shape in that loop. This writes them, with a `zero` that the compiler cannot see through.
 // tests/build/test_sass.py looks for the fault.
 template <int N>

@@ -5,7 +5,6 @@
 // L2 and the chip's power limit bound it, so speed comes from loading less: no padding, and only one copy of a tile
 // that both consumers select. A step's online softmax runs while the tensor cores add the step before it.
 #include "block_sparse/forward.cuh"
-#include "block_sparse/softmax.cuh"
 #include "kernel.cuh"
 
 constexpr int kStages = 7;
@@ -14,13 +13,10 @@ enum StreamedTensor { kKeys, kValues };
 template <class T, int D, class Pipeline>
 __device__ void forward_work_tile(Consumer<Pipeline>& consumer, int work_index, const Schedule& schedule,
                                   const Params& p) {
-  // Load q. The softmax needs a positive scale, so the scale's sign goes into q.
   uint32_t q[D / 4];
-  load_fragment(q, p.q, LaneRows::of(schedule, work_index));
-#pragma unroll
-  for (uint32_t& pair : q) pair ^= p.scale < 0 ? 0x80008000u : 0;
+  load_queries(q, p, LaneRows::of(schedule, work_index));
   wgmma::fence_operand(q);
-  OnlineSoftmax softmax(fmaxf(fabsf(p.scale) * kLog2e, 1e-30f));
+  OnlineSoftmax softmax = softmax_of(p);
 
   // Each round of the outer loop takes a run of steps that lie near enough in the pipeline to overlap.
   float acc[D / 2] = {};

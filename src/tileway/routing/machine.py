@@ -56,7 +56,7 @@ def load_faults(implementation: Implementation[Any], chip: Chip, device: torch.d
     faults = []
     for name in implementation.cubins:
         try:
-            kernel.load(name, chip.capability)
+            kernel.probe(name, device)
         except manifest.CubinError as error:
             faults.append(str(error))
     return tuple(faults)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tileway.ops.block_sparse import reference, sm90
+from tileway.ops.block_sparse import portable, reference, sm90
 from tileway.ops.operands import dtype_refusals
 from tileway.routing import Implementation, Route
 
@@ -45,8 +45,10 @@ def notes(call: Call) -> tuple[str, ...]:
 def routes(*more_cubins: str) -> tuple[Route[Call], ...]:
     """The routes of an operation that runs on the engine, and that may launch further cubins beside it."""
     hopper = Implementation(sm90, refusals, notes, cubins=(*sm90.CUBINS, *more_cubins), chips=((9, 0),))
+    anywhere = Implementation(portable, refusals, notes, cubins=(*portable.CUBINS, *more_cubins))
     return (
-        Route("cubin", hopper),
+        Route("cubin", hopper, anywhere),
+        Route("cubin_portable", anywhere),
         Route("triton", Implementation("tileway.ops.block_sparse.triton", refusals, notes, triton=True)),
         Route("reference", Implementation(reference)),
     )

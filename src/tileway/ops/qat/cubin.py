@@ -8,16 +8,19 @@ import torch
 from torch import Tensor
 
 from tileway.ops.block_sparse import interface as engine
-from tileway.ops.block_sparse.sm90 import attention, schedule
-from tileway.ops.block_sparse.sm90.schedule import Entry, Stationary, Streamed
+from tileway.ops.block_sparse import sm90
+from tileway.ops.block_sparse.cubin import prepare_backward as prepare_gradients
+from tileway.ops.block_sparse.schedule import Entry, Stationary, Streamed
+from tileway.ops.block_sparse.sm90 import schedule
 from tileway.ops.block_sparse.tiling import Tiling
 from tileway.ops.operands import Output, copy, reader
 from tileway.ops.qat.interface import GROUP, Attended, Backward, Qkv, Settings
 from tileway.runtime.kernel import TYPE_NAMES, kernel
 from tileway.runtime.launch import PER_CALL, Launch, addresses, rows
 
-QUANTIZE, FORWARD, DKDV = "portable/qat/nvfp4_quantize", "sm90/qat/forward", Entry("sm90/qat/dkdv", "qat_dkdv")
-ATTENTION_CUBINS = QUANTIZE, FORWARD, attention.DQ.cubin, DKDV.cubin
+QUANTIZE, FORWARD = "portable/qat/nvfp4_quantize", "sm90/qat/forward"
+DKDV = Entry("sm90/qat/dkdv", "qat_dkdv", schedule.prepare)
+ATTENTION_CUBINS = QUANTIZE, FORWARD, sm90.DQ.cubin, DKDV.cubin
 
 KV_TILE = 128
 
@@ -57,8 +60,7 @@ def prepare_forward(qkv: Qkv, settings: Settings, trains: bool) -> Callable[[Qkv
     q, round_q = _quantizer(qkv[0])
     (k, round_k), (v, round_v) = (_quantizer(x, is_streamed=True) for x in qkv[1:])
     out, per_row = Output(q, q.shape), Output(q, q.shape[:3], torch.float32)
-    attend = schedule.prepare(
-        Entry(FORWARD, "qat_training" if trains else "qat_forward"),
+    attend = Entry(FORWARD, "qat_training" if trains else "qat_forward", schedule.prepare).prepare(
         Stationary(_blocks(q)),
         Streamed(k, v, _blocks(k)),
         q=rows(q),
@@ -83,11 +85,12 @@ def prepare_forward(qkv: Qkv, settings: Settings, trains: bool) -> Callable[[Qkv
 
 def prepare_backward(x: Backward, settings: Settings) -> Callable[[Backward], Qkv]:
     (q, round_q), (k, round_k), (v, round_v) = map(_quantizer, x.qkv)
-    differentiate = attention.prepare_backward(
+    differentiate = prepare_gradients(
+        sm90.DQ,
+        DKDV,
         engine.Backward(x.d_out, q, k, v, x.high_precision, x.lse),
         engine.Settings(_blocks(q), _blocks(k), settings.scale),
         x.row_max if settings.dv == "row_max" else x.lse,
-        DKDV,
     )
 
     def run(each: Backward) -> Qkv:

@@ -30,7 +30,7 @@ def topk_facts(scores: Tensor) -> Call:
 
 def gate_steps(route: str, device: torch.device) -> Steps:
     """The gate has no operation of its own. It runs on the route of `vsa`, with the kernels beside `block_mean`'s."""
-    steps: Steps = BLOCK_MEAN.steps(route, device)
+    steps: Steps = BLOCK_MEAN.steps(route.removesuffix("_portable"), device)
     return steps
 
 

@@ -105,12 +105,12 @@ _rounded = library.define(
 _forward = library.define(
     f"fastvideo_qat(Tensor q, Tensor k, Tensor v, {_SETTINGS}, int? rounding, bool trains, bool is_long, str forced) "
     "-> (Tensor, Tensor, Tensor, Tensor)",
-    plans.operator(plans.Plans(_plan_forward)),
+    plans.Plans(_plan_forward).run,
     _attend_shapes,
 )
 _backward = library.define(
     "fastvideo_qat_backward(Tensor d_out, Tensor q, Tensor k, Tensor v, Tensor smooth, Tensor lse, Tensor row_max, "
     f"{_SETTINGS}, int? rounding, int[] schedule, str forced) -> (Tensor, Tensor, Tensor)",
-    plans.operator(plans.Plans(_plan_backward)),
+    plans.Plans(_plan_backward).run,
     lambda _, q, k, v, *__: tuple(x.new_empty(x.shape) for x in (q, k, v)),
 )

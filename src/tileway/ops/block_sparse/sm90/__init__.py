@@ -1,10 +1,16 @@
-"""The engine's `cubin` route on Hopper."""
+"""The engine's `cubin` route on Hopper: wgmma and TMA."""
 
-from tileway.ops.block_sparse import mask_kernels
-from tileway.ops.block_sparse.mask_kernels import prepare_pack
-from tileway.ops.block_sparse.sm90.attention import DKDV, DQ, FORWARD, prepare_backward, prepare_forward
-from tileway.ops.block_sparse.sm90.schedule import SELECT
+from functools import partial
 
+from tileway.ops.block_sparse import cubin, mask_kernels
+from tileway.ops.block_sparse.schedule import Entry
+from tileway.ops.block_sparse.sm90.schedule import SELECT, prepare
+
+FORWARD = Entry("sm90/block_sparse/forward", "sparse_forward", prepare)
+DQ = Entry("sm90/block_sparse/dq", "sparse_dq", prepare)
+DKDV = Entry("sm90/block_sparse/dkdv", "sparse_dkdv", prepare)
 CUBINS = (*mask_kernels.CUBINS, SELECT, FORWARD.cubin, DQ.cubin, DKDV.cubin)
 
-__all__ = ["CUBINS", "prepare_backward", "prepare_forward", "prepare_pack"]
+prepare_pack = mask_kernels.prepare_pack
+prepare_forward = partial(cubin.prepare_forward, FORWARD)
+prepare_backward = partial(cubin.prepare_backward, DQ, DKDV)

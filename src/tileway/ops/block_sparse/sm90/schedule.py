@@ -1,23 +1,21 @@
-"""Launching a persistent kernel that holds one side of the attention stationary and streams the other past it."""
+"""Launching a Hopper attention kernel, and before it the kernel that selects its pieces."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tileway.ops.block_sparse import mask_kernels, tables
+from tileway.ops.block_sparse import tables
 from tileway.ops.block_sparse.interface import Mask
-from tileway.ops.block_sparse.masks import WORD, words
+from tileway.ops.block_sparse.masks import WORD
+from tileway.ops.block_sparse.schedule import Entry, Run, Stationary, Streamed, schedule_fields
 from tileway.ops.block_sparse.slots import GROUP
 from tileway.ops.block_sparse.sm90.tensor_maps import TensorMaps
-from tileway.ops.block_sparse.tiling import Tiling
 from tileway.ops.operands import Output
 from tileway.runtime import counters
-from tileway.runtime.kernel import LANES, TYPE_NAMES, kernel, multiprocessors
+from tileway.runtime.kernel import LANES, kernel, multiprocessors
 from tileway.runtime.launch import PER_CALL, Launch, addresses
 
 SELECT = "sm90/block_sparse/select"
@@ -28,39 +26,11 @@ _GROUPS, _WORDS = 8, 8  # of a warp of select.cu
 SELECTED_BYTES, SELECTED_SHARE = 8 << 20, 1 / 8
 
 
-class Entry(NamedTuple):
-    """A kernel, without the dtype and head size that end its name."""
-
-    cubin: str
-    name: str
-
-
-class Stationary(NamedTuple):
-    tiling: Tiling
-    masks: tuple[int, int] | None = None  # The batch and heads of the bit rows, if there are any.
-    has_counts: bool = False
-
-
-class Streamed(NamedTuple):
-    first: Tensor
-    second: Tensor
-    tiling: Tiling
-    has_sizes: bool = False
-
-
-Run = Callable[[Tensor, Tensor, Mask, Tensor | None, list[int]], None]
-"""Takes the two streamed tensors, the stationary side's mask, the statistics, and the addresses of the `Params`."""
-
-
-def prepare(entry: Entry, stationary: Stationary, streamed: Streamed, /, **params: object) -> Run:
-    """One block stays on each multiprocessor. The streamed tensors must be readable in place."""
+def prepare(entry: Entry, stationary: Stationary, streamed: Streamed, params: dict[str, object]) -> Run:
+    """One persistent block stays on each multiprocessor."""
     x, tiling = streamed.first, streamed.tiling
-    (batch, _, heads, dim), device = x.shape, x.device
-    function = kernel(entry.cubin, f"{entry.name}_{TYPE_NAMES[x.dtype]}_{dim}", device, shared=SHARED_BYTES)
-    own, other = (
-        tables.schedule(stationary.tiling, device),
-        tables.schedule(tiling, device, has_sizes=streamed.has_sizes),
-    )
+    (batch, _, heads, dim), device, function = x.shape, x.device, entry.kernel(x, SHARED_BYTES)
+    other = tables.schedule(tiling, device, has_sizes=streamed.has_sizes)
     first_maps, second_maps = TensorMaps(x, tiling, other.boxes), TensorMaps(streamed.second, tiling, other.boxes)
     streams = {
         "maps": PER_CALL,
@@ -68,29 +38,19 @@ def prepare(entry: Entry, stationary: Stationary, streamed: Streamed, /, **param
         "head": (first_maps.head, second_maps.head),
     }
 
-    (mask_batches, mask_heads), is_masked = stationary.masks or (1, 1), stationary.masks is not None
-    masks, groups, rows = mask_batches * mask_heads, len(own.tiles), stationary.tiling.num_tiles
+    masks, is_masked = stationary.mask_count, stationary.masks is not None
+    groups = len(tables.schedule(stationary.tiling, device).tiles)
     strips = -(-len(other.pieces) // (_WORDS * WORD))
     group_bytes = batch * heads * GROUP * dim * x.element_size()
     step = _groups_at_once(groups, 4 * masks * strips * _WORDS, group_bytes) if is_masked else groups
     schedule = {
         **dict.fromkeys(("counter", "order", "bits", "selected", "sizes", "stats"), PER_CALL),
-        "tokens": own.tokens,
-        "tiles": own.tiles,
+        **schedule_fields(stationary, streamed, other),
         "pieces": other.pieces,
         "piece_tiles": other.piece_tiles,
-        "heads": heads,
-        "groups": groups,
-        "masks": masks,
-        "mask_batch": mask_heads if mask_batches > 1 else 0,
-        "mask_head": mask_heads > 1,
-        "rows": rows,
-        "words": words(tiling.num_tiles),
-        "selected_words": strips * _WORDS,
         "piece_count": len(other.pieces),
         "wholes": other.wholes,
-        "volume": tiling.volume,
-        "slots": other.tokens.numel(),
+        "selected_words": strips * _WORDS,
     }
 
     launches: list[tuple[Launch | None, Launch]] = []
@@ -101,12 +61,10 @@ def prepare(entry: Entry, stationary: Stationary, streamed: Streamed, /, **param
         attend = Launch(function, min(work_tiles, multiprocessors(device)), streams=streams, schedule=part, **params)
         launches.append((_select(part, masks * -(-count // _GROUPS) * strips, device) if is_masked else None, attend))
     new_selected = Output(x, (masks, step, strips * _WORDS), torch.int32).new if is_masked else None
-    longest_first = mask_kernels.prepare_order(masks, rows, own.tiles) if stationary.has_counts else None
-    index = device.index
+    order_of, index = stationary.prepare_order(device), device.index
 
     def run(first: Tensor, second: Tensor, mask: Mask, stats: Tensor | None, operands: list[int]) -> None:
-        order = longest_first(mask.counts) if longest_first and mask.counts is not None else None
-        selected = new_selected() if new_selected else None
+        order, selected = order_of(mask), new_selected() if new_selected else None
         maps = first_maps.at(first.data_ptr()) + second_maps.at(second.data_ptr())
         of_schedule = counters.address(index, 1), *addresses(order, mask.bits, selected, mask.sizes, stats)
         for select, attend in launches:

@@ -1,4 +1,4 @@
-"""Launchers of the Hopper attention kernels."""
+"""The engine's steps on precompiled kernels. `sm90/` and `portable/` say which, and launch them."""
 
 from __future__ import annotations
 
@@ -9,22 +9,16 @@ from torch import Tensor
 
 from tileway.ops.block_sparse import mask_kernels, tables
 from tileway.ops.block_sparse.interface import Attended, Backward, Forward, Gradients, Mask, Settings
-from tileway.ops.block_sparse.sm90 import schedule
-from tileway.ops.block_sparse.sm90.schedule import Entry, Stationary, Streamed
+from tileway.ops.block_sparse.schedule import Entry, Stationary, Streamed
 from tileway.ops.operands import Output, reader
 from tileway.runtime.launch import PER_CALL, addresses, rows
 
-FORWARD = Entry("sm90/block_sparse/forward", "sparse_forward")
-DQ = Entry("sm90/block_sparse/dq", "sparse_dq")
-DKDV = Entry("sm90/block_sparse/dkdv", "sparse_dkdv")
 
-
-def prepare_forward(x: Forward, settings: Settings) -> Callable[[Forward], Attended]:
+def prepare_forward(kernel: Entry, x: Forward, settings: Settings) -> Callable[[Forward], Attended]:
     (q, k, v, gate), read = reader((x.q, x.k, x.v, x.gate))
     out, lse = Output(q, q.shape), Output(q, q.shape[:3], torch.float32)
     ungated = None if settings.ungated is None else Output(q, q.shape, settings.ungated)
-    attend = schedule.prepare(
-        FORWARD,
+    attend = kernel.prepare(
         _queries(x.mask, settings),
         Streamed(k, v, settings.keys, x.mask.sizes is not None),
         q=rows(q),
@@ -48,9 +42,9 @@ def prepare_forward(x: Forward, settings: Settings) -> Callable[[Forward], Atten
 
 
 def prepare_backward(
-    x: Backward, settings: Settings, row_max: Tensor | None = None, key_kernel: Entry = DKDV
+    query_kernel: Entry, key_kernel: Entry, x: Backward, settings: Settings, row_max: Tensor | None = None
 ) -> Callable[..., Gradients]:
-    """QAT gives a `key_kernel` of its own, whose dv takes the weights relative to `row_max`, and so do its calls."""
+    """QAT's `key_kernel` takes dv's weights relative to `row_max`. Each of its calls gives that tensor too."""
     (d_out, q, k, v, out), read = reader(x[:5])
     (queries, keys, scale, *_), (bits, sizes, _) = settings, x.mask
     gradients = dq, dk, dv = Output(q, q.shape), Output(k, k.shape), Output(v, v.shape)
@@ -62,8 +56,7 @@ def prepare_backward(
     slots = tables.schedule(queries, q.device).tokens.numel()
     new_stats = Output(q, (q.shape[0], q.shape[2], slots, 2 if row_max is None else 4), torch.float32).new
 
-    query_pass = schedule.prepare(
-        DQ,
+    query_pass = query_kernel.prepare(
         _queries(x.mask, settings),
         Streamed(k, v, keys, sizes is not None),
         q=rows(q),
@@ -77,8 +70,7 @@ def prepare_backward(
     )
     # Key tiles differ widely in how many queries chose them, so the transposed mask always comes with its counts.
     transpose = None if bits is None else mask_kernels.prepare_transpose(bits, keys.num_tiles)
-    key_pass = schedule.prepare(
-        key_kernel,
+    key_pass = key_kernel.prepare(
         Stationary(keys, _masks(bits), has_counts=bits is not None),
         Streamed(q, d_out, queries),
         k=rows(k),

@@ -1,0 +1,74 @@
+// The block-sparse forward on `mma.sync`: FlashAttention-2's loop over a list of selected keys.
+//
+// A block owns 64 queries, whose q and accumulators stay in registers. The keys that they select stream through shared
+// memory with their values. A warp holds 32 queries, so that each `ldmatrix` feeds four `mma`, whose rate bounds it.
+#include "block_sparse/forward.cuh"
+#include "pipeline.cuh"
+
+enum StreamedTensor { kKeys, kValues };
+
+template <class T, int D, class Config>
+__device__ void forward(const Streams& streams, const Schedule& schedule, const Params& p) {
+  constexpr int kHeld = Config::kHeld;
+  constexpr int N = Config::kAtOnce / 2;  // a lane's scores in each quarter
+  Pipeline<D, Config> pipeline(streams, schedule);
+
+  uint32_t q[kHeld][D / 4];
+  OnlineSoftmax softmax[kHeld];
+#pragma unroll
+  for (int held = 0; held < kHeld; ++held) {
+    load_queries(q[held], p, pipeline.rows(held));
+    softmax[held] = softmax_of(p);
+  }
+
+  float acc[kHeld][D / 2] = {};
+  pipeline.run([&](const Stage<D>& stage, const uint32_t (&visible)[kHeld], bool is_masked) {
+#pragma unroll
+    for (int first = 0; first < kStep; first += Config::kAtOnce) {
+      // Compute q · kᵀ.
+      float scores[kHeld][N] = {};
+      gemm_nt<T>(scores, q, stage.tiles[kKeys], first);
+#pragma unroll
+      for (int held = 0; held < kHeld; ++held)
+        if (is_masked) apply_mask(scores[held], visible[held] >> first, -infinity());
+
+      // Run the online softmax. One vote for all quarters lets their exponentials overlap.
+      uint32_t packed_weights[kHeld][N / 2];
+      float weights[N];
+      float2 sums[kHeld];
+      float largest_sum = 0;
+#pragma unroll
+      for (int held = 0; held < kHeld; ++held) {
+        sums[held] = softmax[held].try_step(weights, scores[held]);
+        largest_sum = fmaxf(largest_sum, fmaxf(sums[held].x, sums[held].y));
+        pack_fragment<T>(packed_weights[held], weights);
+      }
+      if (__builtin_expect(OnlineSoftmax::needs_rescale(largest_sum), false)) {
+#pragma unroll
+        for (int held = 0; held < kHeld; ++held) {
+          sums[held] = softmax[held].redo_step(weights, scores[held], acc[held]);
+          pack_fragment<T>(packed_weights[held], weights);
+        }
+      }
+#pragma unroll
+      for (int held = 0; held < kHeld; ++held) softmax[held].end_step(sums[held]);
+
+      // Add weights · v.
+      gemm_nn<T>(acc, packed_weights, stage.tiles[kValues], first);
+    }
+  });
+
+#pragma unroll
+  for (int held = 0; held < kHeld; ++held) {
+    const LaneRows at = pipeline.rows(held);
+    if (pipeline.is_poisoned()) softmax[held].poison();
+    float lse[2];
+    softmax[held].finalize(acc[held], lse);
+    if (at.tile >= 0) forward_epilogue<T>(acc[held], lse, p, at);
+  }
+}
+
+TW_PORTABLE_KERNELS(portable_forward, forward, 64, 2, 32, 6)
+TW_PORTABLE_KERNELS(portable_forward, forward, 128, 2, 16, 4)
+// Where shared memory holds only two blocks, four warps a block keep two on each scheduler.
+TW_PORTABLE_KERNELS(portable_forward_narrow, forward, 128, 1, 32, 2)

@@ -1,0 +1,84 @@
+// A step's rows in shared memory, and the two `mma.sync` matmuls that take them as their B operand.
+//
+// A warp's A operands and accumulators have the layout of fragments.cuh. It may hold several quarters of 16 stationary
+// rows, which then share every `ldmatrix`.
+#pragma once
+#include "mma.cuh"
+#include "warps.cuh"
+
+constexpr int kQuarter = 16;         // rows
+constexpr int kStep = 2 * kQuarter;  // streamed rows in a stage of the pipeline
+
+// Padding keeps `ldmatrix` free of bank conflicts. A swizzle would too, but its addresses take six more registers.
+template <int D>
+struct alignas(128) SharedTile {
+  uint16_t rows[kStep][D + 8];
+
+  __device__ uint32_t address(int row, int channel) const { return __cvta_generic_to_shared(&rows[row][channel]); }
+};
+
+// Loads the four 8 x 8 matrices of 16 rows by 16 channels.
+template <bool kTransposed>
+__device__ inline void ldmatrix(uint32_t (&b)[2][2], uint32_t address) {
+#define TW_LDMATRIX(form)                                                           \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(b[0][0]), "=r"(b[0][1]), "=r"(b[1][0]), "=r"(b[1][1])         \
+               : "r"(address)                                                       \
+               : "memory")
+  if constexpr (kTransposed) TW_LDMATRIX(".trans");
+  else TW_LDMATRIX("");
+#undef TW_LDMATRIX
+}
+
+// Adds a · b to the 16 columns of `acc` from `column` on. `a` is the operand's 16 columns from `depth` on.
+template <class T, int N, int K>
+__device__ inline void mma_16x16(float (&acc)[N], int column, const uint32_t (&a)[K], int depth,
+                                 const uint32_t (&b)[2][2]) {
+  const auto& a_part = reinterpret_cast<const uint32_t(&)[4]>(a[depth / 4]);
+  mma<T>(reinterpret_cast<float(&)[4]>(acc[column / 2]), a_part, b[0]);
+  mma<T>(reinterpret_cast<float(&)[4]>(acc[column / 2 + 4]), a_part, b[1]);
+}
+
+// acc += a · bᵀ, where b is the 2 N rows of `tile` from row `first` on.
+template <class T, int kHeld, int N, int D>
+__device__ inline void gemm_nt(float (&acc)[kHeld][N], const uint32_t (&a)[kHeld][D / 4], const SharedTile<D>& tile,
+                               int first) {
+  const int lane_row = lane_index() / 16 * 8 + lane_index() % 8;
+  const int lane_channel = lane_index() / 8 % 2 * 8;
+#pragma unroll
+  for (int channel = 0; channel < D; channel += 16) {
+#pragma unroll
+    for (int row = 0; row < 2 * N; row += kQuarter) {
+      uint32_t b[2][2];
+      ldmatrix<false>(b, tile.address(lane_row + first + row, lane_channel + channel));
+#pragma unroll
+      for (int held = 0; held < kHeld; ++held) mma_16x16<T>(acc[held], row, a[held], channel, b);
+    }
+  }
+}
+
+// acc += a · b, where b is the 4 K rows of `tile` from row `first` on.
+template <class T, int kHeld, int K, int D>
+__device__ inline void gemm_nn(float (&acc)[kHeld][D / 2], const uint32_t (&a)[kHeld][K], const SharedTile<D>& tile,
+                               int first) {
+  const int lane_row = lane_index() % 16;
+  const int lane_channel = lane_index() / 16 * 8;
+#pragma unroll
+  for (int row = 0; row < 4 * K; row += kQuarter) {
+#pragma unroll
+    for (int channel = 0; channel < D; channel += 16) {
+      uint32_t b[2][2];
+      ldmatrix<true>(b, tile.address(lane_row + first + row, lane_channel + channel));
+#pragma unroll
+      for (int held = 0; held < kHeld; ++held) mma_16x16<T>(acc[held], channel, a[held], row, b);
+    }
+  }
+}
+
+// Overwrites the columns of `scores` whose bit in `visible` is not set.
+template <int N>
+__device__ inline void apply_mask(float (&scores)[N], uint32_t visible, float fill) {
+  visible >>= 2 * quad_lane();
+#pragma unroll
+  for (int i = 0; i < N; ++i) scores[i] = visible >> (i / 4 * 8 + i % 2) & 1 ? scores[i] : fill;
+}

@@ -1,0 +1,16 @@
+"""The engine's `cubin` route on every chip but Hopper, where it is `cubin_portable`: `mma.sync` and `cp.async`."""
+
+from functools import partial
+
+from tileway.ops.block_sparse import cubin, mask_kernels
+from tileway.ops.block_sparse.portable.schedule import prepare
+from tileway.ops.block_sparse.schedule import Entry
+
+FORWARD = Entry("portable/block_sparse/forward", "portable_forward", prepare)
+DQ = Entry("portable/block_sparse/dq", "portable_dq", prepare)
+DKDV = Entry("portable/block_sparse/dkdv", "portable_dkdv", prepare)
+CUBINS = (*mask_kernels.CUBINS, FORWARD.cubin, DQ.cubin, DKDV.cubin)
+
+prepare_pack = mask_kernels.prepare_pack
+prepare_forward = partial(cubin.prepare_forward, FORWARD)
+prepare_backward = partial(cubin.prepare_backward, DQ, DKDV)

@@ -1,0 +1,37 @@
+"""Launching a portable attention kernel. It has a block for each stationary group, and needs no scratch memory."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from tileway.ops.block_sparse import tables
+from tileway.ops.block_sparse.interface import Mask
+from tileway.ops.block_sparse.schedule import Entry, Run, Stationary, Streamed, schedule_fields
+from tileway.runtime.launch import PER_CALL, Launch, addresses, rows
+
+
+def prepare(entry: Entry, stationary: Stationary, streamed: Streamed, params: dict[str, object]) -> Run:
+    x = streamed.first
+    (batch, _, heads, _), device = x.shape, x.device
+    other, groups = tables.schedule(streamed.tiling, device), len(tables.schedule(stationary.tiling, device).tiles)
+    schedule = {
+        **dict.fromkeys(("order", "bits", "sizes", "stats"), PER_CALL),
+        **dict.fromkeys(("counter", "selected", "selected_words", "pieces", "wholes")),
+        **schedule_fields(stationary, streamed, other),
+        "piece_tiles": other.tiles,
+        "piece_count": other.tiles.numel(),
+        "first_group": 0,
+        "launch_groups": groups,
+        "work_tiles": batch * heads * groups,
+    }
+    tensors = x, streamed.second
+    token_bytes = [each.stride(1) * each.element_size() for each in tensors]
+    streams = {"tensors": [rows(each) for each in tensors], "token_bytes": token_bytes, "tokens": other.tokens}
+    launch = Launch(entry.kernel(x), batch * heads * groups, streams=streams, schedule=schedule, **params)
+    order_of = stationary.prepare_order(device)
+
+    def run(first: Tensor, second: Tensor, mask: Mask, stats: Tensor | None, operands: list[int]) -> None:
+        order = order_of(mask)
+        launch(*addresses(first, second, order, mask.bits, mask.sizes, stats), *operands)
+
+    return run
