@@ -31,7 +31,7 @@ def linear_branch(device: torch.device) -> list[Benchmark]:
         Mode.FORWARD: Peer(STAGED_CHAIN, partial(with_convs, staged_chain, grid=shape.grid)),
         Mode.BACKWARD: Peer("plain PyTorch", partial(with_convs, oracle.linear_branch, grid=shape.grid)),
     }
-    prepare = partial(_linear_branch, shape)
+    prepare = partial(workload, shape)
     return [Benchmark(shape.name, "independent", prepare, [peer], [mode], targets) for mode, peer in peers.items()]
 
 
@@ -45,7 +45,8 @@ def _shape(device: torch.device) -> Shape:
     return H3 if device.type == "cuda" else SMALL
 
 
-def _linear_branch(shape: Shape, device: torch.device) -> Workload:
+def workload(shape: Shape, device: torch.device) -> Workload:
+    """`linear_branch` at this shape."""
     inputs = shape.inputs(device)
     last_head = {name: inputs[name][:, :, -1:] for name in ("q", "k", "v", "alpha", "beta", "gate")}
     last_head |= {name: inputs[name][-shape.head_dim :] for name in CONVS}

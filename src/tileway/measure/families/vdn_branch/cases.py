@@ -30,7 +30,7 @@ def _text_state(dtype: torch.dtype, head_dim: int, seq: int) -> dict[str, Any]:
 def _tuning(device: torch.device) -> list[Benchmark]:
     """The forward's benchmark, and for a small GPU the same video with two heads."""
     whole, narrow = benchmarks.linear_branch(device)[0], replace(H3, name="H3, 2 heads", heads=2)
-    return [whole, replace(whole, shape=narrow.name, prepare=partial(benchmarks._linear_branch, narrow))]
+    return [whole, replace(whole, shape=narrow.name, prepare=partial(benchmarks.workload, narrow))]
 
 
 CASES = {

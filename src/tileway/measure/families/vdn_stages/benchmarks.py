@@ -34,7 +34,7 @@ def of(stage: str, device: torch.device) -> list[Benchmark]:
     layouts = {"dense": shape} | ({"fused": replace(shape, is_fused=True)} if stage == "silu_l2norm" else {})
     targets = TARGETS if has_targets(device) else ()
     return [
-        Benchmark(str(shape), values, partial(_on_tokens, stage, each), [peer], targets=targets)
+        Benchmark(str(shape), values, partial(on_tokens, stage, each), [peer], targets=targets)
         for values, each in layouts.items()
     ]
 
@@ -50,7 +50,8 @@ def _moved_bytes(stage: str, shape: Shape) -> int:
     return sum(x.nbytes for x in (*tensors.values(), *results))
 
 
-def _on_tokens(stage: str, shape: Shape, device: torch.device) -> Workload:
+def on_tokens(stage: str, shape: Shape, device: torch.device) -> Workload:
+    """The workload of a stage whose inputs are tokens."""
     tensors, options = shapes.split(getattr(shapes, stage)(shape, device))
     run = partial(getattr(api, stage), **options)
     sampled = {name: (x if name == "weight" else _last(x, SAMPLED, shape.frames)) for name, x in tensors.items()}

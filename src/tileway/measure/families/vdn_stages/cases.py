@@ -26,7 +26,7 @@ def _tuning(stage: str, device: torch.device) -> list[Benchmark]:
     whole, narrow = benchmarks.of(stage, device)[0], replace(H3, heads=2)
     if stage == "gather_linear_state":
         return [whole]
-    return [whole, replace(whole, shape=str(narrow), prepare=partial(benchmarks._on_tokens, stage, narrow))]
+    return [whole, replace(whole, shape=str(narrow), prepare=partial(benchmarks.on_tokens, stage, narrow))]
 
 
 CASES = {

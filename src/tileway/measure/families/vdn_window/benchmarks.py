@@ -29,14 +29,15 @@ WRONG = 1e-2  # bf16 errs by about 3e-3.
 def window_attention(device: torch.device) -> list[Benchmark]:
     """Chunks of 5 frames, a radius of 1, and both anchors."""
     if device.type != "cuda":
-        return [Benchmark("small", "independent", partial(_workload, SMALL, 2), [dense_attention(device)])]
+        return [Benchmark("small", "independent", partial(workload, SMALL, 2), [dense_attention(device)])]
     flex = Peer("FlexAttention", partial(_flex, GRID))
     targets = bar_and_goal("cubin", Mode.FORWARD, 1.35, 1.7, (flex.name,)) if has_targets(device) else ()
     name, modes = f"{GRID[0]} frames {HEADS} heads", (Mode.FORWARD, Mode.TRAINING)
-    return [Benchmark(name, "independent", partial(_workload, GRID, HEADS), [flex], modes, targets)]
+    return [Benchmark(name, "independent", partial(workload, GRID, HEADS), [flex], modes, targets)]
 
 
-def _workload(grid: Grid, heads: int, device: torch.device) -> Workload:
+def workload(grid: Grid, heads: int, device: torch.device) -> Workload:
+    """`window_attention` on a video of this size."""
     tokens = math.prod(grid)
     q, k, v = (torch.randn(1, tokens, heads, HEAD_DIM, dtype=torch.bfloat16, device=device) for _ in range(3))
     rows = torch.linspace(0, tokens - 1, SAMPLED_ROWS, device=device).long()

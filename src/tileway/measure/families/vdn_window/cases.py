@@ -20,7 +20,7 @@ def _example(dtype: torch.dtype, head_dim: int, seq: int) -> dict[str, Any]:
 
 def _tuning(device: torch.device) -> list[Benchmark]:
     """The benchmark, and for a small GPU the same video with two heads."""
-    (whole,), prepare = benchmarks.window_attention(device), partial(benchmarks._workload, benchmarks.GRID, 2)
+    (whole,), prepare = benchmarks.window_attention(device), partial(benchmarks.workload, benchmarks.GRID, 2)
     return [whole, replace(whole, shape=f"{benchmarks.GRID[0]} frames 2 heads", prepare=prepare)]
 
 
