@@ -61,7 +61,7 @@ def bench(
         note(f"skipped tileway {route}: {reason}")
     entries = [entry for each in named for entry in _entries(each, cases_of(each).benchmarks(device), device)]
     entries += [
-        entry._replace(op=name, forced=suites[name].ops)
+        entry._replace(op=name, forced=_having(entry.route, suites[name].ops))
         for name, leader in leaders.items()
         for entry in _entries(leader, suites[name].benchmarks(device), device)
     ]
@@ -109,6 +109,11 @@ def _entries(operation: Operation[Any], benchmarks: Iterable[Benchmark], device:
         for mode in benchmark.modes
         for contender in routes + list(benchmark.peers)
     ]
+
+
+def _having(route: str | None, ops: Sequence[str]) -> tuple[str, ...]:
+    """The operations that a route can be forced on. A suite's others keep their default routes."""
+    return tuple(op for op in ops if any(each.name == route for each in operations(op)[0].routes))
 
 
 def _run(

@@ -138,6 +138,14 @@ def test_an_integration_is_timed_under_its_own_name(cli, offer):
     assert "The integrations are host" in cli("bench", "hots").err
 
 
+def test_a_suite_forces_a_route_only_on_the_operations_that_have_it(cli, offer, monkeypatch):
+    offer(host=suites.Suite(("block_sparse_attention", "topk_mask"), toy(mishaps.double)))
+    portable = operations()["block_sparse_attention"].route("cubin_portable")
+    monkeypatch.setattr("tileway.measure.site.sort_routes", lambda *_: ([portable], {}))
+    rows = cli("bench", "host", "--budget", 0, "--json").json
+    assert [(row["route"], row["ok"], row["message"]) for row in rows] == [("cubin_portable", True, "")]
+
+
 def test_an_absent_host_is_a_row_that_says_so(cli, offer):
     offer(host=suites.Suite(("block_mean",), mishaps.crash, partial(str, "pip install host")))
     done = cli("bench", "host", "--json", "--shape", "large")

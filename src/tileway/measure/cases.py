@@ -8,7 +8,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any, Literal
 
@@ -85,6 +85,8 @@ class Target:
     """What a route should reach. The other fields say what `value` bounds:
 
     - `peers`: the speed, at least `value` times that of the fastest peer.
+    - `peers` and `density`: the TFLOP/s, at least `value` times the fastest peer's. The route does that share of the
+      peers' arithmetic.
     - `peers` and `time`: the time, at most `value` times that of the fastest peer.
     - `peers` and `memory`: the peak memory, at most `value` times the lowest peer's.
     - `over`: the time, at most `value` times the route's own in that mode.
@@ -100,13 +102,22 @@ class Target:
     over: Mode | None = None
     memory: bool = False
     time: bool = False
+    density: float | None = None
 
 
 def bar_and_goal(
-    route: str, mode: Mode, bar: float, goal: float, peers: tuple[str, ...], *, time: bool = False
+    route: str,
+    mode: Mode,
+    bar: float,
+    goal: float,
+    peers: tuple[str, ...],
+    *,
+    time: bool = False,
+    density: float | None = None,
 ) -> tuple[Target, ...]:
     """Two targets against the same peers."""
-    return Target("bar", route, mode, bar, peers, time=time), Target("goal", route, mode, goal, peers, time=time)
+    least = Target("bar", route, mode, bar, peers, time=time, density=density)
+    return least, replace(least, kind="goal", value=goal)
 
 
 @dataclass(frozen=True)

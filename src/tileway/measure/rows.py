@@ -156,10 +156,11 @@ def _outcome(
         met = None if peak is None else peak <= target.value
         return Outcome(target.kind, "peak memory over the output, at most", target.value, peak, met)
     rivals = f"{'the faster of ' if len(target.peers) > 1 else ''}{' and '.join(target.peers)}"
-    of = f"time over {rivals}, at most" if target.time else f"speed over {rivals}"
+    quantity = "TFLOP/s" if target.density else "speed"
+    of = f"time over {rivals}, at most" if target.time else f"{quantity} over {rivals}"
     if any(peer not in speedup for peer in target.peers):
         return Outcome(target.kind, of, target.value, None, None)
-    speed = min(speedup[peer] for peer in target.peers)
+    speed = min(speedup[peer] for peer in target.peers) * (target.density or 1)
     if target.time:
         return Outcome(target.kind, of, target.value, 1 / speed, 1 / speed <= target.value)
     return Outcome(target.kind, of, target.value, speed, speed >= target.value)

@@ -26,6 +26,7 @@ CHANNELS = 16
 TARGETS = (
     Target("bar", "cubin", Mode.FORWARD, 1.35, (DENSE,)),
     Target("bar", "cubin", Mode.FORWARD, 1.15, (DENSE,), memory=True),
+    Target("bar", "cubin_portable", Mode.FORWARD, 1.15, (DENSE,), memory=True),
 )
 
 

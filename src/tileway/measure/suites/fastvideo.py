@@ -23,6 +23,7 @@ MODES = (Mode.FORWARD, Mode.TRAINING)
 TARGETS = (
     Target("bar", "cubin", Mode.FORWARD, 1.0, (FASTVIDEO_CUDA, FASTVIDEO_TRITON)),
     Target("bar", "cubin", Mode.FORWARD, 2.0),
+    Target("bar", "cubin_portable", Mode.FORWARD, 2.0),
     Target("bar", "cubin", Mode.TRAINING, 1.15, (FASTVIDEO_CUDA, FASTVIDEO_TRITON)),
 )
 

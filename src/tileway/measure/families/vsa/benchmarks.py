@@ -1,4 +1,4 @@
-"""The family's benchmarks, and the targets that `vsa` is held to on an H100."""
+"""The family's benchmarks, and the targets that it is held to on an H100."""
 
 from __future__ import annotations
 
@@ -12,32 +12,50 @@ from torch import Tensor
 import tileway
 from tileway.measure.accuracy import Deviation, against_truth
 from tileway.measure.cases import Benchmark, Mode, Peer, Sweep, Target, Workload, bar_and_goal
-from tileway.measure.dense import SDPA_NAMES, dense_attention, sdpa_backends
+from tileway.measure.dense import FLASH, SDPA_NAMES, dense_attention, sdpa_backends
 from tileway.measure.families.vsa import oracle
-from tileway.measure.families.vsa.peers import FASTVIDEO_CUDA, FASTVIDEO_TRITON, fastvideo_peers, ten_videos
+from tileway.measure.families.vsa.peers import (
+    FASTVIDEO_CUDA,
+    FASTVIDEO_TRITON,
+    TRITON_WITHOUT_WGMMA,
+    fastvideo_peers,
+    ten_videos,
+    triton_without_wgmma,
+)
 from tileway.measure.families.vsa.shapes import H3, LONG, SMALL, TINY, WAN_1_3B, WAN_14B, WRONG, Shape, typical_shape
 from tileway.measure.site import has_targets
 
 BOTH_PASSES = (Mode.FORWARD, Mode.TRAINING)
 MODES = (*BOTH_PASSES, Mode.DETERMINISTIC)
 SPARSITIES = (0.0, 0.5, 0.7, 0.8, 0.9, 0.95)
+MEMORY_TARGETS = [Target("bar", route, Mode.FORWARD, 1.6) for route in ("cubin", "cubin_portable", "triton")]
 
 
 def _targets(forward_bar: float) -> list[Target]:
     fastvideo = (FASTVIDEO_CUDA, FASTVIDEO_TRITON)
     return [
         *bar_and_goal("cubin", Mode.FORWARD, forward_bar, 2.2, fastvideo),
-        Target("bar", "cubin", Mode.FORWARD, 1.6),
         Target("bar", "triton", Mode.FORWARD, 1.15, (FASTVIDEO_TRITON,)),
-        Target("bar", "triton", Mode.FORWARD, 1.6),
+        *MEMORY_TARGETS,
         *bar_and_goal("cubin", Mode.TRAINING, 1.6, 2.2, fastvideo),
         *bar_and_goal("cubin", Mode.DETERMINISTIC, 1.35, 1.8, fastvideo),
     ]
 
 
-TARGETS = {WAN_1_3B: _targets(forward_bar=1.7), WAN_14B: _targets(forward_bar=1.6)}
-# At 756,000 tokens, all the tiles' scores would take more than three times the output's memory.
-LONG_TARGETS = [Target("bar", route, Mode.FORWARD, 1.6) for route in ("cubin", "triton")]
+def _rate_targets(shape: Shape) -> list[Target]:
+    """Those of `block_sparse_attention`. FlashAttention-2 is the best-known kernel that also runs on `mma.sync`."""
+    density = shape.topk / shape.tiles
+    return [
+        *bar_and_goal("cubin_portable", Mode.FORWARD, 0.8, 0.95, (FLASH.name,), density=density),
+        *bar_and_goal("cubin_portable", Mode.BACKWARD, 0.62, 0.75, (FLASH.name,), density=density),
+    ]
+
+
+PORTABLE_TARGETS = [
+    *bar_and_goal("cubin_portable", Mode.FORWARD, 1.6, 2.0, (TRITON_WITHOUT_WGMMA,)),
+    *bar_and_goal("cubin_portable", Mode.BACKWARD, 1.2, 1.5, (TRITON_WITHOUT_WGMMA,)),
+]
+TARGETS = {WAN_1_3B: _targets(forward_bar=1.7) + PORTABLE_TARGETS, WAN_14B: _targets(forward_bar=1.6)}
 HOST_TARGETS = [
     *bar_and_goal("cubin", Mode.HOST, 5.0, 3.0, SDPA_NAMES, time=True),
     *bar_and_goal("cubin", Mode.HOST_TRAINING, 3.0, 2.0, SDPA_NAMES, time=True),
@@ -51,13 +69,15 @@ def vsa(device: torch.device) -> list[Benchmark]:
     benchmarks = []
     for shape in (WAN_1_3B, WAN_14B, H3) if on_gpu else (SMALL,):
         peers, own = _peers(shape, device), targets.get(shape, ())
-        benchmarks += [
-            Benchmark(shape.name, "independent", partial(_vsa, shape, False), peers, MODES, own),
-            Benchmark(shape.name, "smooth", partial(_vsa, shape, True), peers, MODES),
-        ]
+        independent = Benchmark(shape.name, "independent", partial(_vsa, shape, False), peers, MODES, own)
+        if shape is WAN_1_3B:
+            peer = triton_without_wgmma(shape.grid, shape.topk)
+            independent = replace(independent, peers=[*peers, peer], modes=(*MODES, Mode.BACKWARD))
+        benchmarks += [independent, Benchmark(shape.name, "smooth", partial(_vsa, shape, True), peers, MODES)]
+    # At 756,000 tokens, all the tiles' scores would take more than three times the output's memory.
     for values in ("independent", "smooth") if on_gpu else ():
         prepare, peer = partial(_vsa, LONG, values == "smooth"), ten_videos(LONG.grid, LONG.topk, values)
-        benchmarks.append(Benchmark(LONG.name, values, prepare, [peer], BOTH_PASSES, LONG_TARGETS))
+        benchmarks.append(Benchmark(LONG.name, values, prepare, [peer], BOTH_PASSES, MEMORY_TARGETS))
     return [*benchmarks, _host_time(device)]
 
 
@@ -81,7 +101,12 @@ def vsa_sweep(device: torch.device) -> Sweep:
 
 def block_sparse_attention(device: torch.device) -> list[Benchmark]:
     """A random mask with the typical shape's count of blocks in each row."""
-    return _stage(_block_sparse_attention, typical_shape(device), dense_attention(device), BOTH_PASSES)
+    shape = typical_shape(device)
+    if device.type != "cuda":
+        return _stage(_block_sparse_attention, shape, dense_attention(device), BOTH_PASSES)
+    peers, modes = [dense_attention(device), replace(FLASH, yardstick=True)], (*BOTH_PASSES, Mode.BACKWARD)
+    targets = _rate_targets(shape) if has_targets(device) else []
+    return [Benchmark(shape.name, "independent", partial(_block_sparse_attention, shape), peers, modes, targets)]
 
 
 def block_mean(device: torch.device) -> list[Benchmark]:

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import sys
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from importlib import import_module
+from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -14,9 +18,13 @@ from torch import Tensor
 import tileway
 from tileway.measure.cases import Peer
 from tileway.measure.families.vsa.oracle import tile_of_token
+from tileway.measure.site import default_device, sort_routes
+from tileway.ops.vsa.routes import BLOCK_MEAN, VSA
+from tileway.routing import devices
 
 FASTVIDEO_CUDA = "FastVideo CUDA"
 FASTVIDEO_TRITON = "FastVideo Triton"
+TRITON_WITHOUT_WGMMA = "Triton without wgmma"
 
 
 def ten_videos(grid: tuple[int, int, int], topk: int, values: str) -> Peer:
@@ -27,6 +35,51 @@ def ten_videos(grid: tuple[int, int, int], topk: int, values: str) -> Peer:
 
 def _in_ten(**inputs: Tensor) -> dict[str, Tensor]:
     return {name: x.view(10, -1, *x.shape[2:]) for name, x in inputs.items()}
+
+
+def triton_without_wgmma(grid: tuple[int, int, int], topk: int) -> Peer:
+    """Our `triton` route on Hopper, compiled to `mma.sync` as it is on the chips that have no wgmma."""
+    call = partial(tileway.vsa, grid=grid, topk=topk)
+    return Peer(TRITON_WITHOUT_WGMMA, call, _triton_route_without_wgmma, _why_no_triton_on_hopper)
+
+
+def _why_no_triton_on_hopper() -> str:
+    device = default_device()
+    if devices.chip_of(device).capability != (9, 0):
+        return "it differs from tileway triton only on sm90"
+    return sort_routes(VSA, device)[1].get("triton", "")
+
+
+@contextmanager
+def _triton_route_without_wgmma() -> Iterator[None]:
+    with tileway.use_route(vsa="triton"), without_wgmma(_triton_kernels()):
+        yield
+
+
+def _triton_kernels() -> list[Any]:
+    """Every Triton function of ours that is loaded, once those of `vsa` and its stages are."""
+    for operation in (VSA, BLOCK_MEAN):
+        operation.steps("triton", default_device())
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith("tileway.kernels_triton.")]
+    jit_function = import_module("triton").JITFunction
+    return [x for module in modules for x in vars(module).values() if isinstance(x, jit_function)]
+
+
+@contextmanager
+def without_wgmma(kernels: Collection[Any]) -> Iterator[None]:
+    """Inside the block these Triton kernels are compiled under `DISABLE_MMA_V3=1`. Outside it they are as before.
+
+    Triton keys its cache on disk on that variable, but not the one that each kernel keeps in memory. So the kernels get
+    empty caches for the while. Those then hold all that ran, and the block raises unless their PTX is free of wgmma.
+    """
+    with patch.dict(os.environ, DISABLE_MMA_V3="1"), ExitStack() as stack:
+        for kernel in kernels:
+            stack.enter_context(patch.object(kernel, "device_caches", defaultdict(kernel.create_binder)))
+        yield
+        caches = [cache for kernel in kernels for cache, *_ in kernel.device_caches.values()]
+        ptx = "".join(compiled.asm["ptx"] for cache in caches for compiled in cache.values())
+        if "wgmma.mma_async" in ptx or "mma.sync" not in ptx:
+            raise RuntimeError("under DISABLE_MMA_V3=1, Triton did not compile the products to mma.sync")
 
 
 def fastvideo_peers(grid: tuple[int, int, int], topk: int) -> list[Peer]:
