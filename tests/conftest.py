@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tileway
-from support.routes import HAS_GPU, ROUTES
+from support.routes import HAS_GPU, ROUTES, is_pointless, on
 from tileway.ops import plans
 
 
@@ -19,6 +19,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "heavy: too slow for Triton's interpreter, so only there it is skipped")
+    config.addinivalue_line("markers", "forces(*routes): the routes that a set of parameters runs on")
+    config.addinivalue_line("markers", "operation(name): what a test runs, if its path and parameters do not say")
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # or the deterministic mode refuses every matmul
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)  # the workers already fill the cores
@@ -27,6 +29,11 @@ def pytest_configure(config: pytest.Config) -> None:
         from support import interpreter
 
         interpreter.patch()
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    config.hook.pytest_deselected(items=[item for item in items if is_pointless(item)])
+    items[:] = [item for item in items if not is_pointless(item)]
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
@@ -43,7 +50,7 @@ def _default_settings(monkeypatch: pytest.MonkeyPatch, tmp_path_factory: pytest.
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
 
 
-@pytest.fixture(params=ROUTES)
+@pytest.fixture(params=[on(name) for name in ROUTES])
 def route(request: pytest.FixtureRequest) -> Iterator[str]:
     """Runs the test once on each route that the machine has, forced. Its tensors belong on `support.routes.DEVICE`."""
     if request.param.startswith("triton") and not HAS_GPU and request.node.get_closest_marker("heavy"):

@@ -40,7 +40,7 @@ def cli(capfd):
 
 @pytest.fixture(autouse=True)
 def cubins(monkeypatch, tmp_path):
-    """The folder of made-up cubins: attention for Hopper alone, the rest for SM100 too."""
+    """The folder of made-up cubins: Hopper's own for it alone, and the portable ones for SM100 too."""
     folder, entries = tmp_path / "cubins", []
     folder.mkdir()
     for name in sorted({name for op in operations().values() for route in op.routes for name in route.cubins}):

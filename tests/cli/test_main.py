@@ -34,7 +34,7 @@ def test_help_and_version_answer_without_torch():
         ("routes --arch hopper", "sm90"),
         ("routes --dtype fp8", "bf16"),
         ("routes --seq 0", "seq"),
-        ("override set vsa cuda", "cubin, triton, reference"),
+        ("override set vsa cuda", "cubin, cubin_portable, triton, reference"),
         ("override set vas triton", "unknown operation"),
         ("override unset vas", "unknown operation"),
         ("run", "CMD"),

@@ -20,6 +20,7 @@ def test_every_operation_has_a_row(cli):
     [
         ("--arch 9.0 --seq 1", "cubin", "sm90", ""),
         ("--arch sm_90 --dtype FP16 --head-dim 64 --seq 1561", "cubin", "sm90", ""),
+        ("--arch sm100", "cubin", "sm100", ""),
         ("--arch 90 --dtype fp32", "reference", "sm90", "dtype is float32"),
         ("--arch sm90 --head-dim 96", "reference", "sm90", "head size is 96"),
         pytest.param("--arch sm120", "triton", "sm120", "built for sm120", marks=needs_triton),
@@ -37,8 +38,8 @@ def test_commas_name_several_operations(cli):
     assert cli("routes", "vsa,markov").code == 2
 
 
-@needs_triton
-def test_the_table_names_a_stage_on_another_route(cli):
+def test_the_table_names_a_stage_on_another_route(cli, monkeypatch):
+    monkeypatch.setenv("TILEWAY_ROUTE_VSA", "cubin_portable")  # Its stages have no such route, and keep their own.
     assert "its stage block_mean runs on cubin" in cli("routes", "vsa", "--arch", "sm100").out
 
 

@@ -60,6 +60,7 @@ def qkv(queries, keys):
 
 
 @pytest.mark.usefixtures("route")
+@pytest.mark.operation("qat_attention")
 def test_qat_stays_finite_and_one_hot_under_a_huge_scale():
     q, k, v = with_one_hot_key(Sample(None, None, qkv(130, 300), {}), 1e4).inputs.values()
     out = tileway.qat_attention(q, k, v, scale=1e5)

@@ -21,7 +21,8 @@ from support.tensors import assert_same
 
 pytestmark = pytest.mark.usefixtures("deterministic")
 
-pairs_of_routes = pytest.mark.parametrize(("first", "second"), list(permutations(ROUTES, 2)))
+PAIRS = [pytest.param(*pair, marks=pytest.mark.forces(*pair)) for pair in permutations(ROUTES, 2)]
+pairs_of_routes = pytest.mark.parametrize(("first", "second"), PAIRS)
 
 
 def checkpointed(function):

@@ -11,12 +11,12 @@ import torch
 
 import tileway
 from support.operations import inference_only, trained_attentions, with_cubins
-from support.routes import ROUTES
+from support.routes import HAS_GPU, IS_HOPPER
 from support.tensors import assert_same
-from tileway.routing import operations, selector
+from tileway.routing import devices, operations, selector
 from tileway.runtime import manifest
 
-needs_cubins = pytest.mark.skipif("cubin" not in ROUTES, reason="needs a Hopper GPU")
+needs_hopper = pytest.mark.skipif(not IS_HOPPER, reason="needs a Hopper GPU")
 
 WITHOUT_TRITON = """
 import sys
@@ -60,7 +60,7 @@ def route_warnings(*calls):
 
 
 @pytest.mark.gpu
-@needs_cubins
+@needs_hopper
 @with_cubins
 def test_hopper_takes_the_cubins_without_a_word(sample):
     decision = tileway.explain(sample.function, **sample.inputs, **sample.options)
@@ -69,15 +69,16 @@ def test_hopper_takes_the_cubins_without_a_word(sample):
 
 
 @pytest.mark.gpu
-@needs_cubins
+@needs_hopper
 @trained_attentions
 def test_a_damaged_cubin_warns_once_and_the_result_stays_right(sample, damaged):
     (message,) = route_warnings(sample.assert_accurate, sample.assert_accurate)
     assert damaged in message
+    assert f"falls back to {'triton' if sample.function is tileway.qat_attention else 'cubin_portable'}" in message
 
 
 @pytest.mark.gpu
-@needs_cubins
+@needs_hopper
 @trained_attentions
 def test_a_damaged_cubin_is_an_error_when_strict_or_forced(sample, damaged, monkeypatch):
     with tileway.use_route("cubin"), pytest.raises(tileway.RouteError, match=damaged):
@@ -90,13 +91,15 @@ def test_a_damaged_cubin_is_an_error_when_strict_or_forced(sample, damaged, monk
 @with_cubins
 def test_each_cubin_that_an_operation_needs_is_missed_by_name(sample, tmp_path, monkeypatch):
     monkeypatch.setattr(manifest, "DIRECTORY", shutil.copytree(manifest.DIRECTORY, tmp_path / "cubins"))
-    (cubins,) = (route.cubins for route in operations()[sample.function.__name__].routes if route.cubins)
-    for cubin in cubins:
+    hopper, routes = devices.parse_arch("sm90"), operations()[sample.function.__name__].routes
+    needs = {route.name: route.on(hopper).cubins for route in routes}
+    for cubin in needs["cubin"]:
         path = manifest.find(cubin, (9, 0)).path
         hidden = path.rename(tmp_path / path.name)
         selector.reset()
         decision = sample.planned("sm90")
-        assert decision.route == "triton"
+        is_portable_left = "cubin_portable" in needs and cubin not in needs["cubin_portable"]
+        assert decision.route == ("cubin_portable" if is_portable_left else "triton")
         assert path.name in str(decision)
         hidden.rename(path)
 
@@ -112,13 +115,13 @@ def test_a_gpu_call_that_lands_on_the_reference_says_so_once(sample, monkeypatch
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(torch.cuda.is_available() and "cubin" not in ROUTES, reason="this GPU needs Triton")
+@pytest.mark.skipif(HAS_GPU and not IS_HOPPER, reason="qat_attention needs Triton on this GPU")
 def test_the_default_route_needs_neither_triton_nor_a_c_compiler():
     settings = {"PYTHONPATH": os.pathsep.join(sys.path), "CC": "/nonexistent", "TILEWAY_STRICT": "1"}
     command = [sys.executable, "-c", WITHOUT_TRITON]
     child = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, timeout=300, check=False)
     assert child.returncode == 0, child.stderr
-    assert set(child.stdout.split()) == {"cubin" if "cubin" in ROUTES else "reference"}
+    assert set(child.stdout.split()) == {"cubin" if HAS_GPU else "reference"}
 
 
 @pytest.mark.filterwarnings("ignore::tileway.RouteWarning")

@@ -1,4 +1,4 @@
-"""The default route, on a GPU that is busy or full."""
+"""The default route, and Hopper's `cubin_portable`, on a GPU that is busy or full."""
 
 from contextlib import contextmanager, suppress
 from itertools import count
@@ -6,13 +6,13 @@ from itertools import count
 import pytest
 import torch
 
-from support.routes import DEVICE, HAS_GPU
+from support.routes import DEVICE, HAS_GPU, only
 from support.stress import GENERATORS
 from support.stress.dice import Dice
 from support.stress.guard import Guard
 from support.tensors import assert_same
 
-pytestmark = pytest.mark.usefixtures("deterministic")
+pytestmark = [pytest.mark.usefixtures("route", "deterministic"), only("auto")]
 
 
 @pytest.fixture(params=GENERATORS)

@@ -1,4 +1,4 @@
-"""Random valid calls. A GPU runs them on its default route, and a CPU on each route that it has."""
+"""Random valid calls. A GPU runs them on its default route, Hopper also on `cubin_portable`, and a CPU on each."""
 
 import math
 import os
@@ -8,7 +8,7 @@ import traceback
 import pytest
 import torch
 
-from support.routes import HAS_GPU, ROUTES
+from support.routes import HAS_GPU, ROUTES, on, with_portable
 from support.stress import GENERATORS, SHARES
 from support.stress.dice import Dice
 from tileway.routing import operations
@@ -36,7 +36,7 @@ def test_every_operation_has_a_generator():
 
 
 @pytest.mark.filterwarnings("error::tileway.RouteWarning")  # or `reference` could be compared with itself
-@pytest.mark.parametrize("route", ["auto"] if HAS_GPU else ROUTES)
+@pytest.mark.parametrize("route", [on(name) for name in (with_portable("auto") if HAS_GPU else ROUTES)])
 def test_random_calls(name, seeds, route, capfd):
     failures = {}
     for seed in seeds:

@@ -12,7 +12,7 @@ from support.tensors import assert_same, noise
 from tileway.measure.families.qat import oracle
 from tileway.measure.families.qat.smoke import bits
 
-pytestmark = pytest.mark.usefixtures("route")
+pytestmark = [pytest.mark.usefixtures("route"), pytest.mark.operation("nvfp4_fake_quantize")]
 
 halves = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 

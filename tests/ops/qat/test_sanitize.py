@@ -24,6 +24,7 @@ def test_attention(name, backward):
     assert_within_limits(CALLS[name](), backward=backward)
 
 
+@pytest.mark.operation("nvfp4_fake_quantize")
 @pytest.mark.parametrize(("shape", "dtype"), [((2, 37, 3, 48), torch.bfloat16), ((5, 37), torch.float16)], ids=str)
 def test_quantization(shape, dtype):
     sample = quantization(*shape, dtype=dtype)

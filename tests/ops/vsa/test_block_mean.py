@@ -5,7 +5,7 @@ from support.routes import heavy, only
 from support.tensors import assert_same
 from support.vsa import mean
 
-pytestmark = pytest.mark.usefixtures("route", "deterministic")
+pytestmark = [pytest.mark.usefixtures("route", "deterministic"), pytest.mark.operation("block_mean")]
 
 
 @pytest.mark.parametrize(

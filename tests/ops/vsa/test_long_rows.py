@@ -20,6 +20,13 @@ def test_few_and_all_of_many_tiles(tiles, is_column):
     attention(mask.mT if is_column else mask, batch=1, heads=1).assert_accurate()
 
 
+# A portable kernel lists 1020 quarters at a time, which are 255 whole tiles.
+@pytest.mark.parametrize("is_column", [False, True], ids=["row", "column"])
+def test_rows_that_end_at_and_just_past_a_full_list(is_column):
+    mask = rows_holding([254, 255, 256, 510, 511, 512], 512)
+    attention(mask.mT if is_column else mask, batch=1, heads=1, dim=128).assert_accurate()
+
+
 def test_ragged_blocks_all_along_a_long_row():
     sizes = torch.randint(0, 80, (7000,)).clamp(max=64).tolist()  # each is listed as five pieces
     attention(coins(1, 1, 3, len(sizes), chance=0.05), sizes=sizes, batch=1, heads=1).assert_accurate()

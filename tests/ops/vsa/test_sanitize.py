@@ -6,13 +6,13 @@ import pytest
 import torch
 
 import tileway
-from support.routes import only
+from support.routes import IS_HOPPER, on, only
 from support.tensors import LAYOUTS, assert_same, coins, indices
 from support.vsa import attention, layer, mean, rows_holding, topk
 from tileway.ops import plans
 from tileway.ops.block_sparse.sm90 import schedule
 
-pytestmark = [pytest.mark.gpu, pytest.mark.sanitize, pytest.mark.usefixtures("route"), only("cubin")]
+pytestmark = [pytest.mark.gpu, pytest.mark.sanitize, pytest.mark.usefixtures("route")]
 
 HALF = torch.float16
 CALLS = {
@@ -31,14 +31,21 @@ CALLS = {
     "blocks_with_sizes": lambda: attention(coins(2, 1, 3, 5), sizes=[64, 0, 1, 63, 17]),
     "two_windows": lambda: attention(rows_holding([9, 40], 3400), sizes=[64, 20] * 1700, batch=1, heads=1),
     "blocks_of_256": lambda: attention(sizes=[256, 65, 0], block=256, batch=1, heads=1, dtype=HALF, dim=128),
+    "long_row": lambda: attention(rows_holding([260, 3], 260), sizes=[64] * 259 + [20], batch=1, heads=1),
+    "long_column": lambda: attention(rows_holding([260, 3], 260).mT, batch=1, heads=1),
+}
+MEANS = {
     "mean": lambda: mean([64, 0, 1, 63], dim=128),
     "mean_of_odd_blocks": lambda: mean(block=100, dtype=HALF, dim=264),
 }
 
 
-@pytest.mark.parametrize("name", CALLS)
+@only("cubin")
+@pytest.mark.parametrize(
+    "name", [*CALLS, *(pytest.param(name, marks=pytest.mark.operation("block_mean")) for name in MEANS)]
+)
 def test_forward_and_backward(name):
-    sample = CALLS[name]()
+    sample = (CALLS | MEANS)[name]()
     choice = {"mask": sample(return_mask=True)[1]} if sample.function is tileway.vsa else {}
 
     def on_cpu(**arguments):
@@ -48,6 +55,8 @@ def test_forward_and_backward(name):
     replace(sample, plain=on_cpu).assert_accurate()
 
 
+@pytest.mark.skipif(not IS_HOPPER, reason="only Hopper's kernels have scratch memory to take turns in")
+@pytest.mark.parametrize("route", [on("cubin")], indirect=True)
 @pytest.mark.parametrize("share", [1e-9, 1e-3], ids=["a_pair_each", "uneven"])
 @pytest.mark.parametrize("name", ["ragged", "volume_256", "blocks_with_sizes"])
 def test_launches_that_take_turns_give_the_bits_of_one(name, share, monkeypatch):
@@ -59,6 +68,8 @@ def test_launches_that_take_turns_give_the_bits_of_one(name, share, monkeypatch)
     assert_same(sample.results(), whole)
 
 
+@only("cubin")
+@pytest.mark.operation("topk_mask")
 @pytest.mark.parametrize(
     ("columns", "dtype"),
     [(37, torch.bfloat16), (700, torch.float32), (1440, HALF), (9001, torch.float32), (40_001, HALF)],
@@ -69,6 +80,7 @@ def test_topk(columns, dtype):
     assert_same(sample().cpu(), sample.plain(sample.inputs["scores"].cpu(), columns // 3))
 
 
+@only("cubin")
 def test_sizes_out_of_range_touch_no_foreign_memory():
     sizes = indices([-(2**31), 65, 2**31 - 1])
     assert attention(rows_holding([3, 1], 3)).given(kv_sizes=sizes).results()["out"].isnan().all()

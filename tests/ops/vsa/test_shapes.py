@@ -27,7 +27,8 @@ def test_a_shape_first_seen_in_inference_mode_can_be_trained():
 @fast_routes
 def test_a_shape_first_seen_during_a_graph_capture(route):
     layer(prefix=5).results()  # Triton cannot load a kernel during a capture
-    sample, graph = layer((3, 4, 9), prefix={"cubin": 21, "triton": 23}[route]), torch.cuda.CUDAGraph()
+    prefix = {"cubin": 21, "triton": 23, "cubin_portable": 25}[route]
+    sample, graph = layer((3, 4, 9), prefix=prefix), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         results = sample.results()
     graph.replay()

@@ -38,6 +38,7 @@ def test_only_the_queries_that_select_the_block_get_nan(size, dtype):
 
 
 @pytest.mark.gpu
+@pytest.mark.operation("block_mean")
 def test_only_the_mean_of_that_block_is_nan(size, dtype):
     sample = mean([40, 64, 64])
     clean, results = sample.results(), sample.given(sizes=indices([40, 64, size], dtype)).results()

@@ -8,7 +8,7 @@ from support.routes import DEVICE, heavy, only
 from support.tensors import assert_same, noise
 from tileway.measure.families.vsa import oracle
 
-pytestmark = pytest.mark.usefixtures("route", "deterministic")
+pytestmark = [pytest.mark.usefixtures("route", "deterministic"), pytest.mark.operation("topk_mask")]
 
 DTYPES = [torch.float32, torch.bfloat16, heavy(torch.float16)]
 
