@@ -58,6 +58,7 @@ def test_other_chips_train_on_portable_cubins_without_triton(sample, capability,
     assert {each.route for each in (decision, *decision.stages)} == {"cubin"}
     assert_portable(driver.launches)
     assert max(launch.shared for launch in driver.launches) <= SHARED[capability] << 10
+    assert any("narrow" in launch.kernel for launch in driver.launches) == (dim == 128 and SHARED[capability] == 99)
 
 
 def test_hopper_launches_them_only_when_they_are_forced(sample):

@@ -220,7 +220,7 @@ class Pipeline {
 
   __device__ void fetch_tokens(int step) const {
     if (threadIdx.x >= kStep) return;
-    const int slot = entry_in(step).first_slot() + threadIdx.x % kQuarter;
+    const int slot = entry_in(step).first_slot() + fresh_lane() % kQuarter;
     cp_async_word(shared_.tokens[step & 1][threadIdx.x], streams_.tokens + slot);
   }
 

@@ -10,6 +10,7 @@ from support.routes import IS_HOPPER, on, only
 from support.tensors import LAYOUTS, assert_same, coins, indices
 from support.vsa import attention, layer, mean, rows_holding, topk
 from tileway.ops import plans
+from tileway.ops.block_sparse.portable import schedule as portable_schedule
 from tileway.ops.block_sparse.sm90 import schedule
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sanitize, pytest.mark.usefixtures("route")]
@@ -53,6 +54,13 @@ def test_forward_and_backward(name):
         return sample.plain(**{name: x.cpu() if torch.is_tensor(x) else x for name, x in (arguments | choice).items()})
 
     replace(sample, plain=on_cpu).assert_accurate()
+
+
+@pytest.mark.parametrize("route", [on("cubin_portable" if IS_HOPPER else "cubin")], indirect=True)
+@pytest.mark.parametrize("name", ["whole_tiles", "ragged_fp16_128", "heads_first", "blocks", "blocks_of_256"])
+def test_the_forward_of_chips_with_little_shared_memory(name, monkeypatch):
+    monkeypatch.setattr(portable_schedule, "SMALL_CHIPS", {torch.cuda.get_device_capability()})
+    test_forward_and_backward(name)
 
 
 @pytest.mark.skipif(not IS_HOPPER, reason="only Hopper's kernels have scratch memory to take turns in")

@@ -3,10 +3,10 @@
 from functools import partial
 
 from tileway.ops.block_sparse import cubin, mask_kernels
-from tileway.ops.block_sparse.portable.schedule import prepare
+from tileway.ops.block_sparse.portable.schedule import prepare, prepare_wide_or_narrow
 from tileway.ops.block_sparse.schedule import Entry
 
-FORWARD = Entry("portable/block_sparse/forward", "portable_forward", prepare)
+FORWARD = Entry("portable/block_sparse/forward", "portable_forward", prepare_wide_or_narrow)
 DQ = Entry("portable/block_sparse/dq", "portable_dq", prepare)
 DKDV = Entry("portable/block_sparse/dkdv", "portable_dkdv", prepare)
 CUBINS = (*mask_kernels.CUBINS, FORWARD.cubin, DQ.cubin, DKDV.cubin)
