@@ -12,17 +12,17 @@ struct RowPair {
   int batch, head, tokens[2];
 };
 
-// lane_index(), read again. The compiler would otherwise keep what a prologue derives from it until the epilogue.
-__device__ inline uint32_t fresh_lane() {
-  uint32_t lane;
-  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
-  return lane;
+// threadIdx.x, read again. The compiler would otherwise keep what follows from it in registers through a main loop.
+__device__ inline uint32_t fresh_thread() {
+  uint32_t thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread;
 }
 
 // Within a quad, word j of lane i trades places with word i of lane j.
-__device__ inline uint4 quad_transpose(uint4 x, uint32_t lane) {
+__device__ inline uint4 quad_transpose(uint4 x, uint32_t thread) {
   const auto trade = [&](uint32_t& low, uint32_t& high, int distance) {
-    const bool is_upper = lane & distance;
+    const bool is_upper = thread & distance;
     const uint32_t received = __shfl_xor_sync(kAllLanes, is_upper ? low : high, distance);
     low = is_upper ? received : low;
     high = is_upper ? high : received;
@@ -50,7 +50,7 @@ __device__ inline void st_global_if(bool wanted, uint4* to, uint4 x) {
 // Returns the first `Vector` that this lane accesses in one of its rows. For a token of -1 it points into token 0.
 template <class Vector, class T>
 __device__ inline Vector* row_start(const Rows& x, const RowPair& at, int row) {
-  return reinterpret_cast<Vector*>(x.at<T>(at.batch, max(at.tokens[row], 0), at.head)) + fresh_lane() % 4;
+  return reinterpret_cast<Vector*>(x.at<T>(at.batch, max(at.tokens[row], 0), at.head)) + fresh_thread() % 4;
 }
 
 // Loads 16-bit rows as they lie in memory: entry i is the 16-byte chunk 4 * (i / 2) + quad_lane() of row i % 2.
@@ -72,10 +72,10 @@ template <int N>
 __device__ inline void load_fragment(uint32_t (&pairs)[N], const Rows& x, const RowPair& at) {
   uint4 chunks[N / 4];
   load_chunks(chunks, x, at);
-  const uint32_t lane = fresh_lane();
+  const uint32_t thread = fresh_thread();
 #pragma unroll
   for (int i = 0; i < N / 4; ++i) {
-    const uint4 words = quad_transpose(chunks[i], lane);
+    const uint4 words = quad_transpose(chunks[i], thread);
     uint32_t* to = pairs + i / 2 * 8 + i % 2;
     to[0] = words.x;
     to[2] = words.y;
@@ -94,12 +94,12 @@ __device__ inline void pack_fragment(uint32_t (&pairs)[N], const float (&acc)[2 
 template <class T, int N>
 __device__ inline void store_fragment(const Rows& x, const RowPair& at, const float (&acc)[N]) {
   uint4* rows[2] = {row_start<uint4, T>(x, at, 0), row_start<uint4, T>(x, at, 1)};
-  const uint32_t lane = fresh_lane();
+  const uint32_t thread = fresh_thread();
 #pragma unroll
   for (int i = 0; i < N / 8; ++i) {
     const float* from = acc + i / 2 * 16 + i % 2 * 2;
     const uint4 chunk = quad_transpose({pack<T>(from[0], from[1]), pack<T>(from[4], from[5]),
-                                        pack<T>(from[8], from[9]), pack<T>(from[12], from[13])}, lane);
+                                        pack<T>(from[8], from[9]), pack<T>(from[12], from[13])}, thread);
     st_global_if(at.tokens[i % 2] >= 0, rows[i % 2] + i / 2 * 4, chunk);
   }
 }

@@ -73,7 +73,7 @@ struct LaneRows : RowPair {
   int slot;  // the first row's slot; the second row's is 8 more
 
   static __device__ LaneRows of(const Schedule& s, const WorkTile& work, int group, int quarter) {
-    const int slot = 64 * group + 16 * quarter + fresh_lane() / 4;
+    const int slot = 64 * group + 16 * quarter + fresh_thread() % 32 / 4;
     return {{work.batch, work.head, {__ldg(s.tokens + slot), __ldg(s.tokens + slot + 8)}},
             uniform(__ldg(s.tiles + 4 * group + quarter)), slot};
   }

@@ -57,5 +57,5 @@ __device__ void dq(const Streams& streams, const Schedule& schedule, const Param
     if (const LaneRows at = pipeline.rows(held); at.tile >= 0) p.dq.store<T>(acc[held], p.scale, at);
 }
 
-TW_PORTABLE_KERNELS(portable_dq, dq, 64, 1, 32, 3)
-TW_PORTABLE_KERNELS(portable_dq, dq, 128, 1, 32, 2)
+TW_PORTABLE_KERNELS(portable_dq, dq, 64, 2, 16, 4)
+TW_PORTABLE_KERNELS(portable_dq, dq, 128, 1, 32, 2, true)

@@ -69,6 +69,6 @@ __device__ void forward(const Streams& streams, const Schedule& schedule, const 
 }
 
 TW_PORTABLE_KERNELS(portable_forward, forward, 64, 2, 32, 6)
-TW_PORTABLE_KERNELS(portable_forward, forward, 128, 2, 16, 4)
+TW_PORTABLE_KERNELS(portable_forward, forward, 128, 2, 16, 4, __CUDA_ARCH__ == 1000)  // SM100 spills unless it hoists
 // Where shared memory holds only two blocks, four warps a block keep two on each scheduler.
-TW_PORTABLE_KERNELS(portable_forward_narrow, forward, 128, 1, 32, 2)
+TW_PORTABLE_KERNELS(portable_forward_narrow, forward, 128, 1, 32, 2, true)

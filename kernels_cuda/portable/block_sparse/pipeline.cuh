@@ -14,13 +14,13 @@
 struct Streams {
   Rows tensors[2];
   uint64_t token_bytes[2];  // their token strides again, which saves an instruction for each row
-  const int* tokens;  // [piece_count, 16]: each slot's token, or -1. With Schedule::sizes, slot and token are equal.
+  const int* tokens;        // [piece_count, 16]: each slot's token, or -1
 };
 
-// Copies 16 bytes, or writes zeros and reads nothing.
-__device__ inline void cp_async(uint32_t to, const void* from, bool is_read) {
-  asm volatile("{.reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p;}"
-               ::"r"(to), "l"(from), "r"(int(is_read))
+// Copies 16 bytes of a token's row. For a token of -1 it writes zeros and reads nothing.
+__device__ inline void cp_async(uint32_t to, const void* from, int token) {
+  asm volatile("{.reg .pred p; setp.lt.s32 p, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p;}"
+               ::"r"(to), "l"(from), "r"(token)
                : "memory");
 }
 
@@ -49,15 +49,15 @@ template <int D>
 struct Stage {
   SharedTile<D> tiles[2];
   float2 stats[kStep / 2][2];  // see block_sparse/backward.cuh; only the dk/dv kernel streams them
-  uint32_t visible[4];         // for each stationary quarter, a bit for each of the step's rows that it sees
 };
 
-// How a kernel is cut.
-template <int held, int at_once, int blocks>
+// How a kernel is cut. Each kernel takes the fastest cut that spills no register on any chip.
+template <int held, int at_once, int blocks, bool hoists = false>
 struct Config {
-  static constexpr int kHeld = held;        // stationary quarters in a warp's registers
-  static constexpr int kAtOnce = at_once;   // streamed rows whose scores are in registers together
-  static constexpr int kBlocks = blocks;    // that must fit a multiprocessor's registers
+  static constexpr int kHeld = held;       // stationary quarters in a warp's registers
+  static constexpr int kAtOnce = at_once;  // streamed rows whose scores are in registers together
+  static constexpr int kBlocks = blocks;   // that must fit a multiprocessor's registers
+  static constexpr bool kHoists = hoists;  // whether the copies' addresses may stay in registers
   static constexpr int kThreads = 4 / held * kLanes;
 };
 
@@ -78,12 +78,13 @@ class Pipeline {
       shared_.stats = s_.stats + 2 * int64_t(work.batch * s_.heads + work.head) * s_.slots;
       shared_.is_poisoned = 0;
     }
+    if (threadIdx.x < 2) shared_.list[threadIdx.x] = {0, 1, 0};
     __syncthreads();
   }
 
   // This lane's stationary rows in the warp's `held`-th quarter.
   __device__ LaneRows rows(int held) const {
-    return LaneRows::of(s_, shared_.work, shared_.group, first_held() + held);
+    return LaneRows::of(s_, shared_.work, shared_.group, fresh_thread() / kLanes * kHeld + held);
   }
 
   // Whether a selected tile has a size out of range. It is known once `run` has returned.
@@ -94,36 +95,43 @@ class Pipeline {
   template <class Consume>
   __device__ void run(Consume consume) {
     for (int scanned = 0; scanned < s_.piece_count / 4;) {
+      // Step 0 is made of fillers: it only starts the copies of step 1.
       scan(scanned);
-      fetch_tokens(0);
+      thread_ = fresh_thread();
+      fetch_tokens(1);
 #pragma unroll 1
-      for (int step = -1; step < 0 || is_listed(step); ++step) {
+      for (int step = 0, has_next = true; has_next; ++step) {
+        // This adds 0. ptxas would otherwise hoist all that follows from threadIdx.x out of the loop, and spill it.
+        if (!Config::kHoists) asm("mad.hi.u32 %0, %1, 2, %2;" : "=r"(thread_) : "r"(step), "r"(threadIdx.x));
+
         // Wait for this step's rows and the next one's tokens. Past the barrier, every warp has left the step before.
         cp_async_wait_all();
         __syncthreads();
-        if (is_listed(step + 1)) {
-          fetch_rows(step + 1);
-          fetch_tokens(step + 2);
-        }
-        if (step < 0) continue;
-
-        const Stage<D>& stage = shared_.stages[step & 1];
         uint32_t visible[kHeld];
 #pragma unroll
-        for (int held = 0; held < kHeld; ++held) visible[held] = stage.visible[first_held() + held];
-        if (__all_sync(kAllLanes, (visible[0] & visible[kHeld - 1]) == ~0u)) consume(stage, visible, false);
-        else if (__any_sync(kAllLanes, visible[0] | visible[kHeld - 1])) consume(stage, visible, true);
+        for (int held = 0; held < kHeld; ++held) visible[held] = visible_to(thread_ / kLanes * kHeld + held, step);
+        has_next = __any_sync(kAllLanes, entry_in(step + 1).selectors());
+
+        // Start the next step's copies, then compute this one.
+        fetch_rows(step + 1);
+        fetch_tokens(step + 2);
+        const Stage<D>& stage = shared_.stages[step % 2u];
+        if ((visible[0] & visible[kHeld - 1]) == ~0u) consume(stage, visible, false);
+        else if (visible[0] | visible[kHeld - 1]) consume(stage, visible, true);
       }
+      cp_async_wait_all();
     }
   }
 
  private:
-  static constexpr int kListed = 1020;  // a row that selects more quarters than this takes several lists
+  static constexpr int kListed = 1024;              // a row that selects more quarters takes several lists
+  static constexpr int kRowsAtOnce = kThreads / 8;  // that the block's threads copy together
+  static constexpr int kRowsEach = kStep / kRowsAtOnce;
 
   struct Shared {
+    Listed list[2 + kListed + 6];  // between fillers, so that the main loop needs no prologue and no bounds
     Stage<D> stages[2];
-    int tokens[2][kStep];  // of a stage's next rows
-    Listed list[kListed + 4];
+    int tokens[4][kStep];  // of the latest steps' rows, or -1
     int found[2][kWarps];  // by each warp in a round of the scan; rounds alternate
     WorkTile work;
     int group;
@@ -135,13 +143,12 @@ class Pipeline {
   const Streams& streams_;
   const Schedule& s_;
   Shared& shared_;
+  uint32_t thread_;  // threadIdx.x: see `run`
 
   static __device__ Shared& shared_memory() {
     __shared__ Shared shared;
     return shared;
   }
-
-  static __device__ int first_held() { return threadIdx.x / kLanes * kHeld; }
 
   // Lists the selected quarters of the streamed groups from `scanned` on, for as long as a further round is sure to
   // fit. In a round each thread looks at one group.
@@ -175,7 +182,7 @@ class Pipeline {
       int(&of_warps)[kWarps] = shared_.found[scanned / kThreads % 2];
       if (lane_index() == 0) of_warps[threadIdx.x / kLanes] = found;
       __syncthreads();
-      before += count;
+      before += 2 + count;
 #pragma unroll
       for (int warp = 0; warp < kWarps; ++warp) {
         before += warp < threadIdx.x / kLanes ? of_warps[warp] : 0;
@@ -187,8 +194,7 @@ class Pipeline {
       count = uniform(count);  // or the compiler takes all later loops for divergent, and uses no uniform registers
     }
 
-    // Fillers complete an odd step, and stand for the step after the last.
-    if (threadIdx.x < 4) shared_.list[count + threadIdx.x] = {0, 1, 0};
+    if (threadIdx.x < 6) shared_.list[2 + count + threadIdx.x] = {0, 1, 0};
     __syncthreads();
   }
 
@@ -213,58 +219,59 @@ class Pipeline {
     return {rows > 0 ? selectors : 0, rows, quarter};
   }
 
+  __device__ uint32_t lane() const { return thread_ % kLanes; }
+
   // In every warp, lane i looks after row i of a step.
-  __device__ Listed entry_in(int step) const { return shared_.list[2 * step + lane_index() / kQuarter]; }
+  __device__ Listed entry_in(int step) const { return shared_.list[2 * step + lane() / kQuarter]; }
 
-  __device__ bool is_listed(int step) const { return __any_sync(kAllLanes, shared_.list[2 * step].selectors()); }
+  // Returns a bit for each of a step's rows that a stationary quarter sees.
+  __device__ uint32_t visible_to(int quarter, int step) const {
+    const bool is_there = shared_.tokens[step % 4u][lane()] >= 0;
+    return __ballot_sync(kAllLanes, is_there & entry_in(step).selectors() >> quarter);
+  }
 
+  // The first warp looks up a step's tokens.
   __device__ void fetch_tokens(int step) const {
-    if (threadIdx.x >= kStep) return;
-    const int slot = entry_in(step).first_slot() + fresh_lane() % kQuarter;
-    cp_async_word(shared_.tokens[step & 1][threadIdx.x], streams_.tokens + slot);
+    if (thread_ >= kStep) return;
+    const Listed entry = entry_in(step);
+    const int row = lane() % kQuarter;
+    int& token = shared_.tokens[step % 4u][thread_];
+    if (entry.selectors() && row <= entry.last_row()) cp_async_word(token, streams_.tokens + entry.first_slot() + row);
+    else token = -1;
   }
 
   // Starts the copies of a step. Rows that do not exist arrive as zeros, since their memory may hold NaN.
   __device__ void fetch_rows(int step) const {
-    Stage<D>& stage = shared_.stages[step & 1];
-    const Listed entry = entry_in(step);
-    const bool is_there = entry.selectors() && lane_index() % kQuarter <= entry.last_row();
-    const int token = is_there ? shared_.tokens[step & 1][lane_index()] : -1;
-#pragma unroll
-    for (int held = 0; held < kHeld; ++held) {
-      const int quarter = first_held() + held;
-      const uint32_t visible = __ballot_sync(kAllLanes, token >= 0 && entry.selectors() >> quarter & 1);
-      if (lane_index() == 0) stage.visible[quarter] = visible;
-    }
-
-    // Eight threads copy each 128 bytes of a row.
-    const int chunk = threadIdx.x % 8;
+    Stage<D>& stage = shared_.stages[step % 2u];
+    const int chunk = thread_ % 8;  // eight threads copy each 128 bytes of a row
     const uint4* heads[2] = {static_cast<const uint4*>(shared_.heads[0]) + chunk,
                              static_cast<const uint4*>(shared_.heads[1]) + chunk};
+    int tokens[kRowsEach];
 #pragma unroll
-    for (int first = 0; first < kStep; first += kThreads / 8) {
-      const int source = __shfl_sync(kAllLanes, token, first + threadIdx.x / 8);
+    for (int n = 0; n < kRowsEach; ++n) tokens[n] = shared_.tokens[step % 4u][thread_ / 8 + n * kRowsAtOnce];
+    const uint32_t first = stage.tiles[0].address(thread_ / 8, chunk);
+#pragma unroll
+    for (int n = 0; n < kRowsEach; ++n) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        const char* row = reinterpret_cast<const char*>(heads[i]) + uint32_t(source) * streams_.token_bytes[i];
+        const char* row = reinterpret_cast<const char*>(heads[i]) + uint32_t(tokens[n]) * streams_.token_bytes[i];
+        const uint32_t to = first + i * sizeof(SharedTile<D>) + n * kRowsAtOnce * kRowBytes;
 #pragma unroll
-        for (int channel = 0; channel < D; channel += 64) {
-          const uint32_t to = stage.tiles[i].address(threadIdx.x / 8 + first, 8 * chunk + channel);
-          cp_async(to, row + 2 * channel, source >= 0);
-        }
+        for (int slab = 0; slab < D / 64; ++slab) cp_async(to + slab * kSlabBytes, row + slab * kRowBytes, tokens[n]);
       }
     }
 
-    // Eight lanes of the first warp copy each quarter's statistics.
-    if (kHasStats && threadIdx.x < kLanes && lane_index() % kQuarter < 8) {
-      const uint32_t to = __cvta_generic_to_shared(stage.stats[lane_index() / kQuarter * 8 + chunk]);
-      cp_async(to, shared_.stats + 2 * entry.first_slot() + 4 * chunk, entry.selectors());
+    // Eight lanes of the second warp copy each quarter's statistics.
+    if (kHasStats && thread_ / kLanes == 1 && lane() % kQuarter < 8) {
+      const Listed entry = entry_in(step);
+      const uint32_t to = __cvta_generic_to_shared(stage.stats[lane() / kQuarter * 8 + chunk]);
+      cp_async(to, shared_.stats + 2 * entry.first_slot() + 4 * chunk, entry.selectors() - 1);
     }
   }
 };
 
 // Defines the kernel NAME_T_D, which calls FUNCTION<T, D, CONFIG>.
-#define TW_PORTABLE_KERNEL(name, function, T, D, config)                                             \
+#define TW_PORTABLE_KERNEL(name, function, T, D, config)                                            \
   extern "C" __global__ __launch_bounds__(config::kThreads, config::kBlocks) void name##_##T##_##D( \
       const __grid_constant__ Streams streams, const __grid_constant__ Schedule schedule,           \
       const __grid_constant__ Params params) {                                                      \

@@ -8,18 +8,25 @@
 
 constexpr int kQuarter = 16;         // rows
 constexpr int kStep = 2 * kQuarter;  // streamed rows in a stage of the pipeline
+constexpr int kRowBytes = 128;       // of a slab, which holds 64 channels
+constexpr int kSlabBytes = kStep * kRowBytes;
 
-// Padding keeps `ldmatrix` free of bank conflicts. A swizzle would too, but its addresses take six more registers.
+// The 16-byte chunks of a slab's row are swizzled by the row's number, which keeps both `cp.async` and `ldmatrix` free
+// of bank conflicts. Padded rows would take fewer registers, but measure up to 11% slower.
 template <int D>
-struct alignas(128) SharedTile {
-  uint16_t rows[kStep][D + 8];
+struct alignas(kRowBytes) SharedTile {
+  uint4 slabs[D / 64][kStep][8];
 
-  __device__ uint32_t address(int row, int channel) const { return __cvta_generic_to_shared(&rows[row][channel]); }
+  // The shared address of a chunk in the first slab.
+  __device__ uint32_t address(int row, int chunk) const {
+    return __cvta_generic_to_shared(this) + row * kRowBytes + (chunk ^ row % 8) * sizeof(uint4);
+  }
 };
 
-// Loads the four 8 x 8 matrices of 16 rows by 16 channels.
+// Loads the four 8 x 8 matrices of 16 rows by 16 channels. `address` is the lane's for the first rows and channels.
 template <bool kTransposed>
-__device__ inline void ldmatrix(uint32_t (&b)[2][2], uint32_t address) {
+__device__ inline void ldmatrix(uint32_t (&b)[2][2], uint32_t address, int quarter, int channels) {
+  address = (address ^ channels % 64 * 2) + channels / 64 * kSlabBytes + quarter * kQuarter * kRowBytes;
 #define TW_LDMATRIX(form)                                                           \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0, %1, %2, %3}, [%4];" \
                : "=r"(b[0][0]), "=r"(b[0][1]), "=r"(b[1][0]), "=r"(b[1][1])         \
@@ -43,14 +50,13 @@ __device__ inline void mma_16x16(float (&acc)[N], int column, const uint32_t (&a
 template <class T, int kHeld, int N, int D>
 __device__ inline void gemm_nt(float (&acc)[kHeld][N], const uint32_t (&a)[kHeld][D / 4], const SharedTile<D>& tile,
                                int first) {
-  const int lane_row = lane_index() / 16 * 8 + lane_index() % 8;
-  const int lane_channel = lane_index() / 8 % 2 * 8;
+  const uint32_t address = tile.address(lane_index() / 16 * 8 + lane_index() % 8, lane_index() / 8 % 2);
 #pragma unroll
   for (int channel = 0; channel < D; channel += 16) {
 #pragma unroll
     for (int row = 0; row < 2 * N; row += kQuarter) {
       uint32_t b[2][2];
-      ldmatrix<false>(b, tile.address(lane_row + first + row, lane_channel + channel));
+      ldmatrix<false>(b, address, (first + row) / kQuarter, channel);
 #pragma unroll
       for (int held = 0; held < kHeld; ++held) mma_16x16<T>(acc[held], row, a[held], channel, b);
     }
@@ -61,14 +67,13 @@ __device__ inline void gemm_nt(float (&acc)[kHeld][N], const uint32_t (&a)[kHeld
 template <class T, int kHeld, int K, int D>
 __device__ inline void gemm_nn(float (&acc)[kHeld][D / 2], const uint32_t (&a)[kHeld][K], const SharedTile<D>& tile,
                                int first) {
-  const int lane_row = lane_index() % 16;
-  const int lane_channel = lane_index() / 16 * 8;
+  const uint32_t address = tile.address(lane_index() % 16, lane_index() / 16);
 #pragma unroll
   for (int row = 0; row < 4 * K; row += kQuarter) {
 #pragma unroll
     for (int channel = 0; channel < D; channel += 16) {
       uint32_t b[2][2];
-      ldmatrix<true>(b, tile.address(lane_row + first + row, lane_channel + channel));
+      ldmatrix<true>(b, address, (first + row) / kQuarter, channel);
 #pragma unroll
       for (int held = 0; held < kHeld; ++held) mma_16x16<T>(acc[held], channel, a[held], row, b);
     }

@@ -20,10 +20,10 @@ def test_few_and_all_of_many_tiles(tiles, is_column):
     attention(mask.mT if is_column else mask, batch=1, heads=1).assert_accurate()
 
 
-# A portable kernel lists 1020 quarters at a time, which are 255 whole tiles.
+# A portable kernel lists 1024 quarters at a time, which are 256 whole tiles.
 @pytest.mark.parametrize("is_column", [False, True], ids=["row", "column"])
 def test_rows_that_end_at_and_just_past_a_full_list(is_column):
-    mask = rows_holding([254, 255, 256, 510, 511, 512], 512)
+    mask = rows_holding([255, 256, 257, 511, 512, 513], 513)
     attention(mask.mT if is_column else mask, batch=1, heads=1, dim=128).assert_accurate()
 
 
