@@ -98,3 +98,12 @@ def test_an_interrupted_first_use_can_be_repeated():
 
 def test_six_threads_use_different_families_first():
     python(THREADS)
+
+
+def test_one_thread_imports_torch_while_another_first_uses_tileway():
+    python(
+        "import concurrent.futures, importlib, sys, time, tileway\n"
+        "torch = concurrent.futures.ThreadPoolExecutor().submit(importlib.import_module, 'torch')\n"
+        "while 'torch' not in sys.modules: time.sleep(0.001)\n"
+        f"tileway.vsa\ntorch = torch.result()\n{FIRST_CALL}"
+    )

@@ -46,7 +46,8 @@ class _ThenOperators(Loader):
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        import_module("tileway.ops")
+        if "tileway.ops" not in sys.modules:  # Otherwise another thread is importing it, and waits for torch.
+            import_module("tileway.ops")
 
 
 def _is_inside_the_runtime() -> bool:
