@@ -77,6 +77,15 @@ def test_modes_without_grad_give_the_same_bits(sample, mode):
     assert_same(out, expected)
 
 
+def test_grad_enabled_inside_inference_mode_records_nothing():
+    x = torch.randn(1, 128, 1, 64, dtype=torch.bfloat16, device=DEVICE, requires_grad=True)
+    expected = tileway.vsa(x, x, x, grid=(8, 4, 4), topk=1)
+    with torch.inference_mode(), torch.enable_grad():
+        out = tileway.vsa(x, x, x, grid=(8, 4, 4), topk=1)
+    assert not out.requires_grad
+    assert_same(out, expected.detach())
+
+
 @only("reference")
 @pytest.mark.usefixtures("route")
 @inference_only

@@ -72,7 +72,9 @@ class Plans:
 
     def find(self, arguments: Arguments) -> Plan | None:
         """The plan for these arguments, or None if they have no signature."""
-        settings = conditions(self.is_brief), is_deterministic(), is_grad_enabled()
+        if (is_recording := is_grad_enabled()) and torch.is_inference_mode_enabled():
+            return None  # The dispatcher records nothing here, but an autograd function would.
+        settings = conditions(self.is_brief), is_deterministic(), is_recording
         if (latest := self.latest) and latest.fits(settings, arguments):
             return latest.plan
         if (signature := _signature(settings, arguments, self.growth)) is None:
