@@ -30,17 +30,18 @@ def _attend(scale: float, tensors: Attention) -> None:
     dtype = tensors.q.dtype
     exact = wide(dtype)
     q, (keys, is_visible) = tensors.q.to(exact), _key_list(tensors)
-    top, mass, total = q.new_full((*q.shape[:3], 1), -math.inf), q.new_zeros(*q.shape[:3], 1), torch.zeros_like(q)
+    row_max = q.new_full((*q.shape[:3], 1), -math.inf)
+    row_sum, acc = torch.zeros_like(row_max), torch.zeros_like(q)
     for start in range(0, keys.shape[1], GROUP):
         is_hidden = ~is_visible[:, start : start + GROUP]
         group = keys[:, start : start + GROUP].to(exact).masked_fill(is_hidden[..., None], 0)
         scores = (torch.einsum("bkhd,bnd->bkhn", q, group) * scale).masked_fill(is_hidden[:, None, None], -math.inf)
-        previous, top = top, top.maximum(scores.amax(3, keepdim=True))
-        shift = top.masked_fill(top.isneginf(), 0)
+        previous, row_max = row_max, row_max.maximum(scores.amax(3, keepdim=True))
+        shift = row_max.masked_fill(row_max.isneginf(), 0)
         weights, decay = (scores - shift).exp(), (previous - shift).exp()
-        mass = mass * decay + weights.sum(3, keepdim=True)
-        total = total * decay + torch.einsum("bkhn,bnd->bkhd", weights.to(dtype).to(exact), group)
-    out = total / (mass + (tensors.sinks[:, None] - top).exp())
+        row_sum = row_sum * decay + weights.sum(3, keepdim=True)
+        acc = acc * decay + torch.einsum("bkhn,bnd->bkhd", weights.to(dtype).to(exact), group)
+    out = acc / (row_sum + (tensors.sinks[:, None] - row_max).exp())
     is_wrong = (tensors.slots < 0) | (tensors.slots >= len(tensors.ring)) | (tensors.last < -1)
     tensors.out.copy_(out.masked_fill(is_wrong[:, None, None, None], math.nan))
 
