@@ -111,9 +111,8 @@ def test_a_tile_layout_keeps_its_members():
 
 @pytest.mark.slow
 def test_a_vsa_handle_keeps_its_members():
-    from diffusers import WanTransformer3DModel
-
-    model = WanTransformer3DModel(num_attention_heads=1, attention_head_dim=64, num_layers=1, ffn_dim=8, text_dim=8)
+    wan = pytest.importorskip("diffusers", reason="needs diffusers").WanTransformer3DModel
+    model = wan(num_attention_heads=1, attention_head_dim=64, num_layers=1, ffn_dim=8, text_dim=8)
     handle = tileway.integrations.diffusers.enable_vsa(model)
     assert_members(handle, "tileway.integrations.diffusers.VsaHandle")
     handle.sparsity = 0.5

@@ -83,7 +83,7 @@ def box(monkeypatch, tmp_path):
     monkeypatch.setattr(manifest, "DIRECTORY", box.cubins)
     monkeypatch.setattr(tileway.runtime, "kernel", box.kernel, raising=False)
     monkeypatch.setattr(tileway.runtime, "driver", SimpleNamespace(cuda_version=lambda: box.cuda), raising=False)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: box.capability)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: box.capability)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: box.model)
     monkeypatch.setattr(toolchain, "find_spec", lambda name: spec if box.triton else None)
     monkeypatch.setattr(sysconfig, "get_path", lambda *_: str(box.include))

@@ -44,11 +44,11 @@ def test_the_first_route_with_no_reason_runs(run):
     ],
 )
 def test_a_plan_needs_no_driver(toys, box, arch, route, pool):
-    box.cuda = None
+    box.cuda, was_initialized = None, torch.cuda.is_initialized()
     decision = explain(toys.attend_function, META, arch=arch)
     assert [decision.route, *(stage.route for stage in decision.stages)] == [route, pool, route]
     assert not box.loaded
-    assert not torch.cuda.is_initialized()
+    assert torch.cuda.is_initialized() == was_initialized
 
 
 def test_a_route_gives_all_its_reasons(toys):
