@@ -37,7 +37,13 @@ def test_which_steps_transformers_gives_to_decode_attention(dtype, dim, width, e
 
 @pytest.mark.parametrize(
     ("dtype", "dim", "tokens", "expected"),
-    [(BF16, 128, 128, True), (BF16, 64, 512, True), (BF16, 32, 128, False), (torch.float32, 64, 128, False)],
+    [
+        (BF16, 128, 128, True),
+        (BF16, 64, 512, True),
+        (BF16, 32, 128, True),
+        (BF16, 36, 128, False),
+        (torch.float32, 64, 128, False),
+    ],
 )
 def test_which_calls_fastvideo_is_told_are_supported(dtype, dim, tokens, expected):
     with FakeTensorMode():

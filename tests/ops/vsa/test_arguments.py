@@ -102,4 +102,4 @@ def test_numpy_numbers_lists_and_sizes_are_taken():
 @only("cubin", "triton")
 @pytest.mark.usefixtures("route")
 def test_a_forced_route_gives_all_its_reasons_to_refuse():
-    assert_refused(layer(dtype=torch.float32, dim=96), {}, tileway.RouteError, "dtype is float32.*head size is 96")
+    assert_refused(layer(dtype=torch.float32, dim=36), {}, tileway.RouteError, "dtype is float32.*head size is 36")

@@ -38,6 +38,10 @@ class Dice(random.Random):
             return min(max(edge * self.randint(1, most // edge) + self.randint(-1, 1), least), most)
         return self.randint(least, most) if kind < 0.6 else least - 1 + int((most - least + 2) ** self.random())
 
+    def engine_dim(self):
+        """A head size of the block-sparse engine. A row of 8 or 16 values can be too near zero to be judged alone."""
+        return self.among(64, 128, 8 * self.randint(3, 15))
+
     def half(self):
         return self.among(torch.bfloat16, torch.bfloat16, torch.float16)
 

@@ -16,7 +16,7 @@ LEAST_TOKENS = 8
 
 def window(dice):
     batch, heads = dice.size(2, small=1), dice.size(3, small=1)
-    frames, dim = dice.size(20, small=5), dice.among(64, 128)
+    frames, dim = dice.size(20, small=5), dice.engine_dim()
     height = dice.size(5, small=3)
     grid = frames, height, dice.size(1600 // (batch * heads * frames * height), small=7)
     sample = vdn_window.window(

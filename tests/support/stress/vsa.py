@@ -99,7 +99,7 @@ def topk(dice):
 
 def _shape(dice):
     """The sizes of a call, and how many tokens it has room for."""
-    batch, heads, dim = dice.size(3, small=1), dice.size(5, small=2), dice.among(64, 128)
+    batch, heads, dim = dice.size(3, small=1), dice.size(5, small=2), dice.engine_dim()
     room = min(dice.among(300_000, 300_000, 800_000) // (batch * heads * dim), 2600)
     return {"batch": batch, "heads": heads, "dim": dim, "dtype": dice.half()}, max(room, 256)
 

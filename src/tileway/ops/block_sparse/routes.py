@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from tileway.ops.block_sparse import portable, reference, sm90
+from tileway.ops.block_sparse.padding import KERNEL_DIMS, kernel_dim
 from tileway.ops.operands import dtype_refusals
 from tileway.routing import Implementation, Route
 
+DIMS = range(8, KERNEL_DIMS[-1] + 1, 8)
 MAX_TOKENS = 1 << 27  # It includes the padding. Slots and tokens are 32-bit, with room to spare.
 
 
@@ -34,12 +36,14 @@ def length_refusals(call: Call) -> list[str]:
 
 
 def refusals(call: Call) -> list[str]:
-    size = [] if call.dim in (64, 128) else [f"head size is {call.dim}, needs 64 or 128"]
+    size = [] if call.dim in DIMS else [f"head size is {call.dim}, needs a multiple of {DIMS.step} up to {DIMS[-1]}"]
     return dtype_refusals(call.dtype) + size + length_refusals(call)
 
 
 def notes(call: Call) -> tuple[str, ...]:
-    return call.copies
+    if call.dim in KERNEL_DIMS:
+        return call.copies
+    return *call.copies, f"q, k and v are copied: head size {call.dim} is padded to {kernel_dim(call.dim)}"
 
 
 def routes(*more_cubins: str) -> tuple[Route[Call], ...]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from tileway.kernels_triton.block_sparse import sparse_dkdv, sparse_dq, sparse_forward, token_list
 from tileway.kernels_triton.common.launch import Schedule, Strided, launch, strided
 from tileway.kernels_triton.common.tiles import PART
-from tileway.ops.block_sparse import masks, tables
+from tileway.ops.block_sparse import masks, padding, tables
 from tileway.ops.block_sparse.interface import Attended, Backward, Forward, Gradients, Settings
 from tileway.ops.block_sparse.tiling import Tiling
 from tileway.ops.operands import readable
@@ -43,7 +43,9 @@ def backward(x: Backward, settings: Settings) -> Gradients:
     return dq, dk, dv
 
 
-prepare_pack, prepare_forward, prepare_backward = as_is(masks.pack), as_is(forward), as_is(backward)
+prepare_pack = as_is(masks.pack)
+prepare_forward = padding.forward(as_is(forward))
+prepare_backward = padding.backward(as_is(backward))
 
 
 def _launch(

@@ -11,7 +11,7 @@ from tileway.ops.block_sparse import tables
 from tileway.ops.block_sparse.masks import WORD, words
 from tileway.ops.block_sparse.tiling import Tiling
 from tileway.ops.operands import Output, reader
-from tileway.ops.vsa.interface import Choice, Gate, Gated, Tiled, Top
+from tileway.ops.vsa.interface import Choice, Gate, Gated, Tiled, Top, padded_choice
 from tileway.runtime.kernel import LANES, TYPE_NAMES, kernel
 from tileway.runtime.launch import PER_CALL, Launch, addresses, rows
 
@@ -107,6 +107,7 @@ def prepare_topk(scores: Tensor, k: int) -> Callable[[Tensor], Tensor]:
     return run
 
 
+@padded_choice
 def prepare_choice(tensors: Choice, top: Top) -> Callable[[Choice], None]:
     means, bits = tensors
     q_mean, k_mean, into = top.views(means, bits)

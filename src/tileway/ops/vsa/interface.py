@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from tileway.ops.block_sparse.padding import Prepare, padded
 from tileway.ops.block_sparse.tiling import Tiling
 
 Tiled = tuple[tuple[Tensor, ...], Tensor | None]
@@ -61,3 +62,8 @@ class Steps(Protocol):
 
     def prepare_gate_backward(self, tensors: Gated, /, gate: Gate) -> Callable[[Gated], tuple[Tensor, Tensor | None]]:
         """The gradients of the coarse rows and of the gate, both in the dtype of `d_out`."""
+
+
+def padded_choice(prepare: Prepare[Choice, Top, None]) -> Prepare[Choice, Top, None]:
+    """The kernels that score tiles have the engine's head sizes. The means of v, if they follow, are not read."""
+    return padded(prepare, lambda pad, x: (pad(x[0][:2]), x[1]), lambda _crop, _nothing: None)

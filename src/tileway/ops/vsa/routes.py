@@ -45,10 +45,14 @@ def _topk_refusals(call: Call) -> list[str]:
     return dtype_refusals(call.dtype, (*HALVES, torch.float32)) + engine.length_refusals(call)
 
 
+def _notes(call: Call) -> tuple[str, ...]:
+    return call.copies
+
+
 def _routes(refuses: Callable[[Call], list[str]], *cubins: str) -> tuple[Route[Call], ...]:
     return (
-        Route("cubin", Implementation(cubin, refuses, engine.notes, cubins=cubins)),
-        Route("triton", Implementation("tileway.ops.vsa.triton", refuses, engine.notes, triton=True)),
+        Route("cubin", Implementation(cubin, refuses, _notes, cubins=cubins)),
+        Route("triton", Implementation("tileway.ops.vsa.triton", refuses, _notes, triton=True)),
         Route("reference", Implementation(reference)),
     )
 

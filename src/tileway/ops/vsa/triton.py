@@ -11,10 +11,11 @@ from tileway.kernels_triton.common.launch import launch
 from tileway.kernels_triton.tiles import gate_backward as gating
 from tileway.kernels_triton.tiles import tile_mean, tile_mean_backward, tile_scores
 from tileway.kernels_triton.tiles import topk as best
+from tileway.ops.block_sparse.padding import padded, resize_all
 from tileway.ops.block_sparse.tiling import Tiling
 from tileway.ops.block_sparse.triton import members, part_bits, rows
 from tileway.ops.plans import as_is
-from tileway.ops.vsa.interface import Choice, Gate, Gated, Tiled, Top
+from tileway.ops.vsa.interface import Choice, Gate, Gated, Tiled, Top, padded_choice
 
 
 def mean(tensors: Tiled, tiling: Tiling) -> Tensor:
@@ -59,7 +60,9 @@ def gate_backward(x: Gated, gate: Gate) -> tuple[Tensor, Tensor | None]:
 
 
 prepare_mean, prepare_mean_backward = as_is(mean), as_is(mean_backward)
-prepare_topk, prepare_choice, prepare_gate_backward = as_is(topk), as_is(choose), as_is(gate_backward)
+prepare_topk, prepare_choice = as_is(topk), padded_choice(as_is(choose))
+# A program holds whole heads, and Triton's blocks are powers of two.
+prepare_gate_backward = padded(as_is(gate_backward), lambda pad, x: Gated(*resize_all(pad, x)), resize_all)
 
 
 def _by_strips(kernel: Any, source: Tensor, target: Tensor, tiling: Tiling, sizes: Tensor | None) -> None:

@@ -89,7 +89,7 @@ def test_a_window_beyond_64_bits_sees_all():
 @pytest.mark.parametrize("arch", CHIPS)
 def test_the_default_route(arch):
     assert window().planned(arch).route == "cubin"
-    assert window(dim=48).planned(arch).route == "reference"
+    assert window(dim=36).planned(arch).route == "reference"
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from tileway.ops.block_sparse import cubin, mask_kernels
+from tileway.ops.block_sparse import cubin, mask_kernels, padding
 from tileway.ops.block_sparse.schedule import Entry
 from tileway.ops.block_sparse.sm90.schedule import SELECT, prepare
 
@@ -12,5 +12,5 @@ DKDV = Entry("sm90/block_sparse/dkdv", "sparse_dkdv", prepare)
 CUBINS = (*mask_kernels.CUBINS, SELECT, FORWARD.cubin, DQ.cubin, DKDV.cubin)
 
 prepare_pack = mask_kernels.prepare_pack
-prepare_forward = partial(cubin.prepare_forward, FORWARD)
-prepare_backward = partial(cubin.prepare_backward, DQ, DKDV)
+prepare_forward = padding.forward(partial(cubin.prepare_forward, FORWARD))
+prepare_backward = padding.backward(partial(cubin.prepare_backward, DQ, DKDV))
