@@ -87,7 +87,9 @@ def test_looking_for_torch_does_not_import_it_and_its_loader_stays_its_own():
     )
 
 
-@pytest.mark.parametrize("module", ["runtime.torch_compat", "ops.vsa.api", "integrations.sglang"])
+@pytest.mark.parametrize(
+    "module", ["runtime.torch_compat", "kernels_triton.common.launch", "ops.vsa.api", "integrations.sglang"]
+)
 def test_any_module_may_be_the_first_to_import_torch(module):
     python(f"import tileway.{module}, torch\n{FIRST_CALL}")
 

@@ -27,7 +27,7 @@ class _AfterTorch(MetaPathFinder):
     """Finds torch as the other finders would, and adds a step to its loader."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name != "torch" or _is_inside_the_runtime():
+        if name != "torch" or _is_below_the_operators():
             return None
         others = (finder for finder in sys.meta_path if finder is not self)
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
@@ -50,7 +50,7 @@ class _ThenOperators(Loader):
             import_module("tileway.ops")
 
 
-def _is_inside_the_runtime() -> bool:
-    """Whether a module of the runtime is importing torch. It is half made, and the operators would need it whole."""
+def _is_below_the_operators() -> bool:
+    """Whether a module that the operators need is importing torch. It is half made, and they would need it whole."""
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
-    return any(module.startswith("tileway.runtime.") for module in modules)
+    return any(module.startswith(("tileway.runtime.", "tileway.kernels_triton.")) for module in modules)
