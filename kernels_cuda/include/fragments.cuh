@@ -12,11 +12,16 @@ struct RowPair {
   int batch, head, tokens[2];
 };
 
-// threadIdx.x, read again. The compiler would otherwise keep what follows from it in registers through a main loop.
+// threadIdx.x. A kernel that is short of registers reads it again, or the compiler would keep what follows from it all
+// through the main loop. Hopper's kernels have room for that, and measure faster with it.
 __device__ inline uint32_t fresh_thread() {
+#ifdef TW_SHORT_OF_REGISTERS
   uint32_t thread;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
   return thread;
+#else
+  return threadIdx.x;
+#endif
 }
 
 // Within a quad, word j of lane i trades places with word i of lane j.

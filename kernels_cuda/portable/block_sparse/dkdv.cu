@@ -3,6 +3,7 @@
 // A block owns 64 keys, whose k, v, dk and dv stay in registers. The queries that select them stream through shared
 // memory with their d_out and statistics. At head size 128 a warp has room for 16 keys only, so each `ldmatrix` feeds
 // two `mma`, and shared memory's bandwidth bounds the kernel.
+#define TW_SHORT_OF_REGISTERS  // see fragments.cuh
 #include "block_sparse/dkdv.cuh"
 #include "pipeline.cuh"
 

@@ -2,6 +2,7 @@
 //
 // A block owns 64 queries, whose q, d_out and dq stay in registers. The keys that they select stream through shared
 // memory with their values. As in the dk/dv kernel, shared memory's bandwidth bounds it at head size 128.
+#define TW_SHORT_OF_REGISTERS  // see fragments.cuh
 #include "block_sparse/dq.cuh"
 #include "pipeline.cuh"
 

@@ -2,6 +2,7 @@
 //
 // A block owns 64 queries, whose q and accumulators stay in registers. The keys that they select stream through shared
 // memory with their values. A warp holds 32 queries, so that each `ldmatrix` feeds four `mma`, whose rate bounds it.
+#define TW_SHORT_OF_REGISTERS  // see fragments.cuh
 #include "block_sparse/forward.cuh"
 #include "pipeline.cuh"
 
