@@ -95,6 +95,8 @@ def _undo_the_stand_in(monkeypatch):
 @pytest.mark.parametrize("name", [name for name, text in PAGES.items() if EXAMPLE.search(text)])
 def test_the_examples_run(name):
     """A page's examples share their variables, and carry their own assertions."""
+    if "from diffusers import" in PAGES[name]:
+        pytest.importorskip("diffusers", reason="needs diffusers")
     torch.manual_seed(0)
     variables = {}
     for example in EXAMPLE.finditer(PAGES[name]):
