@@ -46,7 +46,7 @@ def prepare_backward(
 ) -> Callable[..., Gradients]:
     """QAT's `key_kernel` takes dv's weights relative to `row_max`. Each of its calls gives that tensor too."""
     (d_out, q, k, v, out), read = reader(x[:5])
-    (queries, keys, scale, *_), (bits, sizes, _) = settings, x.mask
+    (queries, keys, scale, *_), (bits, sizes, *_) = settings, x.mask
     gradients = dq, dk, dv = Output(q, q.shape), Output(k, k.shape), Output(v, v.shape)
     tile_sizes = tables.members(keys, q.device).counts if x.d_means else None
     for_dq, for_dk, for_dv = (

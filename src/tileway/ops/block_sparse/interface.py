@@ -17,6 +17,7 @@ class Mask(NamedTuple):
     bits: Tensor | None = None  # contiguous [B or 1, H or 1, query tiles, words]: see masks.py
     sizes: Tensor | None = None  # int32 [key tiles]: only so many keys of each tile exist. It needs `bits`.
     counts: Tensor | None = None  # int32, of the bits in each row; given when some rows are far longer than others
+    keys: Tensor | None = None  # bool [B or 1, keys]: a false key does not exist. Only for a forward without `bits`.
 
 
 class Settings(NamedTuple):
@@ -25,10 +26,14 @@ class Settings(NamedTuple):
     scale: float
     gate_number: float = 0.0  # It stands for a gate that is None.
     ungated: torch.dtype | None = None  # With a dtype, the forward also gives the output without the gated term.
+    allows_int8: bool = False  # A route that has 8-bit products uses them in the forward.
 
 
 class Forward(NamedTuple):
-    """With `coarse`, the output gains the term `gate · coarse`, in which a token reads its tile's row."""
+    """With `coarse`, the output gains the term `gate · coarse`, in which a token reads its tile's row.
+
+    Without a mask's `bits`, k and v may have fewer heads than q, each of which serves a run of query heads.
+    """
 
     q: Tensor
     k: Tensor

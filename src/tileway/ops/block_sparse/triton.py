@@ -57,7 +57,7 @@ def _launch(
     owns_keys: bool = False,
 ) -> None:
     """Launches an attention kernel, whose work tiles are the parts of one side's tiles."""
-    q, (bits, sizes, _), (queries, keys, *_) = x.q, x.mask, settings
+    q, (bits, sizes, *_), (queries, keys, *_) = x.q, x.mask, settings
     (batch, tokens, heads, dim), device, split = q.shape, q.device, part_bits(queries)
     tiles = queries.num_tiles, keys.num_tiles
     owned, listed = (count << split for count in (tiles[::-1] if owns_keys else tiles))
