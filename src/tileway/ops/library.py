@@ -93,22 +93,28 @@ class Operator:
         if backward is not None:
             torch.library.register_autograd(backward.dispatched, twice, lib=_libraries[backward.dispatched.name()])
 
-    def function(self, check: Callable[..., Sequence[Any]]) -> Callable[..., Any]:
+    def function(self, check: Callable[..., Sequence[Any]], *, after_forced: int = 0) -> Callable[..., Any]:
         """The body of a public function that gives this operator's results.
 
         `check` turns the function's arguments into the operator's, but for `forced()`, and leaves each tensor in its
-        place. It runs once for each plan.
+        place. It runs once for each plan. The schema has `after_forced` of them after `forced`, since a released
+        operator can only gain arguments at its end.
         """
 
+        def of_operator(arguments: plans.Arguments) -> plans.Arguments:
+            checked = [*check(*arguments[:-1])]
+            place = len(checked) - after_forced
+            return *checked[:place], arguments[-1], *checked[place:]
+
         def planner(*arguments: Any) -> Plan:
-            checked = *check(*arguments[:-1]), arguments[-1]
+            checked = of_operator(arguments)
             run, settings = self._plan_eager(*checked), tuple(None if isinstance(x, Tensor) else x for x in checked)
             places = [place if isinstance(x, Tensor) else len(arguments) + place for place, x in enumerate(checked)]
             merged = plans.picker(places)
             return lambda each: run(merged(each + settings))
 
         def dispatched(*arguments: Any) -> Any:
-            return self.dispatched(*check(*arguments[:-1]), arguments[-1])
+            return self.dispatched(*of_operator(arguments))
 
         return plans.eager(Plans(planner, is_brief=self._is_brief), dispatched)
 

@@ -13,6 +13,7 @@ from tileway.runtime.torch_compat import is_any_autocast_enabled
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 INDICES = (torch.int32, torch.int64)
+PRECISIONS = ("full", "int8")
 
 
 def integer(name: str, value: Any, *, least: int) -> int:

@@ -57,7 +57,8 @@ def _softmax(q: Tensor, k: Tensor, mask: Mask, settings: Settings) -> Iterator[t
     """Chunks of query rows with their attention weights and lse."""
     keys, device = settings.keys, q.device
     query_tiles, key_tiles = _tiles(settings.queries, device), _tiles(keys, device)
-    is_key, poison = exists(keys, mask.sizes, device), (divisors(keys, mask.sizes, device).flatten() * 0)[key_tiles]
+    is_key = _is_key(mask, keys, device)[..., None, :]
+    poison = (divisors(keys, mask.sizes, device).flatten() * 0)[key_tiles]
     for rows in chunks(q.shape[2], k.shape[:3].numel()):
         scores = (settings.scale * (q[:, :, rows] @ k.mT)).where(is_key, -math.inf) + poison
         if mask.bits is not None:
@@ -68,14 +69,21 @@ def _softmax(q: Tensor, k: Tensor, mask: Mask, settings: Settings) -> Iterator[t
 
 
 def _operands(x: Forward | Backward, settings: Settings) -> tuple[Tensor, Tensor, Tensor]:
-    """q, k and v by head. Rows that take no part become zeros, since they may hold NaN."""
+    """q, k and v by query head. Rows that take no part become zeros, since they may hold NaN."""
     q, k, v = by_head(x.q), by_head(x.k), by_head(x.v)
-    is_used = exists(settings.keys, x.mask.sizes, k.device)
+    if (group := q.shape[1] // k.shape[1]) > 1:
+        k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
+    is_used = _is_key(x.mask, settings.keys, k.device)
     if x.mask.bits is not None:
         selects, is_selected = _tiles_in_use(x.mask.bits, settings.keys.num_tiles)
         is_used = is_used & is_selected[..., _tiles(settings.keys, k.device)]
         q = q.where(selects[..., _tiles(settings.queries, q.device), None], 0)
     return q, k.where(is_used[..., None], 0), v.where(is_used[..., None], 0)
+
+
+def _is_key(mask: Mask, keys: Tiling, device: torch.device) -> Tensor:
+    """Whether each key exists. The result broadcasts to `[B, H, keys]`."""
+    return exists(keys, mask.sizes, device) if mask.keys is None else mask.keys[:, None]
 
 
 def _tiles_in_use(bits: Tensor, key_tiles: int) -> tuple[Tensor, Tensor]:

@@ -22,13 +22,14 @@ class Call(NamedTuple):
     dtype: torch.dtype
     dim: int = 0
     is_too_long: bool = False
+    allows_int8: bool = False
     takes_means: bool = False  # This and the next say which stages a call of `vsa` runs.
     takes_topk: bool = False
     copies: tuple[str, ...] = ()  # It is filled for `explain` alone: no route refuses over a copy.
 
 
-def facts(x: Tensor, tokens: int) -> Call:
-    return Call(x.dtype, x.shape[-1], tokens > MAX_TOKENS)
+def facts(x: Tensor, tokens: int, precision: str = "full") -> Call:
+    return Call(x.dtype, x.shape[-1], tokens > MAX_TOKENS, precision == "int8")
 
 
 def length_refusals(call: Call) -> list[str]:
@@ -46,6 +47,14 @@ def notes(call: Call) -> tuple[str, ...]:
     return *call.copies, f"q, k and v are copied: head size {call.dim} is padded to {kernel_dim(call.dim)}"
 
 
+def _notes_without_int8(call: Call) -> tuple[str, ...]:
+    return ("this route has no 8-bit products, so it computes in full precision",) if call.allows_int8 else ()
+
+
+def _triton_notes(call: Call) -> tuple[str, ...]:
+    return *notes(call), *_notes_without_int8(call)
+
+
 def routes(*more_cubins: str) -> tuple[Route[Call], ...]:
     """The routes of an operation that runs on the engine, and that may launch further cubins beside it."""
     hopper = Implementation(sm90, refusals, notes, cubins=(*sm90.CUBINS, *more_cubins), chips=((9, 0),))
@@ -53,6 +62,6 @@ def routes(*more_cubins: str) -> tuple[Route[Call], ...]:
     return (
         Route("cubin", hopper, anywhere),
         Route("cubin_portable", anywhere),
-        Route("triton", Implementation("tileway.ops.block_sparse.triton", refusals, notes, triton=True)),
-        Route("reference", Implementation(reference)),
+        Route("triton", Implementation("tileway.ops.block_sparse.triton", refusals, _triton_notes, triton=True)),
+        Route("reference", Implementation(reference, notes=_notes_without_int8)),
     )

@@ -27,6 +27,7 @@ def vsa(
     prefix: Sequence[int] | int = ...,
     scale: float | None = ...,
     return_mask: Literal[False] = ...,
+    precision: str = ...,
 ) -> Tensor: ...
 @overload
 def vsa(
@@ -43,6 +44,7 @@ def vsa(
     prefix: Sequence[int] | int = ...,
     scale: float | None = ...,
     return_mask: Literal[True],
+    precision: str = ...,
 ) -> tuple[Tensor, Tensor]: ...
 def vsa(
     q: Tensor,
@@ -58,6 +60,7 @@ def vsa(
     prefix: Sequence[int] | int = (),
     scale: float | None = None,
     return_mask: bool = False,
+    precision: str = "full",
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Video sparse attention, in the model's own token order.
 
@@ -77,9 +80,11 @@ def vsa(
         prefix: Lengths of the segments before the video. Their tokens see all and are seen by all.
         scale: The factor on the scores; `dim ** -0.5` by default.
         return_mask: Also return the tiles that were taken, as bool `[batch, heads, tiles, tiles]`.
+        precision: "full", or "int8" to allow 8-bit products between tokens on the routes that have them. "int8" is for
+            inference only, and takes the same tiles.
     """
     q, k, v, gate = under_autocast(q, k, v, gate)
-    results = ops.call_vsa(q, k, v, gate, mask, grid, sparsity, topk, tile, prefix, scale, return_mask)
+    results = ops.call_vsa(q, k, v, gate, mask, grid, sparsity, topk, tile, prefix, scale, return_mask, precision)
     out: Tensor = results[0]
     if not return_mask:
         return out
@@ -98,6 +103,7 @@ def block_sparse_attention(
     kv_sizes: Tensor | None = ...,
     scale: float | None = ...,
     return_lse: Literal[False] = ...,
+    precision: str = ...,
 ) -> Tensor: ...
 @overload
 def block_sparse_attention(
@@ -110,6 +116,7 @@ def block_sparse_attention(
     kv_sizes: Tensor | None = ...,
     scale: float | None = ...,
     return_lse: Literal[True],
+    precision: str = ...,
 ) -> tuple[Tensor, Tensor]: ...
 def block_sparse_attention(
     q: Tensor,
@@ -121,6 +128,7 @@ def block_sparse_attention(
     kv_sizes: Tensor | None = None,
     scale: float | None = None,
     return_lse: bool = False,
+    precision: str = "full",
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention of each block of queries over the key blocks that its row of `mask` selects.
 
@@ -133,8 +141,9 @@ def block_sparse_attention(
         kv_sizes: `[key blocks]` integers: only so many keys of each block exist.
         scale: The factor on the scores; `dim ** -0.5` by default.
         return_lse: Also return the natural log of the softmax denominator, fp32 `[batch, seq, heads]`.
+        precision: "full", or "int8" to allow 8-bit products on the routes that have them, for inference only.
     """
-    out, lse, _ = stages.call_attention(*under_autocast(q, k, v), mask, kv_sizes, block, scale, return_lse)
+    out, lse, _ = stages.call_attention(*under_autocast(q, k, v), mask, kv_sizes, block, scale, return_lse, precision)
     return (out, lse) if return_lse else out
 
 

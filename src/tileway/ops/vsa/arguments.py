@@ -60,6 +60,7 @@ def vsa(
     prefix: Any = (),
     scale: Any = None,
     return_mask: Any = False,
+    precision: Any = "full",
 ) -> Vsa:
     validate.flag("return_mask", return_mask)
     tiling = checked_tiling(grid, tile, prefix)
@@ -81,15 +82,17 @@ def vsa(
     else:
         gate, number = None, validate.number("gate", gate)
     scale = validate.scale(scale, q)
+    _check_precision("vsa", precision, q=q, k=k, v=v, gate=gate)
     return Vsa(q, k, v, gate, mask, number, tiling.grid, tiling.box, tiling.prefix, sparsity, topk, scale)
 
 
 @library.without_autocast
-def vsa_operator(call: Vsa) -> None:
+def vsa_operator(call: Vsa, precision: str) -> None:
     """A traced graph can be called with other shapes than it was checked with, and the kernels trust them."""
     layout: dict[str, Any] = {"grid": call.grid, "tile": call.tile, "prefix": call.prefix}
+    choice = {"sparsity": call.sparsity, "topk": call.topk, "mask": call.mask}
     gate = call.gate_number if call.gate is None else call.gate
-    vsa(call.q, call.k, call.v, sparsity=call.sparsity, topk=call.topk, mask=call.mask, gate=gate, **layout)
+    vsa(call.q, call.k, call.v, gate=gate, precision=precision, **layout, **choice)
 
 
 def block_sparse_attention(
@@ -102,6 +105,7 @@ def block_sparse_attention(
     kv_sizes: Any = None,
     scale: Any = None,
     return_lse: Any = False,
+    precision: Any = "full",
 ) -> BlockSparse:
     validate.flag("return_lse", return_lse)
     q, k, v = validate.qkv(q, k, v)
@@ -111,6 +115,7 @@ def block_sparse_attention(
     key_blocks = _blocks("k", k, block)
     _check_mask(mask, q, _blocks("q", q, block), key_blocks)
     _check_sizes("kv_sizes", kv_sizes, k, key_blocks)
+    _check_precision("block_sparse_attention", precision, q=q, k=k, v=v)
     return BlockSparse(q, k, v, mask, kv_sizes, block, validate.scale(scale, q))
 
 
@@ -125,6 +130,19 @@ def topk_mask(scores: Any, k: Any) -> tuple[Tensor, int]:
     if scores.dim() == 0:
         raise ValueError("scores must have at least one axis, got a tensor with none")
     return scores.detach(), min(validate.integer("k", k, least=0), scores.shape[-1])
+
+
+def int8_has_no_gradients(operation: str) -> RuntimeError:
+    """The error of a graph that was traced for inference, and is then given an input that requires grad."""
+    return RuntimeError(
+        f'{operation} with precision="int8" is inference only, but an input requires grad: '
+        "call it under torch.no_grad(), or detach"
+    )
+
+
+def _check_precision(operation: str, precision: Any, **tensors: Tensor | None) -> None:
+    if validate.choice("precision", precision, validate.PRECISIONS) == "int8":
+        validate.no_gradients(f'{operation} with precision="int8"', **tensors)
 
 
 def _blocks(name: str, x: Tensor, block: int) -> int:

@@ -33,11 +33,17 @@ class Results(NamedTuple):
     coarse_lse: Tensor
 
 
+def _parsed(values: Sequence[Any]) -> tuple[Vsa, bool, str, str]:
+    """The call, `trains`, `forced` and `precision`. The dispatcher leaves out the last when it has its default."""
+    trains, forced, precision = (*values[12:], "full")[:3]
+    return Vsa(*values[:12]), trains, forced, precision
+
+
 def _plan_forward(*values: Any) -> plans.Plan:
-    call, (trains, forced) = Vsa(*values[:-2]), values[-2:]
-    arguments.vsa_operator(call)
+    call, trains, forced, precision = _parsed(values)
+    arguments.vsa_operator(call, precision)
     (q, k, v, gate, mask), tiling, device = call[:5], call.tiling, call.q.device
-    facts = routes.vsa_facts(q, tiling, is_gated=call.is_gated, is_masked=mask is not None)
+    facts = routes.vsa_facts(q, tiling, is_gated=call.is_gated, is_masked=mask is not None, precision=precision)
     decision = select(routes.VSA, facts, device, forced)
     if q.numel() == 0:
         return lambda each: _shapes(*each)
@@ -63,7 +69,8 @@ def _plan_forward(*values: Any) -> plans.Plan:
         coarse = means.new_empty(means.shape[1:], dtype=wide(q.dtype))
         settings = _coarse_settings(tiling, call.scale)._replace(ungated=coarse.dtype)
         attend_means = steps.prepare_forward(Forward(means[0], means[1], means[2]), settings)
-    settings = Settings(tiling, tiling, call.scale, call.gate_number, q.dtype if trains and call.is_gated else None)
+    ungated = q.dtype if trains and call.is_gated else None
+    settings = Settings(tiling, tiling, call.scale, call.gate_number, ungated, facts.allows_int8)
     attend = steps.prepare_forward(Forward(q, k, v, Mask(bits), gate, coarse), settings)
 
     def run(each: plans.Arguments) -> Results:
@@ -116,7 +123,7 @@ def _bit_rows(call: Vsa) -> Tensor:
 
 
 def _shapes(*values: Any) -> Results:
-    call, trains = Vsa(*values[:-2]), values[-2]
+    call, trains, _, _ = _parsed(values)
     q, tiles = call.q, call.tiling.num_tiles
     batch, tokens, heads, dim = q.shape
     out, chosen, lse = q.new_empty(q.shape), _bit_rows(call), q.new_empty(batch, tokens, heads, dtype=torch.float32)
@@ -171,33 +178,37 @@ def _gradient_shapes(d_out: Tensor, *args: Any) -> tuple[Tensor, ...]:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
-    call, (out, chosen, lse, ungated, means, *coarse) = Vsa(*inputs[:-2]), output
+    q, k, v, gate, _, gate_number, grid, tile, prefix, _, _, scale, _, forced, precision = inputs
+    if precision == "int8":
+        raise arguments.int8_has_no_gradients("vsa")
+    out, chosen, lse, ungated, means, *coarse = output
     is_gated = means.dim() > 1
-    ctx.save_for_backward(*inputs[:4], chosen, lse, ungated if is_gated else out, means, *coarse)
-    ctx.settings = call.gate_number, call.grid, call.tile, call.prefix, call.scale, inputs[-1]
+    ctx.save_for_backward(q, k, v, gate, chosen, lse, ungated if is_gated else out, means, *coarse)
+    ctx.settings = gate_number, grid, tile, prefix, scale, forced
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
 
 
 def _gradients(ctx: Any, d_out: Tensor | None, *_: object) -> tuple[Tensor | None, ...]:
     if d_out is None:
-        return (None,) * 14
+        return (None,) * 15
     wants_gate = ctx.needs_input_grad[3]
     dq, dk, dv, d_gate = vsa_backward(d_out, *ctx.saved_tensors, *ctx.settings, wants_gate)
-    return dq, dk, dv, d_gate if wants_gate else None, *(None,) * 10
+    return dq, dk, dv, d_gate if wants_gate else None, *(None,) * 11
 
 
 def _checked(q: Any, k: Any, v: Any, gate: Any, mask: Any, *options: Any) -> tuple[Any, ...]:
-    grid, sparsity, topk, tile, prefix, scale, return_mask = options
+    grid, sparsity, topk, tile, prefix, scale, return_mask, precision = options
     layout = {"grid": grid, "tile": tile, "prefix": prefix}
     choice = {"sparsity": sparsity, "topk": topk, "mask": mask, "return_mask": return_mask}
-    return *arguments.vsa(q, k, v, gate=gate, scale=scale, **layout, **choice), plans.trains(q, k, v, gate)
+    call = arguments.vsa(q, k, v, gate=gate, scale=scale, precision=precision, **layout, **choice)
+    return *call, plans.trains(q, k, v, gate), precision
 
 
 vsa = library.Operator(
     "vsa(Tensor q, Tensor k, Tensor v, Tensor? gate, Tensor? mask, float gate_number, SymInt[] grid, SymInt[] tile, "
-    "SymInt[] prefix, float? sparsity, SymInt? topk, float scale, bool trains, str forced) "
-    "-> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    "SymInt[] prefix, float? sparsity, SymInt? topk, float scale, bool trains, str forced, "
+    "str precision='full') -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     _plan_forward,
     _shapes,
 )
@@ -209,4 +220,4 @@ vsa_backward = library.Operator(
     _gradient_shapes,
 )
 vsa.differentiate(_gradients, _save, vsa_backward)
-call_vsa = vsa.function(_checked)
+call_vsa = vsa.function(_checked, after_forced=1)

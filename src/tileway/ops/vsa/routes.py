@@ -19,8 +19,8 @@ from tileway.routing import Implementation, Operation, Route, Stage, register
 CASES = "tileway.measure.families.vsa.cases"
 
 
-def vsa_facts(q: Tensor, tiling: Tiling, *, is_gated: bool, is_masked: bool) -> Call:
-    call = facts(q, tiling.num_tiles * tiling.volume)
+def vsa_facts(q: Tensor, tiling: Tiling, *, is_gated: bool, is_masked: bool, precision: str = "full") -> Call:
+    call = facts(q, tiling.num_tiles * tiling.volume, precision)
     return call._replace(takes_means=is_gated or not is_masked, takes_topk=not is_masked)
 
 
@@ -57,15 +57,15 @@ def _routes(refuses: Callable[[Call], list[str]], *cubins: str) -> tuple[Route[C
     )
 
 
-def _describe_vsa(*args: Any, **kwargs: Any) -> tuple[Call, torch.device]:
-    a = arguments.vsa(*args, **kwargs)
-    call = vsa_facts(a.q, a.tiling, is_gated=a.is_gated, is_masked=a.mask is not None)
+def _describe_vsa(*args: Any, precision: Any = "full", **kwargs: Any) -> tuple[Call, torch.device]:
+    a = arguments.vsa(*args, precision=precision, **kwargs)
+    call = vsa_facts(a.q, a.tiling, is_gated=a.is_gated, is_masked=a.mask is not None, precision=precision)
     return call._replace(copies=copy_notes(q=a.q, k=a.k, v=a.v, gate=a.gate)), a.q.device
 
 
-def _describe_attention(*args: Any, **kwargs: Any) -> tuple[Call, torch.device]:
-    q, k, v, *_ = arguments.block_sparse_attention(*args, **kwargs)
-    return facts(q, max(q.shape[1], k.shape[1]))._replace(copies=copy_notes(q=q, k=k, v=v)), q.device
+def _describe_attention(*args: Any, precision: Any = "full", **kwargs: Any) -> tuple[Call, torch.device]:
+    q, k, v, *_ = arguments.block_sparse_attention(*args, precision=precision, **kwargs)
+    return facts(q, max(q.shape[1], k.shape[1]), precision)._replace(copies=copy_notes(q=q, k=k, v=v)), q.device
 
 
 def _describe_mean(*args: Any, **kwargs: Any) -> tuple[Call, torch.device]:

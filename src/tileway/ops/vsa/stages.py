@@ -28,15 +28,21 @@ def _sizes(name: str, sizes: Tensor | None, block: int) -> Tensor | None:
 # block_sparse_attention
 
 
-def _engine(q: Tensor, k: Tensor, block: int, scale: float, forced: str) -> tuple[engine.Steps, Settings]:
-    steps = select_steps(routes.BLOCK_SPARSE_ATTENTION, facts(q, max(q.shape[1], k.shape[1])), q.device, forced)
-    return steps, Settings(Tiling.blocks(q.shape[1], block), Tiling.blocks(k.shape[1], block), scale)
+def _engine(
+    q: Tensor, k: Tensor, block: int, scale: float, forced: str, *, precision: str = "full"
+) -> tuple[engine.Steps, Settings]:
+    call = facts(q, max(q.shape[1], k.shape[1]), precision)
+    steps = select_steps(routes.BLOCK_SPARSE_ATTENTION, call, q.device, forced)
+    queries, keys = Tiling.blocks(q.shape[1], block), Tiling.blocks(k.shape[1], block)
+    return steps, Settings(queries, keys, scale, allows_int8=call.allows_int8)
 
 
 def _plan_attention(*values: Any) -> plans.Plan:
-    q, k, v, mask, kv_sizes, block, scale, forced = values
-    library.without_autocast(arguments.block_sparse_attention)(q, k, v, mask, block=block, kv_sizes=kv_sizes)
-    steps, settings = _engine(q, k, block, scale, forced)
+    # The dispatcher leaves out `precision` when it has its default.
+    q, k, v, mask, kv_sizes, block, scale, forced, precision = (*values, "full")[:9]
+    check = library.without_autocast(arguments.block_sparse_attention)
+    check(q, k, v, mask, block=block, kv_sizes=kv_sizes, precision=precision)
+    steps, settings = _engine(q, k, block, scale, forced, precision=precision)
     if q.numel() == 0 or k.numel() == 0:
         return _attend_to_nothing
     pack = steps.prepare_pack(mask)
@@ -81,7 +87,10 @@ def _plan_attention_backward(*values: Any) -> plans.Plan:
 
 
 def _attention_save(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
-    q, k, v, _, kv_sizes, *ctx.settings = inputs
+    q, k, v, _, kv_sizes, block, scale, forced, *precision = inputs
+    if "int8" in precision:
+        raise arguments.int8_has_no_gradients("block_sparse_attention")
+    ctx.settings = block, scale, forced
     ctx.save_for_backward(q, k, v, kv_sizes, *output)
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
@@ -89,20 +98,21 @@ def _attention_save(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor])
 
 def _attention_gradients(ctx: Any, d_out: Tensor | None, *_: object) -> tuple[Tensor | None, ...]:
     if d_out is None:
-        return (None,) * 8
-    return *block_sparse_attention_backward(d_out, *ctx.saved_tensors, *ctx.settings), *(None,) * 5
+        return (None,) * 9
+    return *block_sparse_attention_backward(d_out, *ctx.saved_tensors, *ctx.settings), *(None,) * 6
 
 
 def _checked_attention(q: Any, k: Any, v: Any, mask: Any, kv_sizes: Any, *options: Any) -> Sequence[Any]:
-    block, scale, return_lse = options
-    return arguments.block_sparse_attention(
-        q, k, v, mask, block=block, kv_sizes=kv_sizes, scale=scale, return_lse=return_lse
+    block, scale, return_lse, precision = options
+    call = arguments.block_sparse_attention(
+        q, k, v, mask, block=block, kv_sizes=kv_sizes, scale=scale, return_lse=return_lse, precision=precision
     )
+    return *call, precision
 
 
 block_sparse_attention = library.Operator(
     "block_sparse_attention(Tensor q, Tensor k, Tensor v, Tensor mask, Tensor? kv_sizes, SymInt block, float scale, "
-    "str forced) -> (Tensor, Tensor, Tensor)",
+    "str forced, str precision='full') -> (Tensor, Tensor, Tensor)",
     _plan_attention,
     _attention_shapes,
 )
@@ -113,7 +123,7 @@ block_sparse_attention_backward = library.Operator(
     lambda _, q, k, v, *__: tuple(x.new_empty(x.shape) for x in (q, k, v)),
 )
 block_sparse_attention.differentiate(_attention_gradients, _attention_save, block_sparse_attention_backward)
-call_attention = block_sparse_attention.function(_checked_attention)
+call_attention = block_sparse_attention.function(_checked_attention, after_forced=1)
 
 
 # block_mean

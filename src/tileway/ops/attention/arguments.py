@@ -1,0 +1,36 @@
+"""Checks the public function's arguments, and returns them as its torch operator takes them."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tileway.ops import validate
+
+
+class Attention(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    key_mask: Tensor | None
+    scale: float
+    precision: str
+
+
+def attention(q: Any, k: Any, v: Any, *, scale: Any = None, key_mask: Any = None, precision: Any = "full") -> Attention:
+    q = validate.activation("q", validate.autocast(q))
+    k, v = validate.activation("k", validate.autocast(k), q), validate.activation("v", validate.autocast(v), q)
+    (batch, _, heads, dim), (_, keys, kv_heads, _) = q.shape, k.shape
+    validate.shape("k", k, (batch, keys, kv_heads, dim), "q's batch and dim")
+    validate.shape("v", v, k.shape, "k's shape")
+    if (heads % kv_heads if kv_heads else heads) != 0:
+        raise ValueError(f"q's heads must be a multiple of k's, got {heads} and {kv_heads}")
+    if key_mask is not None:
+        got = tuple(validate.tensor("key_mask", key_mask, (torch.bool,), q.device).shape)
+        if got[1:] != (keys,) or (got[0] != 1 and got[0] != batch):
+            raise ValueError(f"key_mask must have shape ({batch} or 1, {keys}) as [batch, keys], got {got}")
+    validate.no_gradients("attention", q=q, k=k, v=v)
+    precision = validate.choice("precision", precision, validate.PRECISIONS)
+    return Attention(q, k, v, key_mask, validate.scale(scale, q), precision)

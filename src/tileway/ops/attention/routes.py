@@ -1,0 +1,26 @@
+"""The operation's routes, which are those of the block-sparse engine."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from tileway.ops.attention import arguments
+from tileway.ops.block_sparse import routes as engine
+from tileway.ops.operands import copy_notes
+from tileway.routing import Operation, register
+
+CASES = "tileway.measure.families.attention.cases"
+
+
+def facts(call: arguments.Attention) -> engine.Call:
+    return engine.facts(call.q, max(call.q.shape[1], call.k.shape[1]), call.precision)
+
+
+def _describe(*args: Any, **kwargs: Any) -> tuple[engine.Call, torch.device]:
+    call = arguments.attention(*args, **kwargs)
+    return facts(call)._replace(copies=copy_notes(q=call.q, k=call.k, v=call.v)), call.q.device
+
+
+ATTENTION = register(Operation("attention", engine.routes(), _describe, CASES))
