@@ -97,6 +97,7 @@ def bench(
 
 def _entries(operation: Operation[Any], benchmarks: Iterable[Benchmark], device: torch.device) -> list[Entry]:
     """The fast routes, or the others where there are none, and then the peers."""
+    from tileway.measure.cases import Mode
     from tileway.measure.rows import Entry
     from tileway.measure.site import sort_routes
 
@@ -107,7 +108,7 @@ def _entries(operation: Operation[Any], benchmarks: Iterable[Benchmark], device:
         Entry(operation.name, benchmark, mode, contender)
         for benchmark in benchmarks
         for mode in benchmark.modes
-        for contender in routes + list(benchmark.peers)
+        for contender in routes + [peer for peer in benchmark.peers if mode is Mode.INT8 or not peer.is_8_bit]
     ]
 
 

@@ -39,12 +39,17 @@ def _print_times(rows: Sequence[Row], title: str) -> None:
     has_memory = any(row.peak_bytes is not None for row in rows)
     is_short = all(row.mode in ("graph", "host", "host+backward") for row in rows)
     unit, factor = ("us", 1e3) if is_short else ("ms", 1)
-    numbers = [unit, *(f"vs {peer}" for peer in peers), *(["peak MiB", "x output"] if has_memory else [])]
+    has_rate = any(row.tflops is not None for row in rows)
+    numbers = [unit, *(["TFLOP/s", "error"] if has_rate else []), *(f"vs {peer}" for peer in peers)]
+    numbers += ["peak MiB", "x output"] if has_memory else []
     lines = []
     for mode, group in groupby(rows, lambda row: row.mode):
         for index, row in enumerate(group):
             time = status(False) if row.ms is None else f"{row.ms * factor:.3f}"
-            cells = ["" if index else mode, row.contender, time, *(_ratio(row.speedup.get(peer)) for peer in peers)]
+            cells = ["" if index else mode, row.contender, time]
+            if has_rate:
+                cells += [_number(row.tflops, ".4g"), _number(row.error, ".2%")]
+            cells += [_ratio(row.speedup.get(peer)) for peer in peers]
             if row.peak_bytes is not None:
                 cells += [f"{row.peak_bytes / 2**20:.0f}", _ratio(row.peak_per_output)]
             lines.append(cells)
@@ -59,6 +64,10 @@ def _target_cells(row: Row, outcome: Outcome) -> tuple[Cell, ...]:
 
 def _ratio(value: float | None, unit: str = "x") -> str:
     return "" if value is None else f"{value:.2f}{unit}"
+
+
+def _number(value: float | None, form: str) -> str:
+    return "" if value is None else format(value, form)
 
 
 def validate_plot(path: Path) -> None:

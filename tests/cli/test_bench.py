@@ -4,11 +4,13 @@ from dataclasses import replace
 from functools import partial
 
 import pytest
+import torch
 
 from support import mishaps
 from tileway.cli.bench_subjects import chosen
 from tileway.measure import suites
 from tileway.measure.cases import Benchmark, Mode, Peer, Target
+from tileway.measure.families.attention.peers import peers
 from tileway.measure.families.vsa import shapes
 from tileway.routing import operations
 
@@ -21,6 +23,7 @@ def _tiny_shape(monkeypatch):
     tiny = replace(shapes.SMALL, grid=(5, 6, 9), heads=1)
     monkeypatch.setattr(shapes, "SMALL", tiny)
     monkeypatch.setattr("tileway.measure.families.vsa.benchmarks.SMALL", tiny)
+    monkeypatch.setattr("tileway.measure.families.attention.benchmarks.SMALL", tiny)
 
 
 def toy(call, *peers, modes=(Mode.FORWARD,), targets=()):
@@ -78,6 +81,15 @@ def test_no_peer_costs_another_its_row(cli, with_cases):
     assert (greedy["message"], nan["message"]) == ("out of memory", "wrong result: a gradient is not finite")
     assert crash["message"].startswith("crashed (signal 9")
     assert "skipped absent: not installed" in done.err
+
+
+def test_an_8_bit_peer_competes_only_with_our_8_bits(cli, monkeypatch):
+    (sdpa,) = peers(torch.device("cpu"))
+    rivals = [sdpa, replace(sdpa, name="rival", is_8_bit=True)]
+    monkeypatch.setattr("tileway.measure.families.attention.benchmarks.peers", lambda _: rivals)
+    ours = [row for row in cli("bench", "attention", "--budget", 0, "--json").json if row["route"]]
+    assert [(row["mode"], list(row["speedup"])) for row in ours] == [("forward", ["SDPA"]), ("int8", ["SDPA", "rival"])]
+    assert all(row["tflops"] * row["ms"] == pytest.approx(4 * 270**2 * 64 / 1e9) for row in ours)
 
 
 def test_a_wrong_result_of_ours_fails_and_a_missed_target_shows(cli, with_cases):

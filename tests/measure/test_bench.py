@@ -38,6 +38,26 @@ def test_determinism_holds_for_our_route_and_for_nothing_after_it(monkeypatch):
         assert not torch.are_deterministic_algorithms_enabled()
 
 
+def test_only_8_bit_contenders_get_the_looser_bound():
+    def call(x, precision="full"):
+        return x * (1.04 if precision == "int8" else 1)
+
+    def prepare(device):
+        x = torch.ones(4, device=device)
+        return Workload({"x": x}, call, partial(against_truth, "out", truth=x, limit=0.02), flops=1e9)
+
+    def measured(mode, contender):
+        return bench.Stopwatch(0)(Entry("vsa", Benchmark("small", "ones", prepare, []), mode, contender))
+
+    full, int8 = (measured(mode, "reference") for mode in (Mode.FORWARD, Mode.INT8))
+    assert (full.error, int8.error) == (0, pytest.approx(0.04))
+    assert int8.tflops == pytest.approx(1 / int8.ms)
+    rounding = partial(call, precision="int8")
+    assert measured(Mode.INT8, Peer("peer", rounding, is_8_bit=True)).ok
+    assert "wrong result" in measured(Mode.INT8, Peer("peer", rounding)).message
+    assert measured(Mode.INT8, Peer("peer", call, yardstick=True)).tflops is None
+
+
 def test_a_step_that_cannot_be_deterministic_fails_the_deterministic_mode():
     def call(x):
         return x.clone().put_(torch.zeros(1, dtype=torch.int64, device=x.device), x[:1])

@@ -37,7 +37,8 @@ def test_vsa_is_held_against_triton_without_wgmma(mode, bar, goal):
 
 def test_the_memory_bars_are_those_of_cubin():
     def bars(route):
-        return [(b.shape, t.mode, t.value) for b in benchmarks for t in b.targets if t.route == route and not t.peers]
+        own = [(each.shape, target) for each in benchmarks for target in each.targets if target.route == route]
+        return [(shape, target.mode, target.value) for shape, target in own if not (target.peers or target.over)]
 
     benchmarks = on_an_h100("vsa")
     assert bars("cubin_portable") == bars("cubin") != []
@@ -48,7 +49,7 @@ def test_it_is_a_contender_only_where_it_differs_from_cubin(monkeypatch, arch):
     monkeypatch.setattr(devices, "chip_of", lambda _: devices.parse_arch(arch))
     usable = {name: site.sort_routes(each, torch.device("cuda"))[0] for name, each in operations().items()}
     listed = {name for name, routes in usable.items() if "cubin_portable" in [route.name for route in routes]}
-    assert listed == ({"vsa", "block_sparse_attention", "window_attention"} if arch == "sm90" else set())
+    assert listed == ({"attention", "vsa", "block_sparse_attention", "window_attention"} if arch == "sm90" else set())
     assert usable["vsa"][0].name == "cubin"
 
 

@@ -43,6 +43,13 @@ def test_the_deterministic_pass_is_held_against_the_peers_ordinary_one():
     assert (deterministic.mode, deterministic.speedup["slow"]) == ("deterministic", 2.0)
 
 
+def test_a_peer_is_timed_once_for_both_precisions():
+    both = entries(Mode.FORWARD, Mode.INT8)
+    assert len(distinct(both)) == 5
+    int8 = timed(both, 2.0, 8.0, 4.0, 20.0, 1.0)[4]
+    assert (int8.mode, int8.speedup["slow"]) == ("int8", 8.0)
+
+
 def test_a_yardstick_is_timed_once_for_all_values():
     jobs = distinct(entries(Mode.FORWARD) + entries(Mode.FORWARD, values="smooth"))
     assert [entry.name for entry in jobs if entry.benchmark.values == "smooth"] == ["tileway cubin", "slow", "quick"]
@@ -56,7 +63,7 @@ def test_a_host_target_with_no_peer_is_in_microseconds():
 
 
 def test_a_target_over_another_mode_is_held_against_the_routes_own_time():
-    targets = [Target("bar", "cubin", Mode.BACKWARD, value, over=Mode.FORWARD) for value in (4.0, 2.5)]
+    targets = bar_and_goal("cubin", Mode.BACKWARD, 4.0, 2.5, over=Mode.FORWARD, time=True)
     benchmark = Benchmark("shape", "noise", print, (), (Mode.FORWARD, Mode.BACKWARD), targets)
     both = [Entry("op", benchmark, mode, "cubin") for mode in benchmark.modes]
     assert [(each.measured, each.met) for each in timed(both, 2.0, 6.0)[1].targets] == [(3.0, True), (3.0, False)]

@@ -22,13 +22,28 @@ def _seed():
     torch.manual_seed(0)
 
 
-@pytest.mark.parametrize("smooth", [False, True])
-def test_the_check_passes_vsa_and_notices_a_dropped_tile_or_gate(smooth):
-    inputs = SHAPE.inputs(CPU, smooth=smooth)
+@pytest.mark.parametrize("kind", [{}, {"smooth": True}, {"even": True}], ids=str)
+def test_the_check_passes_vsa_and_notices_a_dropped_tile_or_gate(kind):
+    inputs = SHAPE.inputs(CPU, **kind)
     check = SHAPE.checker(**inputs)
     assert check(tileway.vsa(**inputs, grid=SHAPE.grid, sparsity=SHAPE.sparsity)).error < 1e-5
     assert not check(tileway.vsa(**inputs, grid=SHAPE.grid, topk=SHAPE.topk - 1)).ok
     assert not check(tileway.vsa(**inputs | {"gate": 0.0}, grid=SHAPE.grid, topk=SHAPE.topk)).ok
+
+
+def test_only_even_inputs_give_small_tiles_no_more_than_their_share():
+    shape = replace(SHAPE, grid=(9, 14, 18), heads=8)
+    sizes = oracle.tile_of_token(shape.grid).bincount().double()
+    fair = 4 * shape.head_dim * shape.heads * sizes.sum() * shape.topk * sizes.mean()
+
+    def share(**kind):
+        q, k, *_ = shape.inputs(CPU, **kind).values()
+        _, mask = tileway.vsa(q, k, k, grid=shape.grid, topk=shape.topk, return_mask=True)
+        assert shape.useful_flops(q, k) == 4 * shape.head_dim * (mask * sizes[:, None] * sizes).sum()
+        return shape.useful_flops(q, k) / fair
+
+    assert share() < 0.8
+    assert share(even=True) > 0.95
 
 
 def test_ten_videos_are_the_tenths_of_the_long_one():

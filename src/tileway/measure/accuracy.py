@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 Function = Callable[..., Tensor | tuple[Tensor, ...]]
+
+# With `precision="int8"` these relative L2 errors take the rule's place.
+INT8_ON_NOISE = 0.045
+INT8_ON_HARD_INPUTS = 0.06  # such as keys with a large mean, or an attention sink
+INT8_LSE = 0.01
 
 
 @dataclass(frozen=True)
@@ -75,6 +81,13 @@ def against_limits(
     """As `against_plain`, but with a fixed limit for each result's name."""
     results, truths = _results(ours, inputs, backward), _results(oracle, _in_float64(inputs), backward)
     return [against_truth(name, results[name], truth, limits[name]) for name, truth in truths.items()]
+
+
+def against_int8_bound(ours: Function, oracle: Function, inputs: Mapping[str, Tensor]) -> list[Deviation]:
+    """Judge `ours(**inputs, precision="int8")`, whose inputs are normal noise and whose second output is an `lse`."""
+    limits = {"out": INT8_ON_NOISE, "out1": INT8_LSE}
+    deviations = against_limits(partial(ours, precision="int8"), oracle, inputs, limits, backward=False)
+    return [replace(each, name=f"{each.name} in int8") for each in deviations]
 
 
 def assert_accurate(deviations: Iterable[Deviation]) -> None:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 import tileway
+from tileway.measure.accuracy import INT8_ON_HARD_INPUTS
 from tileway.measure.cases import Mode, Peer, Workload
 from tileway.measure.isolation import Failure, run_isolated
 from tileway.measure.rows import Entry, Measurement
@@ -58,12 +59,16 @@ class Stopwatch:
         workload, contender = self._workload(entry, device), entry.contender
         if not isinstance(contender, Peer):
             routes = dict.fromkeys(entry.forced or [entry.op], contender) | dict(entry.pinned)
+            is_8_bit = entry.mode is Mode.INT8
+            ours = partial(workload.call, precision="int8") if is_8_bit else workload.call
             # The public name also registers the operations.
-            contender = Peer(entry.name, workload.call, partial(tileway.use_route, **routes))
+            contender = Peer(entry.name, ours, partial(tileway.use_route, **routes), is_8_bit=is_8_bit)
         with contender.setting(), _in_mode(entry.timed_mode):
             call, error, output_bytes = _warm_up(contender, workload, entry.timed_mode)
             timing = _TIMERS.get(entry.timed_mode, time_call)(call, device, self.budget)
         measurement = Measurement(ok=True, error=error, ms=timing.ms, runs=timing.runs, peak_bytes=timing.peak_bytes)
+        if workload.flops and not contender.yardstick and entry.mode in (Mode.FORWARD, Mode.INT8):
+            measurement = replace(measurement, tflops=workload.flops / timing.ms / 1e9)
         if timing.peak_bytes is None:
             return measurement
         return replace(measurement, peak_per_output=timing.peak_bytes / output_bytes)
@@ -87,6 +92,8 @@ def _warm_up(contender: Peer, workload: Workload, mode: Mode) -> tuple[Callable[
     forward = partial(contender.call, **inputs)
     out = forward()
     deviation = None if contender.yardstick else workload.check(out.detach())
+    if deviation and contender.is_8_bit:
+        deviation = replace(deviation, limit=INT8_ON_HARD_INPUTS)
     if deviation and not deviation.ok:
         raise WrongResultError(f"wrong result: {deviation}")
     error = deviation.error if deviation else None

@@ -33,6 +33,7 @@ class Mode(enum.Enum):
     `TRAINING_FORWARD` and `BACKWARD` are the two halves of `TRAINING`. In `FORWARD` nothing requires grad.
     `GRAPH` is a forward inside a CUDA graph, and `HOST` is the time that an eager forward takes to return.
     `HOST_TRAINING` is the time that an eager forward and its backward take to return.
+    `INT8` is `FORWARD` with `precision="int8"`.
     """
 
     FORWARD = "forward"
@@ -43,11 +44,12 @@ class Mode(enum.Enum):
     GRAPH = "graph"
     HOST = "host"
     HOST_TRAINING = "host+backward"
+    INT8 = "int8"
 
     @property
     def trains(self) -> bool:
         """Whether the inputs require grad."""
-        return self not in (Mode.FORWARD, Mode.GRAPH, Mode.HOST)
+        return self not in (Mode.FORWARD, Mode.GRAPH, Mode.HOST, Mode.INT8)
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class Peer:
     `why_absent()` says why it cannot run on this machine, or is empty. A `yardstick` computes something else, such as
     dense attention, and takes as long on any values: it is not checked, and is timed once for each shape and mode.
     `arrange(**inputs)` gives the inputs that it takes instead, such as another layout of them. That is not timed.
+    A peer that `is_8_bit` is held to the looser bound of `precision="int8"`, and competes only in `Mode.INT8`.
     """
 
     name: str
@@ -65,6 +68,7 @@ class Peer:
     why_absent: Callable[[], str] = str
     yardstick: bool = False
     arrange: Callable[..., Mapping[str, Tensor]] = dict
+    is_8_bit: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,12 +76,14 @@ class Workload:
     """A benchmark's tensors, the operation's `call(**inputs)`, and the `check` of a result before it is timed.
 
     The timed calls take `inputs` too, unless there are `steps`: then each timed forward takes the next of those.
+    `flops` is the useful arithmetic of one forward, which leaves out padding.
     """
 
     inputs: Mapping[str, Tensor]
     call: Callable[..., Tensor]
     check: Callable[[Tensor], Deviation]
     steps: Sequence[Mapping[str, Tensor]] = ()
+    flops: float | None = None
 
 
 @dataclass(frozen=True)
@@ -89,7 +95,8 @@ class Target:
       peers' arithmetic.
     - `peers` and `time`: the time, at most `value` times that of the fastest peer.
     - `peers` and `memory`: the peak memory, at most `value` times the lowest peer's.
-    - `over`: the time, at most `value` times the route's own in that mode.
+    - `over`: the speed, at least `value` times the route's own in that mode.
+    - `over` and `time`: the time, at most `value` times the route's own in that mode.
     - None of these: in `Mode.HOST` the time, at most `value` microseconds. Otherwise the peak memory, at most `value`
       times the size of the output.
     """
@@ -110,13 +117,14 @@ def bar_and_goal(
     mode: Mode,
     bar: float,
     goal: float,
-    peers: tuple[str, ...],
+    peers: tuple[str, ...] = (),
     *,
+    over: Mode | None = None,
     time: bool = False,
     density: float | None = None,
 ) -> tuple[Target, ...]:
-    """Two targets against the same peers."""
-    least = Target("bar", route, mode, bar, peers, time=time, density=density)
+    """Two targets that bound the same quantity."""
+    least = Target("bar", route, mode, bar, peers, over, time=time, density=density)
     return least, replace(least, kind="goal", value=goal)
 
 

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from tileway.measure.cases import Benchmark, Mode, Peer, Target
 
+_ORDINARY = {Mode.DETERMINISTIC: Mode.TRAINING, Mode.INT8: Mode.FORWARD}
+
 
 class Entry(NamedTuple):
     """One contender, which is a route's name or a peer, on one benchmark in one mode.
@@ -41,8 +43,8 @@ class Entry(NamedTuple):
 
     @property
     def timed_mode(self) -> Mode:
-        """Peers make no promise of repeatability, so our deterministic pass is held against their ordinary one."""
-        return Mode.TRAINING if self.mode is Mode.DETERMINISTIC and not self.route else self.mode
+        """A peer runs as it usually does beside our deterministic pass, and beside our 8-bit forward."""
+        return self.mode if self.route else _ORDINARY.get(self.mode, self.mode)
 
     @property
     def key(self) -> Hashable:
@@ -59,6 +61,7 @@ class Measurement:
     message: str = ""
     error: float | None = None
     ms: float | None = None
+    tflops: float | None = None
     runs: int = 0
     peak_bytes: int | None = None
     peak_per_output: float | None = None
@@ -131,9 +134,12 @@ def _row(entry: Entry, measured: Mapping[Hashable, Measurement], peers: Mapping[
 def _over_own(target: Target, entry: Entry, measured: Mapping[Hashable, Measurement]) -> Outcome:
     other = entry._replace(mode=target.over or entry.mode)
     ms, other_ms = (measured.get(each.key, Measurement()).ms for each in (entry, other))
-    ratio = ms / other_ms if ms and other_ms else None
-    met = None if ratio is None else ratio <= target.value
-    return Outcome(target.kind, f"time over its own {other.mode.value}, at most", target.value, ratio, met)
+    of = f"time over its own {other.mode.value}, at most" if target.time else f"speed over its own {other.mode.value}"
+    if not (ms and other_ms):
+        return Outcome(target.kind, of, target.value, None, None)
+    if target.time:
+        return Outcome(target.kind, of, target.value, ms / other_ms, ms / other_ms <= target.value)
+    return Outcome(target.kind, of, target.value, other_ms / ms, other_ms / ms >= target.value)
 
 
 def _over_peers_peak(target: Target, result: Measurement, peers: Mapping[str, Measurement]) -> Outcome:

@@ -19,8 +19,8 @@ from tileway.ops.vdn.branch import api
 PROMPT = 512
 TARGETS = (
     *bar_and_goal("triton", Mode.FORWARD, 2.5, 4.0, (STAGED_CHAIN,)),
-    Target("bar", "triton", Mode.BACKWARD, 4.0, over=Mode.FORWARD),
-    Target("goal", "triton", Mode.BACKWARD, 2.5, over=Mode.FORWARD),
+    Target("bar", "triton", Mode.BACKWARD, 4.0, over=Mode.FORWARD, time=True),
+    Target("goal", "triton", Mode.BACKWARD, 2.5, over=Mode.FORWARD, time=True),
 )
 
 

@@ -29,6 +29,10 @@ BOTH_PASSES = (Mode.FORWARD, Mode.TRAINING)
 MODES = (*BOTH_PASSES, Mode.DETERMINISTIC)
 SPARSITIES = (0.0, 0.5, 0.7, 0.8, 0.9, 0.95)
 MEMORY_TARGETS = [Target("bar", route, Mode.FORWARD, 1.6) for route in ("cubin", "cubin_portable", "triton")]
+INT8_MEMORY_TARGETS = [
+    *bar_and_goal("cubin", Mode.INT8, 2.6, 1.6),
+    *bar_and_goal("cubin_portable", Mode.INT8, 2.6, 1.6),
+]
 
 
 def _targets(forward_bar: float) -> list[Target]:
@@ -51,6 +55,20 @@ def _rate_targets(shape: Shape) -> list[Target]:
     ]
 
 
+def _int8_targets(shape: Shape, bar: float, goal: float) -> list[Target]:
+    """Those of `block_sparse_attention` in 8 bits."""
+    return [
+        *bar_and_goal("cubin", Mode.INT8, bar, goal, over=Mode.FORWARD),
+        *bar_and_goal("cubin_portable", Mode.INT8, 1.15, 1.4, (FLASH.name,), density=shape.topk / shape.tiles),
+        *INT8_MEMORY_TARGETS,
+    ]
+
+
+BLOCK_SPARSE_TARGETS = {
+    WAN_1_3B: _rate_targets(WAN_1_3B) + _int8_targets(WAN_1_3B, 1.35, 1.6),
+    WAN_14B: _int8_targets(WAN_14B, 1.55, 1.85),
+}
+EVEN_TARGETS = [*bar_and_goal("cubin", Mode.INT8, 1.2, 1.45, over=Mode.FORWARD), *INT8_MEMORY_TARGETS]
 PORTABLE_TARGETS = [
     *bar_and_goal("cubin_portable", Mode.FORWARD, 1.6, 2.0, (TRITON_WITHOUT_WGMMA,)),
     *bar_and_goal("cubin_portable", Mode.BACKWARD, 1.2, 1.5, (TRITON_WITHOUT_WGMMA,)),
@@ -63,20 +81,22 @@ HOST_TARGETS = [
 
 
 def vsa(device: torch.device) -> list[Benchmark]:
-    """Each shape on independent inputs, which are the harder ones and carry the targets, and on smooth ones."""
+    """Each shape on each kind of input. Even inputs carry the targets of 8 bits, and independent ones the others."""
     on_gpu = device.type == "cuda"
     targets = TARGETS if has_targets(device) else {}
     benchmarks = []
     for shape in (WAN_1_3B, WAN_14B, H3) if on_gpu else (SMALL,):
         peers, own = _peers(shape, device), targets.get(shape, ())
-        independent = Benchmark(shape.name, "independent", partial(_vsa, shape, False), peers, MODES, own)
+        independent = Benchmark(shape.name, "independent", partial(_vsa, shape, "independent"), peers, MODES, own)
         if shape is WAN_1_3B:
             peer = triton_without_wgmma(shape.grid, shape.topk)
             independent = replace(independent, peers=[*peers, peer], modes=(*MODES, Mode.BACKWARD))
-        benchmarks += [independent, Benchmark(shape.name, "smooth", partial(_vsa, shape, True), peers, MODES)]
+        smooth = Benchmark(shape.name, "smooth", partial(_vsa, shape, "smooth"), peers, MODES)
+        even = Benchmark(shape.name, "even", partial(_vsa, shape, "even"), peers, (Mode.FORWARD, Mode.INT8))
+        benchmarks += [independent, smooth, replace(even, targets=EVEN_TARGETS if shape in targets else ())]
     # At 756,000 tokens, all the tiles' scores would take more than three times the output's memory.
     for values in ("independent", "smooth") if on_gpu else ():
-        prepare, peer = partial(_vsa, LONG, values == "smooth"), ten_videos(LONG.grid, LONG.topk, values)
+        prepare, peer = partial(_vsa, LONG, values), ten_videos(LONG.grid, LONG.topk, values)
         benchmarks.append(Benchmark(LONG.name, values, prepare, [peer], BOTH_PASSES, MEMORY_TARGETS))
     return [*benchmarks, _host_time(device)]
 
@@ -86,27 +106,32 @@ def _host_time(device: torch.device) -> Benchmark:
     shape = TINY if device.type == "cuda" else replace(TINY, dtype=SMALL.dtype)
     peers = [replace(peer, yardstick=True) for peer in sdpa_backends(device)]
     modes, targets = (Mode.HOST, Mode.HOST_TRAINING), HOST_TARGETS if has_targets(device) else []
-    return Benchmark(shape.name, "independent", partial(_vsa, shape, False), peers, modes, targets)
+    return Benchmark(shape.name, "independent", partial(_vsa, shape, "independent"), peers, modes, targets)
 
 
 def vsa_sweep(device: torch.device) -> Sweep:
     """Time against sparsity, on independent inputs."""
     shapes = {x: replace(typical_shape(device), sparsity=x) for x in SPARSITIES}
     points = {
-        x: Benchmark(shape.name, f"sparsity {x:g}", partial(_vsa, shape, False), _peers(shape, device), BOTH_PASSES)
+        x: Benchmark(
+            shape.name, f"sparsity {x:g}", partial(_vsa, shape, "independent"), _peers(shape, device), BOTH_PASSES
+        )
         for x, shape in shapes.items()
     }
     return Sweep("sparsity", points)
 
 
 def block_sparse_attention(device: torch.device) -> list[Benchmark]:
-    """A random mask with the typical shape's count of blocks in each row."""
-    shape = typical_shape(device)
+    """Full blocks, and a random mask with the shape's count of blocks in each row."""
     if device.type != "cuda":
-        return _stage(_block_sparse_attention, shape, dense_attention(device), BOTH_PASSES)
-    peers, modes = [dense_attention(device), replace(FLASH, yardstick=True)], (*BOTH_PASSES, Mode.BACKWARD)
-    targets = _rate_targets(shape) if has_targets(device) else []
-    return [Benchmark(shape.name, "independent", partial(_block_sparse_attention, shape), peers, modes, targets)]
+        return _stage(_block_sparse_attention, SMALL, dense_attention(device), (*BOTH_PASSES, Mode.INT8))
+    peers = [dense_attention(device), replace(FLASH, yardstick=True)]
+    modes = {WAN_1_3B: (*BOTH_PASSES, Mode.BACKWARD, Mode.INT8), WAN_14B: (Mode.FORWARD, Mode.INT8)}
+    targets = BLOCK_SPARSE_TARGETS if has_targets(device) else {}
+    return [
+        Benchmark(each.name, "independent", partial(_block_sparse_attention, each), peers, own, targets.get(each, ()))
+        for each, own in modes.items()
+    ]
 
 
 def block_mean(device: torch.device) -> list[Benchmark]:
@@ -131,9 +156,10 @@ def _peers(shape: Shape, device: torch.device) -> list[Peer]:
     return [*fastvideo, dense_attention(device)]
 
 
-def _vsa(shape: Shape, smooth: bool, device: torch.device) -> Workload:
-    inputs = shape.inputs(device, smooth=smooth)
-    return Workload(inputs, partial(tileway.vsa, grid=shape.grid, sparsity=shape.sparsity), shape.checker(**inputs))
+def _vsa(shape: Shape, values: str, device: torch.device) -> Workload:
+    inputs = shape.inputs(device, smooth=values == "smooth", even=values == "even")
+    call = partial(tileway.vsa, grid=shape.grid, sparsity=shape.sparsity)
+    return Workload(inputs, call, shape.checker(**inputs), flops=shape.useful_flops(inputs["q"], inputs["k"]))
 
 
 def _block_sparse_attention(shape: Shape, device: torch.device) -> Workload:
@@ -146,7 +172,7 @@ def _block_sparse_attention(shape: Shape, device: torch.device) -> Workload:
         return against_truth("out", out[:, -64:, -1:], truth, WRONG)
 
     call = partial(tileway.block_sparse_attention, mask=mask)
-    return Workload({"q": q, "k": k, "v": v}, call, check)
+    return Workload({"q": q, "k": k, "v": v}, call, check, flops=4.0 * q.numel() * 64 * shape.topk)
 
 
 def _block_mean(shape: Shape, device: torch.device) -> Workload:

@@ -42,10 +42,25 @@ class Shape:
         """A random activation."""
         return torch.randn(1, tokens, self.heads, self.head_dim, dtype=self.dtype, device=device)
 
-    def inputs(self, device: torch.device, *, smooth: bool) -> dict[str, Tensor]:
-        """q, k, v and gate. When `smooth`, neighbouring tiles mostly choose the same keys, as in real video."""
+    def inputs(self, device: torch.device, *, smooth: bool = False, even: bool = False) -> dict[str, Tensor]:
+        """q, k, v and gate. In plain noise the small edge tiles have the noisiest means, and are chosen most often.
+
+        When `even`, q and k gain a random vector for each tile, so that every tile is as likely to be chosen.
+        When `smooth`, neighbouring tiles mostly choose the same keys, as in real video.
+        """
         tensors = {name: self.noise(math.prod(self.grid), device) for name in ("q", "k", "v", "gate")}
+        if even:
+            tiles = oracle.tile_of_token(self.grid).to(device)
+            for name in "qk":
+                tensors[name] += self.noise(self.tiles, device)[:, tiles]
         return {name: self._smoothed(x) for name, x in tensors.items()} if smooth else tensors
+
+    def useful_flops(self, q: Tensor, k: Tensor) -> float:
+        """The arithmetic of `vsa`'s sparse branch, counting only the real queries and keys of the chosen tiles."""
+        tiles = oracle.tile_of_token(self.grid).to(q.device)
+        q_means, k_means = (oracle.tile_means(x, tiles)[0].transpose(0, 1).float() for x in (q, k))
+        chosen, sizes = (q_means @ k_means.mT).topk(self.topk).indices, tiles.bincount()
+        return 4.0 * self.head_dim * (sizes[:, None] * sizes[chosen]).sum().item()
 
     def _smoothed(self, x: Tensor) -> Tensor:
         blurred = x

@@ -1,4 +1,4 @@
-"""The family's smoke checks: small, ragged, forward and backward."""
+"""The family's smoke checks: small, ragged, forward and backward, and the forward in 8 bits."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import tileway
-from tileway.measure.accuracy import Deviation, against_plain, against_truth
+from tileway.measure.accuracy import Deviation, against_int8_bound, against_plain, against_truth
 from tileway.measure.cases import Check
 from tileway.measure.families.vsa import oracle
 
@@ -62,6 +62,7 @@ def _vsa(variant: Variant, device: torch.device) -> list[Deviation]:
         *_judge_choice(mask, inputs["q"], inputs["k"], tiles),
         replace(inference, name="out without grad"),
         *against_plain(ours, truth, inputs),
+        *against_int8_bound(ours, truth, inputs),
     ]
 
 
@@ -93,7 +94,8 @@ def _block_sparse_attention(variant: Variant, device: torch.device) -> list[Devi
         partial(function, mask=mask, block=variant.block, kv_sizes=sizes, return_lse=True)
         for function in (tileway.block_sparse_attention, oracle.block_sparse_attention)
     )
-    return against_plain(ours, truth, {"q": variant.noise(3 * variant.block, device), "k": k, "v": v})
+    inputs = {"q": variant.noise(3 * variant.block, device), "k": k, "v": v}
+    return [*against_plain(ours, truth, inputs), *against_int8_bound(ours, truth, inputs)]
 
 
 def _block_mean(variant: Variant, device: torch.device) -> list[Deviation]:

@@ -1,0 +1,1 @@
+"""What `routes`, `smoke` and `bench` run for dense attention, in full precision and in 8 bits."""
