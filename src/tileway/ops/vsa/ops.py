@@ -35,8 +35,8 @@ class Results(NamedTuple):
 
 def _parsed(values: Sequence[Any]) -> tuple[Vsa, bool, str, str]:
     """The call, `trains`, `forced` and `precision`. The dispatcher leaves out the last when it has its default."""
-    trains, forced, precision = (*values[12:], "full")[:3]
-    return Vsa(*values[:12]), trains, forced, precision
+    trains, forced, *precision = values[12:]
+    return Vsa(*values[:12]), trains, forced, precision[0] if precision else "full"
 
 
 def _plan_forward(*values: Any) -> plans.Plan:

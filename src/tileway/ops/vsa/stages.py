@@ -38,8 +38,8 @@ def _engine(
 
 
 def _plan_attention(*values: Any) -> plans.Plan:
-    # The dispatcher leaves out `precision` when it has its default.
-    q, k, v, mask, kv_sizes, block, scale, forced, precision = (*values, "full")[:9]
+    q, k, v, mask, kv_sizes, block, scale, forced, *rest = values
+    precision = rest[0] if rest else "full"  # The dispatcher leaves it out when it has its default.
     check = library.without_autocast(arguments.block_sparse_attention)
     check(q, k, v, mask, block=block, kv_sizes=kv_sizes, precision=precision)
     steps, settings = _engine(q, k, block, scale, forced, precision=precision)
