@@ -15,6 +15,7 @@ from tileway.kernels_triton.common.softmax import exp_below_max, init_softmax, l
 from tileway.kernels_triton.common.tiles import PART, part_tokens, unravel
 
 SCHEDULE = Schedule(step=64, warps=4, stages=3)
+KEY_COUNTS = ("k_tokens", "group", "key_mask_batch_stride", "key_mask_stride")
 
 
 @triton.jit
@@ -39,7 +40,7 @@ def _step(state, operands, tokens, MASKED: tl.constexpr):
     return acc, new_max, row_sum * rescale + tl.sum(weights, 1)
 
 
-@triton.jit(do_not_specialize=COUNTS, do_not_specialize_on_alignment=["k_sizes"])
+@triton.jit(do_not_specialize=COUNTS + KEY_COUNTS, do_not_specialize_on_alignment=["k_sizes", "key_mask"])
 def sparse_forward(
     q,
     k,
@@ -52,6 +53,11 @@ def sparse_forward(
     coarse,  # one row for each tile of queries, or None if there is no gate
     scale,
     NEGATIVE: tl.constexpr,  # whether `scale` is negative
+    k_tokens,
+    group,  # how many query heads share a KV head, which is 1 with `bits`
+    key_mask,  # bool `[batch, k_tokens]`, or None if no key is hidden
+    key_mask_batch_stride,
+    key_mask_stride,
     queue,
     scratch,
     bits,
@@ -84,9 +90,13 @@ def sparse_forward(
         # Attend to the keys that the mask's row chooses.
         row = mask_offset(batch, head, mask_batches, mask_heads, q_tiles, k_tiles), tile, k_tiles
         others = k_members, k_sizes, k_tiles, split
-        operands = queries, k, v, batch, head, scale
+        key_row = batch.to(tl.int64) * key_mask_batch_stride, key_mask_stride, k_tokens
+        kv_head = head // group if bits is None else head
+        operands = queries, k, v, batch, kv_head, scale
         state = init_softmax(PART, DIM)
-        state, is_faulty = main_loop(_step, state, operands, count > 0, scratch, bits, row, others, STEP, False)
+        state, is_faulty = main_loop(
+            _step, state, operands, count > 0, scratch, bits, row, others, STEP, False, key_mask, key_row
+        )
         acc, row_max, row_sum = state
 
         # Normalise. A row with no keys gets zeros and an lse of -inf, and one that met a bad size gets NaN.

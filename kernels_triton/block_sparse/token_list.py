@@ -3,7 +3,8 @@
 The attention kernels are persistent. A work tile is one part of a tile, in one head. Each program draws work tiles from
 a queue, and for each writes such a list into scratch memory of its own. Its main loop is then dense attention over the
 list: ragged tiles, sizes and volumes have gone, no padding is loaded or multiplied, and only the last step needs a
-mask. A list that outgrows the scratch memory is taken in rounds.
+mask. A list that outgrows the scratch memory is taken in rounds. Under a key mask, the list holds the
+visible keys alone, so a hidden key is never loaded.
 """
 
 import triton
@@ -15,6 +16,7 @@ ROUND = tl.constexpr(256)  # the most parts in one round's list
 WORDS_PER_PART = tl.constexpr(PART.value + 2)  # scratch memory holds a part's tokens, its index and its span
 SCANNED = tl.constexpr(512)  # how many parts have their bits tested at a time
 COPIED = tl.constexpr(32)  # how many parts have their tokens copied at a time
+SIFTED = tl.constexpr(1024)  # how many keys have their entries of a key mask tested at a time
 RANK = tl.constexpr(1 << 20)  # one prefix sum counts parts in units of this, and tokens below it
 
 # All three attention kernels take these arguments, whose values must not cause a compilation.
@@ -45,6 +47,8 @@ def main_loop(
     others,  # the tiles of the other side: (members, sizes, how many, split)
     STEP: tl.constexpr,
     BY_COLUMN: tl.constexpr,  # whether the list holds queries, by the mask's column, and not keys, by its row
+    key_mask=None,  # bool, and only without `bits`: it then says alone which tokens are listed
+    key_row=None,  # the work tile's row of `key_mask`: (its offset, its stride, its length)
 ):
     """Runs `state = step_fn(state, operands, tokens, MASKED)` on each step of the tokens that a work tile meets.
 
@@ -57,8 +61,12 @@ def main_loop(
     faults = 0
     while cursor < parts:
         # Write this round's list.
-        count, cursor, new_faults = _write_list(listed, cursor, bits, line, members, sizes, parts, split, BY_COLUMN)
-        faults |= new_faults
+        if key_mask is None:
+            count, cursor, new_faults = _write_list(listed, cursor, bits, line, members, sizes, parts, split, BY_COLUMN)
+            faults |= new_faults
+        else:
+            count = _write_visible(listed, cursor * PART, key_mask, key_row)
+            cursor += ROUND
 
         # Run the whole steps with no mask, and then the rest with one.
         for step in range(count // STEP):
@@ -67,6 +75,24 @@ def main_loop(
             rest = count // STEP * STEP + tl.arange(0, STEP)
             state = step_fn(state, operands, tl.load(listed + rest, mask=rest < count, other=-1), True)
     return state, faults != 0
+
+
+@triton.jit
+def _write_visible(listed, first, key_mask, key_row):
+    """Lists the visible keys among the `ROUND * PART` from key `first` on, and returns their number."""
+    offset, stride, length = key_row
+    end = tl.minimum(first + ROUND * PART, length)
+    count = 0
+    tl.debug_barrier()  # Other warps may still be reading the list before this one.
+    for start in range(first, end, SIFTED):
+        # A prefix sum gives each visible key its place in the list.
+        tokens = start + tl.arange(0, SIFTED)
+        is_visible = tl.load(key_mask + offset + tokens.to(tl.int64) * stride, mask=tokens < end, other=0) != 0
+        ones = is_visible.to(tl.int32)
+        tl.store(listed + count + tl.cumsum(ones, 0) - 1, tokens, mask=is_visible)
+        count += tl.sum(ones)
+    tl.debug_barrier()
+    return count
 
 
 @triton.jit

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tileway.kernels_triton.block_sparse import sparse_dkdv, sparse_dq, sparse_forward, token_list
-from tileway.kernels_triton.common.launch import Schedule, Strided, launch, strided
+from tileway.kernels_triton.common.launch import Schedule, Strided, launch, steps, strided
 from tileway.kernels_triton.common.tiles import PART
 from tileway.ops.block_sparse import masks, padding, tables
 from tileway.ops.block_sparse.interface import Attended, Backward, Forward, Gradients, Settings
@@ -26,7 +26,9 @@ def forward(x: Forward, settings: Settings) -> Attended:
     out, lse = q.new_empty(q.shape), q.new_empty(q.shape[:3], dtype=torch.float32)
     ungated = None if settings.ungated is None else q.new_empty(q.shape, dtype=settings.ungated)
     gated = rows(x.gate), float(settings.gate_number), rows(x.coarse)
-    operands = *map(rows, (q, x.k, x.v, out, ungated)), lse, *gated, scale, scale < 0
+    key_mask = (None, 0, 0) if x.mask.keys is None else (x.mask.keys, *steps(x.mask.keys))
+    keys = x.k.shape[1], q.shape[2] // x.k.shape[2], *key_mask
+    operands = *map(rows, (q, x.k, x.v, out, ungated)), lse, *gated, scale, scale < 0, *keys
     _launch(sparse_forward.sparse_forward, sparse_forward.SCHEDULE, x, settings, operands)
     return Attended(out, lse, ungated)
 
