@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import tileway
+from support.attention import behind, dense
 from tileway.kernels_triton.block_sparse import token_list
 from tileway.kernels_triton.tiles import topk
 from tileway.measure.accuracy import against_plain, assert_accurate
@@ -40,6 +41,15 @@ def assert_attends(mask, gain=1, **options):
     )
     queries, keys = (64 * blocks for blocks in mask.shape)
     assert_accurate(against_plain(ours, truth, {"q": gain * noise(queries), "k": gain * noise(keys), "v": noise(keys)}))
+
+
+def test_a_key_mask_that_takes_several_rounds():
+    """The second sample has no visible key in its first round. The first has some on either side of each boundary."""
+    per_round = token_list.ROUND.value * 64
+    key_mask = torch.rand(2, per_round + token_list.SIFTED.value + 70) < 0.01
+    key_mask[0, per_round - 40 : per_round + 40], key_mask[1, :per_round] = True, False
+    key_mask[:, -80:] = True
+    behind(key_mask.to(DEVICE), dense(20, key_mask.shape[1], heads=(1, 1))).assert_accurate()
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ def _seeded():
 @pytest.fixture(params=SAMPLES)
 def draw(request):
     """Runs the test once for each operation. `draw(batch=, heads=)` makes a new `Sample` of it."""
-    return SAMPLES[request.param]
+    return request.param if callable(request.param) else SAMPLES[request.param]
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import tileway
-from support.operations import exact_attentions
+from support.operations import exact_attentions, function_of
 from support.sample import Sample
 from support.tensors import coins, noise
 from support.vdn_window import window
@@ -46,9 +46,9 @@ DENSE = {
 
 @pytest.mark.usefixtures("route")
 @pytest.mark.parametrize("score", [1e4, 1e5, 1e10, 1e20])
-@pytest.mark.parametrize("name", [*DENSE, "decode_attention"])
+@pytest.mark.parametrize("name", [*DENSE, "attention", "decode_attention"])
 def test_a_key_with_a_huge_score_gives_its_value(name, score):
-    sample = DENSE[name]() if name in DENSE else Sample(tileway.decode_attention, None, qkv(1, 700), {}, False)
+    sample = DENSE[name]() if name in DENSE else Sample(function_of(name), None, qkv(1, 700), {}, False)
     sample = with_one_hot_key(sample, score)
     out = sample()
     out = out[0] if isinstance(out, tuple) else out

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import tileway
-from support.operations import attentions, trained_attentions, with_out
+from support.operations import attentions, in_each_precision, trained_attentions, with_out
 from support.routes import only
 from support.tensors import assert_same
 
@@ -33,6 +33,7 @@ def compiled(sample, backend="aot_eager", **options):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+@in_each_precision
 def test_one_graph_gives_the_same_bits(sample, dynamic):
     assert_same(compiled(sample, dynamic=dynamic).results(), sample.results())
 
@@ -58,6 +59,7 @@ def test_inductor_gives_the_same_bits(sample):
 
 
 @pytest.mark.heavy
+@in_each_precision
 def test_opcheck(sample):
     with Calls() as calls:
         sample.results()
@@ -81,6 +83,7 @@ def test_out_is_written_by_an_operator_that_returns_nothing(sample):
     torch.library.opcheck(operator, args)
 
 
+@in_each_precision
 def test_meta_tensors_give_the_shapes_of_a_real_call(draw):
     sample = draw(batch=1, heads=1)
     on_meta = sample.moved("meta").results()

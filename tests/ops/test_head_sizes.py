@@ -4,14 +4,16 @@ import pytest
 import torch
 
 import tileway
+from support.attention import masked
 from support.fake_driver import fake_gpu
 from support.routes import HAS_GPU, fast_routes, heavy
 from support.tensors import assert_same
 from support.vdn_window import window
 from support.vsa import attention, layer, rows_holding
 
-# `vsa` has a gate tensor and a prefix, and chooses among three tiles. The keys beyond `kv_sizes` hold NaN.
+# `vsa` has a gate tensor and a prefix, and chooses among three tiles. Hidden keys hold NaN.
 CALLS = {
+    "attention": lambda heads=2, **shape: masked(heads=(2 * heads, heads), **shape),
     "vsa": lambda **shape: layer((2, 3, 9), prefix=5, **shape),
     "block_sparse_attention": lambda **shape: attention(rows_holding([3, 2], 3), sizes=[64, 0, 37], **shape),
     "window_attention": lambda **shape: window((4, 3, 5), radius=0, **shape),
@@ -75,5 +77,5 @@ def test_a_padded_call_launches_the_kernels_of_the_next_size(name, capability, d
             results = sample.results()
         launched[size] = [launch.kernel for launch in driver.launches]
         assert results["out"].shape == sample.inputs["q"].shape
-        assert all(results[key].is_contiguous() for key in ("out", "dq", "dk", "dv"))
+        assert all(x.is_contiguous() for key, x in results.items() if key != "out1")
     assert launched[dim] == launched[padded] != []

@@ -14,7 +14,7 @@ from tileway.routing import operations
 TOKENS, ROWS = (1 << 26, (1 << 27) + 2048, "134,217,728"), (1 << 24, 1 << 31, "2147483647")
 LIMITS = {
     **dict.fromkeys(["vsa", "block_sparse_attention", "block_mean", "qat_attention", "window_attention"], TOKENS),
-    **dict.fromkeys(["linear_branch", "text_state"], TOKENS),
+    **dict.fromkeys(["attention", "linear_branch", "text_state"], TOKENS),
     **dict.fromkeys(["temporal_conv_act", "silu_l2norm", "frame_stats_prep", "linear_epilogue"], ROWS),
     "topk_mask": (1 << 33, (1 << 33) + 64, TOKENS[2]),  # a score for 64 tokens
     "nvfp4_fake_quantize": ((1 << 31) - 16, (1 << 31) - 15, "2,147,483,632"),

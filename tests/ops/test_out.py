@@ -107,7 +107,7 @@ def test_one_tensor_with_other_strides_or_another_index_type_is_prepared_anew(sa
         if x.is_floating_point() and x.dim() > 1:
             others = [laid_out(x, layout) for layout in ("fused", "misaligned_base", "misaligned_stride")]
         else:
-            others = [] if x.is_floating_point() else [x.long()]
+            others = [] if x.is_floating_point() or x.dtype == torch.bool else [x.long()]
         for other in (*others, spaced(x), x.clone()):
             torch.testing.assert_close(sample(**{name: other}), expected, msg=lambda text, name=name: f"{name}: {text}")
 

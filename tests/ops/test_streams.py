@@ -5,10 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from support.operations import in_each_precision
 from support.routes import fast_routes
 from support.tensors import assert_same
 
-pytestmark = pytest.mark.usefixtures("route", "deterministic")
+pytestmark = [pytest.mark.usefixtures("route", "deterministic"), in_each_precision]
 
 
 @pytest.mark.gpu

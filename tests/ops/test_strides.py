@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tileway
-from support.operations import differentiable, differentiable_but_the_branch
+from support.operations import differentiable, differentiable_but_the_branch, in_each_precision
 from support.routes import fast_routes
 from support.tensors import COPIED, LAYOUTS, assert_same, far_apart, laid_out
 from tileway.measure.accuracy import relative_error
@@ -32,6 +32,7 @@ def dense(sample):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("layout", LAYOUTS)
+@in_each_precision
 def test_inputs_and_upstream_gradients_of_any_strides(sample, layout):
     lay = partial(laid_out, layout=layout)
     strided = sample.mapped(lay)
@@ -39,6 +40,7 @@ def test_inputs_and_upstream_gradients_of_any_strides(sample, layout):
     assert_agree(strided.results(lambda out: lay(out.cos())), expected)
 
 
+@in_each_precision
 def test_each_input_has_strides_of_its_own_and_is_never_written(sample):
     layouts = zip(sample.inputs.items(), ("cropped", "heads_first", "fused", "misaligned_base"), strict=False)
     strided = sample.given(**{name: laid_out(x, layout) for (name, x), layout in layouts})
@@ -60,6 +62,7 @@ def test_a_copy_is_made_only_where_explain_says(sample, layout, route):
     assert copies == ([f"{name} is copied"] if layout in COPIED and not reads_any else [])
 
 
+@in_each_precision
 def test_an_empty_batch_gives_empty_results(draw):
     empty = draw(batch=0)
     results = empty.results()

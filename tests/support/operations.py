@@ -3,20 +3,21 @@
 A new family adds its samples here. Which tests an operation then gets follows from its own records.
 """
 
+from dataclasses import replace
 from inspect import signature
 
 import pytest
 import torch
 
 import tileway
-from support import decode, draft, qat, vdn_branch, vdn_stages, vdn_window, vsa
+from support import attention, decode, draft, qat, vdn_branch, vdn_stages, vdn_window, vsa
 from support.routes import heavy, on
 from tileway.routing import operations
 
-FAMILIES = (vsa, qat, decode, draft, vdn_window, vdn_branch, vdn_stages)
+FAMILIES = (vsa, attention, qat, decode, draft, vdn_window, vdn_branch, vdn_stages)
 SAMPLES = {name: draw for family in FAMILIES for name, draw in family.SAMPLES.items()}
-OF_LENGTH = vsa.OF_LENGTH | qat.OF_LENGTH
-LARGE = vsa.LARGE | qat.LARGE
+OF_LENGTH = vsa.OF_LENGTH | attention.OF_LENGTH | qat.OF_LENGTH
+LARGE = vsa.LARGE | attention.LARGE | qat.LARGE
 
 
 def on_their_routes(names, is_wanted=lambda _: True):
@@ -38,6 +39,17 @@ def _among(names):
     return pytest.mark.parametrize("draw", draws, indirect=True)
 
 
+def in_int8(sample):
+    return replace(sample.given(precision="int8"), is_differentiable=False)
+
+
+def _int8_draw(name):
+    """Triton has no 8-bit products, so its interpreter would only repeat the call in full precision."""
+    marks = pytest.mark.heavy, pytest.mark.operation(name)
+    return pytest.param(lambda **shape: in_int8(SAMPLES[name](**shape)), marks=marks, id=f"{name}_in_int8")
+
+
+WITH_PRECISION = sorted(_taking("precision"))
 WITHOUT_CUBINS = {name for name in SAMPLES if not any(route.cubins for route in operations()[name].routes)}
 _TRAINED = {name for name in SAMPLES if torch._C._dispatch_has_kernel_for_dispatch_key(f"tileway::{name}", "Autograd")}
 
@@ -51,3 +63,6 @@ differentiable_but_the_branch = _among(_TRAINED - vdn_branch.SAMPLES.keys())
 inference_only = _among(SAMPLES.keys() - _TRAINED - {"topk_mask"})  # which detaches its input
 with_out = _among(_taking("out"))
 with_cubins = _among(SAMPLES.keys() - WITHOUT_CUBINS)
+
+# This widens them, for a test that does not judge accuracy.
+in_each_precision = pytest.mark.parametrize("draw", [*SAMPLES, *map(_int8_draw, WITH_PRECISION)], indirect=True)

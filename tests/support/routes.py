@@ -23,6 +23,7 @@ _PRESENT = {
 
 # The operation of the tests at a path. A test's parameter or its `operation` mark may name another.
 _OPERATION_AT = {
+    "tests/ops/attention/": "attention",
     "tests/ops/vsa/": "vsa",
     "tests/ops/block_sparse/": "block_sparse_attention",
     "tests/ops/vdn/window/": "window_attention",

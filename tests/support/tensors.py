@@ -65,8 +65,8 @@ def keys_last(v):
 
 
 def spaced(x):
-    """`x` with twice the strides, and other numbers in between."""
-    return torch.stack([x, x + 1], dim=-1)[..., 0]
+    """`x` with twice the strides, and other values in between."""
+    return torch.stack([x, ~x if x.dtype == torch.bool else x + 1], dim=-1)[..., 0]
 
 
 def far_apart(x, axis):
