@@ -1,12 +1,11 @@
 """Small calls that reach every CUDA kernel and its branches, for compute-sanitizer (`make sanitize`)."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
-import tileway
+from support import int8
 from support.routes import IS_HOPPER, on, only
+from support.sanitizer import judged_on_cpu
 from support.tensors import LAYOUTS, assert_same, coins, indices
 from support.vsa import attention, layer, mean, rows_holding, topk
 from tileway.ops import plans
@@ -35,6 +34,10 @@ CALLS = {
     "long_row": lambda: attention(rows_holding([260, 3], 260), sizes=[64] * 259 + [20], batch=1, heads=1),
     "long_column": lambda: attention(rows_holding([260, 3], 260).mT, batch=1, heads=1),
 }
+IN_INT8 = [
+    *("ragged", "ragged_fp16_128", "dense", "volume_128", "volume_256", "given_mask", "cropped"),
+    *("blocks", "blocks_with_sizes", "blocks_of_256", "two_windows", "long_row"),
+]
 MEANS = {
     "mean": lambda: mean([64, 0, 1, 63], dim=128),
     "mean_of_odd_blocks": lambda: mean(block=100, dtype=HALF, dim=264),
@@ -46,14 +49,13 @@ MEANS = {
     "name", [*CALLS, *(pytest.param(name, marks=pytest.mark.operation("block_mean")) for name in MEANS)]
 )
 def test_forward_and_backward(name):
-    sample = (CALLS | MEANS)[name]()
-    choice = {"mask": sample(return_mask=True)[1]} if sample.function is tileway.vsa else {}
+    judged_on_cpu((CALLS | MEANS)[name]()).assert_accurate()
 
-    def on_cpu(**arguments):
-        """Keeps cuBLAS, whose kernels the sanitizer would check too, out of the run."""
-        return sample.plain(**{name: x.cpu() if torch.is_tensor(x) else x for name, x in (arguments | choice).items()})
 
-    replace(sample, plain=on_cpu).assert_accurate()
+@only("cubin")
+@pytest.mark.parametrize("name", IN_INT8)
+def test_the_forward_in_int8(name):
+    int8.assert_within(judged_on_cpu(int8.quantized(CALLS[name]())))
 
 
 @pytest.mark.parametrize("route", [on("cubin_portable" if IS_HOPPER else "cubin")], indirect=True)
@@ -61,6 +63,7 @@ def test_forward_and_backward(name):
 def test_the_forward_of_chips_with_little_shared_memory(name, monkeypatch):
     monkeypatch.setattr(portable_schedule, "SMALL_CHIPS", {torch.cuda.get_device_capability()})
     test_forward_and_backward(name)
+    test_the_forward_in_int8(name)
 
 
 @pytest.mark.skipif(not IS_HOPPER, reason="only Hopper's kernels have scratch memory to take turns in")
@@ -91,5 +94,7 @@ def test_topk(columns, dtype):
 @only("cubin")
 def test_sizes_out_of_range_touch_no_foreign_memory():
     sizes = indices([-(2**31), 65, 2**31 - 1])
-    assert attention(rows_holding([3, 1], 3)).given(kv_sizes=sizes).results()["out"].isnan().all()
+    sample = attention(rows_holding([3, 1], 3)).given(kv_sizes=sizes)
+    assert sample.results()["out"].isnan().all()
+    assert sample(precision="int8")[0].isnan().all()
     assert mean().given(sizes=sizes).results()["out"].isnan().all()
