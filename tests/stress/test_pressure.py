@@ -1,11 +1,12 @@
 """The default route, and Hopper's `cubin_portable`, on a GPU that is busy or full."""
 
 from contextlib import contextmanager, suppress
-from itertools import count
+from itertools import count, islice
 
 import pytest
 import torch
 
+from support.operations import WITH_PRECISION
 from support.routes import DEVICE, HAS_GPU, only
 from support.stress import GENERATORS
 from support.stress.dice import Dice
@@ -15,11 +16,21 @@ from support.tensors import assert_same
 pytestmark = [pytest.mark.usefixtures("route", "deterministic"), only("auto")]
 
 
-@pytest.fixture(params=GENERATORS)
+@pytest.fixture(
+    params=[
+        *(pytest.param((name, "full"), id=name, marks=pytest.mark.operation(name)) for name in GENERATORS),
+        *(
+            pytest.param((name, "int8"), id=f"{name}_in_int8", marks=pytest.mark.operation(name))
+            for name in WITH_PRECISION
+        ),
+    ]
+)
 def sample(request):
-    """The largest of a few random calls."""
-    samples = (GENERATORS[request.param](Dice(seed, is_small=not HAS_GPU)).sample for seed in range(8))
-    return max(samples, key=lambda each: sum(x.numel() for x in each.inputs.values()))
+    """The largest of a few random calls in one precision."""
+    name, precision = request.param
+    samples = (GENERATORS[name](Dice(seed, is_small=not HAS_GPU)).sample for seed in count())
+    few = islice((each for each in samples if each.options.get("precision", "full") == precision), 8)
+    return max(few, key=lambda each: sum(x.numel() for x in each.inputs.values()))
 
 
 def raw(results):

@@ -6,6 +6,7 @@ import random
 import torch
 
 EDGES = (8, 16, 32, 64, 128, 256)
+LARGEST_SCALE = 1.5  # times the usual one
 
 
 class Dice(random.Random):
@@ -53,7 +54,7 @@ class Dice(random.Random):
 
     def scale(self, dim):
         """Scores stay of the order of 1, where softmax is well conditioned."""
-        return self.among(None, None, self.among(0.3, 1.5, -1.0) / math.sqrt(dim))
+        return self.among(None, None, self.among(0.3, LARGEST_SCALE, -1.0) / math.sqrt(dim))
 
     def some(self, share=0.5, **options):
         """Each of the options, with this chance."""

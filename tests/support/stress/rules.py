@@ -7,6 +7,8 @@ import math
 
 import torch
 
+from support.stress.dice import LARGEST_SCALE
+from tileway.measure.accuracy import INT8_ON_NOISE
 from tileway.measure.families.qat.smoke import bits
 
 
@@ -24,8 +26,8 @@ def rows(result, expected, limit, *, floor=0.05, beside=None, slack=0):
     return (result - expected).norm(dim=-1) / (limit * size + slack + least)
 
 
-def lse(result, expected):
-    return torch.where(result == expected, 0, (result - expected).abs() / 1e-3)
+def lse(result, expected, limit=1e-3):
+    return torch.where(result == expected, 0, (result - expected).abs() / limit)
 
 
 def same_bits(results, expected):
@@ -54,3 +56,19 @@ def attention(results, expected, slacks=None):
         return rows(results[name], x, factor * limit, beside=terms.get(name), slack=slack)
 
     return {name: judge(name, x) for name, x in expected.items()}
+
+
+def int8_attention(results, expected):
+    """For normal noise under a scale from `Dice.scale`, since the error of an 8-bit score grows with the score's size.
+
+    A row and its error are both sums of independent terms. So the square of their ratio, over its mean, has an F
+    distribution. At the smallest head size, 24, that passes 4² less than once in 10⁸ rows.
+
+    At worst an `lse` is one key's. Rounding values of up to 4 to 127 steps adds noise to q and to k, and the score may
+    be six deviations off. An FP8 weight may be off by another 2⁻⁴.
+    """
+    deviation = LARGEST_SCALE * math.sqrt(2) * 4 / 127 / math.sqrt(12)
+    ratios = {"out": rows(results["out"], expected["out"], 4 * INT8_ON_NOISE)}
+    if "out1" in expected:
+        ratios["out1"] = lse(results["out1"], expected["out1"], 6 * deviation + 2**-4)
+    return ratios

@@ -8,6 +8,7 @@ import torch
 
 from support import vsa
 from support.stress import rules
+from support.stress.attention import in_either_precision
 from support.stress.trial import Trial
 from support.tensors import coins
 from tileway.measure.families.vsa import oracle
@@ -43,11 +44,12 @@ def video_attention(dice):
     )
     if len(prefix) == 1 and dice.chance():
         sample = sample.given(prefix=prefix[0])
+    sample, judge = in_either_precision(dice, sample)
     if not choice and dice.chance():
-        return Trial(sample, rules.attention)
+        return Trial(sample, judge)
 
     def rule(results, expected):
-        return rules.attention(results, expected) | _judge_choice(sample, results["out1"], tiles, first)
+        return judge(results, expected) | _judge_choice(sample, results["out1"], tiles, first)
 
     return WithOurChoice(sample.given(return_mask=True), rule)
 
@@ -76,7 +78,8 @@ def attention(dice):
     sample = vsa.attention(mask, sizes=sizes, block=block, scale=dice.scale(shape["dim"]), **shape)
     is_unused = ~mask.any(2).repeat_interleave(block, 2).mT[..., None]
     stale = {name: sample.inputs[name].masked_fill(is_unused, math.nan) for name in "kv"}
-    return Trial(_indexed(dice, sample.given(**stale, return_lse=dice.chance(0.8)), "kv_sizes"), rules.attention)
+    sample = _indexed(dice, sample.given(**stale, return_lse=dice.chance(0.8)), "kv_sizes")
+    return Trial(*in_either_precision(dice, sample))
 
 
 def mean(dice):
