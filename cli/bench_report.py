@@ -59,7 +59,7 @@ def _print_times(rows: Sequence[Row], title: str) -> None:
 def _target_cells(row: Row, outcome: Outcome) -> tuple[Cell, ...]:
     result = "peer not timed" if outcome.met is None else status(outcome.met, "met", "not met")
     target, measured = f"{outcome.kind} {_ratio(outcome.target, outcome.unit)}", _ratio(outcome.measured, outcome.unit)
-    return f"{row.shape}, {row.mode}", row.route or "", outcome.of, target, measured, result
+    return f"{row.op}, {row.shape}, {row.mode}", row.route or "", outcome.of, target, measured, result
 
 
 def _ratio(value: float | None, unit: str = "x") -> str:
