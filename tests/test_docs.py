@@ -28,7 +28,7 @@ EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 SHELL = re.compile(r"^```sh\n(.*?)^```", re.MULTILINE | re.DOTALL)
 # Each public module, and the pages that document it.
 MODULES = {
-    "tileway": ("vsa", "qat", "decode", "draft", "routes"),
+    "tileway": ("vsa", "attention", "qat", "decode", "draft", "routes"),
     "tileway.vdn": ("vdn",),
     "tileway.distributed": ("distributed",),
     "tileway.integrations.diffusers": ("diffusers",),
@@ -36,7 +36,8 @@ MODULES = {
     "tileway.integrations.sglang": ("vdn",),
     "tileway.integrations.transformers": ("transformers",),
 }
-CALLED_BY_A_HOST = {"VsaHandle", "attention"}  # so their arguments are no concern of a user's
+# Their arguments are no concern of a user's.
+CALLED_BY_A_HOST = {("tileway.integrations.diffusers", "VsaHandle"), ("tileway.integrations.transformers", "attention")}
 
 
 def public(module):
@@ -151,7 +152,7 @@ def test_every_public_name_and_argument_is_documented(module):
     pages = [PAGES[f"docs/{page}.md"] for page in MODULES[module]]
     for name, value in public(import_module(module)).items():
         needed = {name}
-        if inspect.isfunction(value) and name not in CALLED_BY_A_HOST:
+        if inspect.isfunction(value) and (module, name) not in CALLED_BY_A_HOST:
             needed |= set(inspect.signature(value).parameters)
         assert min((needed - words(page) for page in pages), key=len) == set(), name
 
@@ -161,7 +162,7 @@ def test_the_signatures_are_the_real_ones(module):
     """One that ends in a table of arguments has "..." in it, and is checked up to there."""
     code = [each for page in MODULES[module] for each in quoted(PAGES[f"docs/{page}.md"])]
     for name, value in public(import_module(module)).items():
-        if inspect.isfunction(value) and name not in CALLED_BY_A_HOST:
+        if inspect.isfunction(value) and (module, name) not in CALLED_BY_A_HOST:
             for shown in re.findall(rf"(?<![\w.]){name}(\((?:[^()]|\([^()]*\))*\))", " | ".join(code)):
                 assert signature(value).startswith(shown.partition("...")[0].removesuffix(", ")), name
 
