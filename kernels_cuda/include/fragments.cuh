@@ -72,11 +72,9 @@ __device__ inline void load_chunks(uint4 (&chunks)[N], const Rows& x, const RowP
   }
 }
 
-// Loads 16-bit rows as an A operand.
+// Turns what `load_chunks` gave into an A operand.
 template <int N>
-__device__ inline void load_fragment(uint32_t (&pairs)[N], const Rows& x, const RowPair& at) {
-  uint4 chunks[N / 4];
-  load_chunks(chunks, x, at);
+__device__ inline void fragment_of_chunks(uint32_t (&pairs)[N], const uint4 (&chunks)[N / 4]) {
   const uint32_t thread = fresh_thread();
 #pragma unroll
   for (int i = 0; i < N / 4; ++i) {
@@ -87,6 +85,14 @@ __device__ inline void load_fragment(uint32_t (&pairs)[N], const Rows& x, const 
     to[4] = words.z;
     to[6] = words.w;
   }
+}
+
+// Loads 16-bit rows as an A operand.
+template <int N>
+__device__ inline void load_fragment(uint32_t (&pairs)[N], const Rows& x, const RowPair& at) {
+  uint4 chunks[N / 4];
+  load_chunks(chunks, x, at);
+  fragment_of_chunks(pairs, chunks);
 }
 
 // Rounds an accumulator to T, which makes it the A operand of the next matmul.

@@ -1,6 +1,8 @@
 """The `cubin` route's host code, on a fake driver: which kernels a call launches, how, and at what cost in Python."""
 
+import ctypes
 import gc
+import re
 import struct
 import sys
 import weakref
@@ -10,9 +12,9 @@ import torch
 
 import tileway
 from support.fake_driver import fake_gpu
-from support.operations import with_cubins
+from support.operations import WITH_PRECISION, with_cubins
 from tileway.ops import plans, validate
-from tileway.runtime import manifest
+from tileway.runtime import manifest, torch_compat
 
 FORWARD = ["tile_mean", "tile_scores", "topk_bits", "sparse_forward", "sparse_select", "sparse_forward"]
 BACKWARD = [
@@ -26,6 +28,9 @@ BACKWARD = [
     "sparse_select",
     "sparse_dkdv",
 ]
+PACK = "portable/block_sparse/int8_pack"  # Hopper's has the same parameters.
+
+on_both_kinds_of_chip = pytest.mark.parametrize("capability", [(9, 0), (8, 0)], ids=["hopper", "portable"])
 
 
 def empty(*shape):
@@ -41,6 +46,19 @@ def fields_of(launch, cubin):
     return {name: struct.unpack_from(code, launch.params, offset)[0] for name, (offset, code) in fields.items()}
 
 
+def forward_cubin(capability, precision):
+    folder = "sm90" if capability == (9, 0) else "portable"
+    return f"{folder}/block_sparse/{'int8_forward' if precision == 'int8' else 'forward'}"
+
+
+def kernels_of(launches):
+    return [re.sub(r"_(bf16|fp32).*", "", launch.kernel) for launch in launches]
+
+
+def assert_holds(fields, prefix="", /, **expected):
+    assert {name: fields[prefix + name] for name in expected} == expected
+
+
 def python_calls(call):
     """The files of tileway's functions that `call()` enters, one for each entry."""
     entered = []
@@ -52,17 +70,20 @@ def python_calls(call):
     return [file for file in entered if file.startswith(tileway.__path__[0])]
 
 
-@with_cubins
-def test_a_warm_call_repeats_its_launches_and_checks_nothing(sample):
-    sample = sample.moved("cpu")
-    with fake_gpu() as driver, tileway.use_route("cubin"):
-        sample.results()
+def assert_a_warm_call_only_launches(call, capability=(9, 0)):
+    with fake_gpu(capability) as driver, tileway.use_route("cubin"):
+        call()
         cold = [launch[:-1] for launch in driver.launches]
-        entered = python_calls(sample.results)
+        entered = python_calls(call)
     assert cold
     assert [launch[:-1] for launch in driver.launches] == 2 * cold
     assert entered.count(validate.__file__) <= 1  # That one looks for autocast.
     assert not [file for file in entered if file.endswith(("arguments.py", "routes.py", "resolver.py"))]
+
+
+@with_cubins
+def test_a_warm_call_repeats_its_launches_and_checks_nothing(sample):
+    assert_a_warm_call_only_launches(sample.moved("cpu").results)
 
 
 @with_cubins
@@ -94,6 +115,151 @@ def test_a_warm_vsa_makes_few_python_calls():
         small_vsa(x)
         small_vsa(x)
         assert len(python_calls(lambda: small_vsa(x))) <= 50
+
+
+@on_both_kinds_of_chip
+@pytest.mark.parametrize("precision", ["full", "int8"])
+@pytest.mark.parametrize(("queries", "keys", "kv_heads"), [(200, 200, 6), (70, 300, 2), (300, 1, 1)])
+def test_attention_launches_for_the_heads_of_q_and_reads_those_of_k(capability, precision, queries, keys, kv_heads):
+    q, kv = empty(2, 6, queries, 64).transpose(1, 2), empty(2, keys, kv_heads, 64)
+    with fake_gpu(capability) as driver:
+        out = tileway.attention(q, kv, kv, precision=precision)
+    assert len(driver.launches) == (3 if precision == "int8" else 1)
+    attend, groups, slots = driver.launches[-1], 2 * -(-queries // 128), keys + -keys % 128
+    fields = fields_of(attend, forward_cubin(capability, precision))
+    assert attend.blocks == fields["schedule.work_tiles"] == 2 * 6 * groups // (2 if capability == (9, 0) else 1)
+    assert_holds(fields, "schedule.", heads=6, sharing_heads=6 // kv_heads, groups=groups, slots=slots, bits=0)
+    assert_holds(fields, "q.strides.", batch=6 * queries * 64, token=64, head=queries * 64)
+    assert (fields["q.data"], fields["out.data"]) == (q.data_ptr(), out.data_ptr())
+    if precision == "int8":
+        assert_holds(fields, "streams.packed.", heads=kv_heads, head_groups=slots // 64)
+    elif capability == (9, 0):
+        assert fields["schedule.streamed"] == 0  # A table would send the kernel down its slower path for key masks.
+
+
+@on_both_kinds_of_chip
+@pytest.mark.parametrize("precision", ["full", "int8"])
+@pytest.mark.parametrize("rows", [1, 3])
+def test_each_call_hides_the_keys_of_its_own_mask(capability, precision, rows):
+    q, kv, seen = empty(3, 70, 4, 64), empty(3, 200, 2, 64), []
+    cubin, table, stride = forward_cubin(capability, precision), "schedule.streamed", "schedule.streamed_batch"
+    if precision == "int8":
+        cubin, table, stride = PACK, "tokens", "tokens_batch"
+
+    class Reader(list):
+        """It reads the table of tokens at each launch, since the call frees it afterwards."""
+
+        def append(self, launch):
+            if precision == "full" or re.search("_(statistics|pack)_", launch.kernel):
+                fields = fields_of(launch, cubin)
+                assert fields[stride] == (256 if rows > 1 else 0)
+                slots = (ctypes.c_int32 * 256 * rows).from_address(fields[table])
+                seen.append([sorted(token for token in row if token != -1) for row in slots])
+
+    with fake_gpu(capability) as driver:
+        driver.launches = Reader()
+        for period in (3, 5):
+            key_mask = (torch.arange(200)[:, None] % period != torch.arange(rows)).T
+            tileway.attention(q, kv, kv, key_mask=key_mask, precision=precision)
+            visible = [row.nonzero().flatten().tolist() for row in key_mask]
+            assert seen == [visible] * (2 if precision == "int8" else 1)
+            seen.clear()
+
+
+def sparse_int8(x, masks=(1, 1), **options):
+    mask = torch.ones(*masks, 8, 8, dtype=torch.bool)
+    return tileway.block_sparse_attention(x, x, x, mask, precision="int8", **options)
+
+
+# Each call, and what it launches before the statistics. The coarse branch of `vsa` stays in 16 bits.
+INT8_CALLS = {
+    "attention": (lambda x: tileway.attention(x, x, x, precision="int8"), []),
+    "vsa": (
+        lambda x: tileway.vsa(x, x, x, grid=(8, 8, 8), sparsity=0.5, gate=x, precision="int8"),
+        ["tile_mean", "tile_scores", "topk_bits", "{forward}", "mask_transpose"],
+    ),
+    "block_sparse_attention": (sparse_int8, ["mask_bits", "mask_transpose"]),
+}
+
+
+@on_both_kinds_of_chip
+@pytest.mark.parametrize("name", WITH_PRECISION)
+def test_the_kernels_of_an_8_bit_call(capability, name):
+    (call, before), x = INT8_CALLS[name], empty(2, 512, 3, 128)
+    with fake_gpu(capability) as driver:
+        call(x)
+    if capability == (9, 0):
+        forward, int8, between = "sparse_forward", "int8_forward", ["sparse_select"] * bool(before)
+    else:
+        forward, int8, between = "portable_forward", "portable_int8_forward", []
+    before = [each.format(forward=forward) for each in before]
+    assert kernels_of(driver.launches) == [*before, f"{int8}_statistics", f"{int8}_pack", *between, int8]
+    assert_a_warm_call_only_launches(lambda: call(x), capability)
+
+
+@on_both_kinds_of_chip
+@pytest.mark.parametrize("precision", ["full", "int8"])
+def test_a_key_mask_and_grouped_heads_keep_their_plan(capability, precision):
+    q, kv, key_mask = empty(2, 70, 4, 64), empty(2, 200, 2, 64), torch.ones(2, 200, dtype=torch.bool)
+    assert_a_warm_call_only_launches(
+        lambda: tileway.attention(q, kv, kv, key_mask=key_mask, precision=precision), capability
+    )
+
+
+@on_both_kinds_of_chip
+@pytest.mark.parametrize(("masks", "strides"), [((1, 1), (0, 0)), ((2, 1), (1, 0)), ((1, 3), (0, 1)), ((2, 3), (3, 1))])
+@pytest.mark.parametrize("has_sizes", [False, True])
+def test_the_pack_pass_learns_which_keys_no_query_sees(capability, masks, strides, has_sizes):
+    sizes = torch.full((8,), 40, dtype=torch.int32) if has_sizes else None
+    with fake_gpu(capability) as driver:
+        sparse_int8(empty(2, 512, 3, 64), masks, kv_sizes=sizes)
+    transpose = fields_of(driver.launches[1], "portable/block_sparse/mask_transpose")
+    pack, attend = (
+        fields_of(driver.launches[3], PACK),
+        fields_of(driver.launches[-1], forward_cubin(capability, "int8")),
+    )
+    assert_holds(transpose, bits=attend["schedule.bits"], masks=masks[0] * masks[1], rows=8, columns=8)
+    assert_holds(pack, choosers=transpose["counts"], tile_count=8)
+    shared = {"mask_batch": strides[0], "mask_head": strides[1], "sizes": sizes.data_ptr() if has_sizes else 0}
+    assert_holds(pack, volume=64, **shared)
+    assert_holds(attend, "schedule.", volume=64, **shared)
+
+
+@on_both_kinds_of_chip
+@pytest.mark.parametrize(("dim", "keys", "parts"), [(64, 200, 1), (128, 2100, 3), (64, 70_000, 64)])
+def test_the_pack_pass_has_room_for_its_structs(capability, dim, keys, parts, monkeypatch):
+    made = {}
+
+    def allocator(shape, dtype, device):
+        def new():
+            x = torch.empty(shape, dtype=dtype, device=device)
+            return made.setdefault(x.data_ptr(), x)
+
+        return new
+
+    monkeypatch.setattr(torch_compat, "allocator", allocator)
+    q, k, v = empty(2, 9, 6, dim), empty(2, keys, 3, dim), empty(2, 3, keys, dim).transpose(1, 2)
+    with fake_gpu(capability) as driver:
+        tileway.attention(q, k, v, precision="int8")
+    statistics, pack, attend = driver.launches
+    fields, groups = fields_of(pack, PACK), 2 * -(-keys // 128)
+    assert statistics[1:] == pack[1:]
+    assert pack.blocks == 2 * 3 * parts
+    assert_holds(fields, heads=3, parts=parts, slots=64 * groups, sizes=0, choosers=0)
+    for name, x in {"k": k, "v": v}.items():
+        assert fields[f"{name}.data"] == x.data_ptr()
+        assert_holds(fields, f"{name}.strides.", batch=x.stride(0), token=x.stride(1), head=x.stride(2))
+
+    # These are the sizes of `Statistics` in int8_pack.cuh, and of `PackedGroup` and `PackedChannels` in int8.cuh.
+    core_matrices = 4 * 2 * (dim // 16) + 4 * (dim // 8 + 1)
+    of_a_head = {
+        "partials": parts * 4 * (2 * dim + 1),
+        "groups": groups * core_matrices * 128,
+        "channels": 8 * dim + 16,
+    }
+    assert {name: made[fields[name]].nbytes / (2 * 3) for name in of_a_head} == of_a_head
+    attend = fields_of(attend, forward_cubin(capability, "int8"))
+    assert_holds(attend, "streams.packed.", groups=fields["groups"], channels=fields["channels"], head_groups=groups)
 
 
 CACHES = {

@@ -39,12 +39,14 @@ __device__ void add_gated_coarse(float (&acc)[N], const Params& p, const LaneRow
   }
 }
 
+__device__ inline bool stores_lse(const RowPair& at, int row) { return at.tokens[row] >= 0 && quad_lane() == 0; }
+
 // Stores the lse, the ungated output and the output, from what OnlineSoftmax::finalize gave. The warp must have rows.
 template <class T, int N>
 __device__ inline void forward_epilogue(float (&acc)[N], const float (&lse)[2], const Params& p, const LaneRows& at) {
 #pragma unroll
   for (int row = 0; row < 2; ++row)
-    st_global_if(at.tokens[row] >= 0 && quad_lane() == 0, row_start<float, float>(p.lse, at, row), lse[row]);
+    st_global_if(stores_lse(at, row), row_start<float, float>(p.lse, at, row), lse[row]);
   if (p.is_ungated_fp32) store_fragment_fp32(p.ungated, at, acc);
   else if (p.ungated.data) store_fragment<T>(p.ungated, at, acc);
   if (p.coarse.data) add_gated_coarse<T>(acc, p, at);

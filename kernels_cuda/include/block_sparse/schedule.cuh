@@ -21,7 +21,7 @@ struct alignas(16) Piece {
   uint32_t rows;     // 16 bits, set for the rows that are not padding
 };
 
-// The portable kernels have no `counter`, `selected`, `pieces` or `wholes`: see portable/block_sparse/pipeline.cuh.
+// The portable kernels have no `counter`, `selected`, `pieces` or `wholes`: see portable/block_sparse/list.cuh.
 struct Schedule {
   uint32_t* counter;       // counts finished work tiles modulo `work_tiles`, so it is zero before and after a launch
   const int* tokens;       // [groups, 64]: each stationary slot's token, or -1
@@ -33,7 +33,10 @@ struct Schedule {
   const int* piece_tiles;  // [piece_count]: each piece's `tile` again, dense for the kernel that writes `selected`
   const int* sizes;        // the streamed tiles' sizes if only the GPU knows them, or null
   const float* stats;      // [batch * heads, slots, width]: row statistics that stream along (backward.cuh), or null
+  const int* streamed;     // [batch or 1, slots]: each streamed slot's token, or -1; on Hopper, only with a key mask
   int work_tiles, heads, groups;
+  int streamed_batch;                // the stride from a sample to its row of `streamed`
+  int sharing_heads;                 // so many stationary heads in a row read the same streamed head
   int first_group, launch_groups;    // the stretch of `order` that this launch takes
   int masks, mask_batch, mask_head;  // the number of masks, and the strides from a sample and a head to their mask
   int rows, words, selected_words;
@@ -63,6 +66,7 @@ struct WorkTile {
     mask = batch * s.mask_batch + head * s.mask_head;
   }
 
+  __device__ int streamed_head(const Schedule& s) const { return head / uint32_t(s.sharing_heads); }
   __device__ int position(int consumer) const { return first + consumer; }
   __device__ int group(const Schedule& s, int consumer) const { return s.group(mask, position(consumer)); }
 };

@@ -63,6 +63,15 @@ struct Mbarrier {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                  : "memory");
   }
+  // Tells whether the phase of this parity is complete.
+  __device__ bool test_parity(int parity) {
+    int is_complete;
+    asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}"
+                 : "=r"(is_complete)
+                 : "r"(shared_address(this)), "r"(parity)
+                 : "memory");
+    return is_complete;
+  }
   // Spins until the phase of this parity is complete.
   __device__ void wait_parity(int parity) {
     asm volatile("{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra.uni again;}"

@@ -46,9 +46,9 @@ __device__ inline uint64_t channel_slice(const void* tile, int k) {
 // Describes the k-th 16 rows, with all their channels.
 __device__ inline uint64_t row_slice(const void* tile, int k) { return descriptor(tile, k * 16 * 128); }
 
-#define TW_4(d, i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
-#define TW_16(d, i) TW_4(d, i), TW_4(d, i + 4), TW_4(d, i + 8), TW_4(d, i + 12)
-#define TW_32(d, i) TW_16(d, i), TW_16(d, i + 16)
+#define TW_4(c, d, i) c(d[i]), c(d[i + 1]), c(d[i + 2]), c(d[i + 3])
+#define TW_16(c, d, i) TW_4(c, d, i), TW_4(c, d, i + 4), TW_4(c, d, i + 8), TW_4(c, d, i + 12)
+#define TW_32(c, d, i) TW_16(c, d, i), TW_16(c, d, i + 16)
 #define TW_FIRST_32                                        \
   "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15," \
   "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
@@ -66,22 +66,47 @@ __device__ inline uint64_t row_slice(const void* tile, int k) { return descripto
 template <class T, bool kAccumulate, bool kTransposeB>
 __device__ inline void mma_async(float (&d)[32], const uint32_t* a, uint64_t b) {
   TW_MMA("m64n64k16", "{" TW_FIRST_32 "}, {%32,%33,%34,%35}, %36, %37, 1, 1, %38;",
-         TW_32(d, 0)
+         TW_32("+f", d, 0)
          : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(kAccumulate)), "n"(int(kTransposeB)));
 }
 
 template <class T, bool kAccumulate, bool kTransposeB>
 __device__ inline void mma_async(float (&d)[64], const uint32_t* a, uint64_t b) {
   TW_MMA("m64n128k16", "{" TW_FIRST_32 "," TW_NEXT_32 "}, {%64,%65,%66,%67}, %68, %69, 1, 1, %70;",
-         TW_32(d, 0), TW_32(d, 32)
+         TW_32("+f", d, 0), TW_32("+f", d, 32)
          : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(kAccumulate)), "n"(int(kTransposeB)));
 }
 
 template <class T, bool kAccumulate>
 __device__ inline void mma_async(float (&d)[32], uint64_t a, uint64_t b) {
   TW_MMA("m64n64k16", "{" TW_FIRST_32 "}, %32, %33, %34, 1, 1, 0, 0;",
-         TW_32(d, 0)
+         TW_32("+f", d, 0)
          : "l"(a), "l"(b), "n"(int(kAccumulate)));
+}
+
+// The 8-bit forms take 32 columns of A, from registers. The first is INT8. The others are FP8, and have eight more
+// columns than a head: see block_sparse/int8.cuh.
+template <bool kAccumulate>
+__device__ inline void mma_async_8bit(int (&d)[32], const uint32_t* a, uint64_t b) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k32.s32.s8.s8 {" TW_FIRST_32 "}, {%32,%33,%34,%35}, %36, %37;"
+               : TW_32("+r", d, 0)
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(kAccumulate)));
+}
+
+template <bool kAccumulate>
+__device__ inline void mma_async_8bit(float (&d)[36], const uint32_t* a, uint64_t b) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n72k32.f32.e4m3.e4m3 {" TW_FIRST_32
+               ",%32,%33,%34,%35}, {%36,%37,%38,%39}, %40, %41, 1, 1;"
+               : TW_32("+f", d, 0), TW_4("+f", d, 32)
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(kAccumulate)));
+}
+
+template <bool kAccumulate>
+__device__ inline void mma_async_8bit(float (&d)[68], const uint32_t* a, uint64_t b) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n136k32.f32.e4m3.e4m3 {" TW_FIRST_32 "," TW_NEXT_32
+               ",%64,%65,%66,%67}, {%68,%69,%70,%71}, %72, %73, 1, 1;"
+               : TW_32("+f", d, 0), TW_32("+f", d, 32), TW_4("+f", d, 64)
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(kAccumulate)));
 }
 
 #undef TW_MMA
@@ -98,10 +123,10 @@ __device__ inline void fence_operand(float (&d)[N]) {
   for (float& x : d) asm volatile("" : "+f"(x)::"memory");
 }
 
-template <int N>
-__device__ inline void fence_operand(uint32_t (&a)[N]) {
+template <class Word, int N>
+__device__ inline void fence_operand(Word (&a)[N]) {
 #pragma unroll
-  for (uint32_t& x : a) asm volatile("" : "+r"(x)::"memory");
+  for (Word& x : a) asm volatile("" : "+r"(x)::"memory");
 }
 
 // Works around a fault of ptxas 12.9: if a loop never writes an A operand, ptxas can hand its registers to a later
@@ -154,6 +179,22 @@ __device__ inline void gemm_nn(float (&acc)[D / 2], uint32_t (&a)[16], const Sha
   fence();
 #pragma unroll
   for (int k = 0; k < 4; ++k) mma_async<T, true, true>(acc, a + 4 * k, row_slice(&b, k));
+  commit_group();
+}
+
+// Issues acc = a · bᵀ, or acc += a · bᵀ, in 8 bits, with b at `offset` bytes from `base`. Unswizzled, its core
+// matrices of 8 rows by 16 bytes lie kRowStride bytes apart from one 8 rows to the next, and kDepthStride along a row.
+template <int kRowStride, int kDepthStride, bool kAccumulate = false, class Acc, int K>
+__device__ inline void gemm_8bit(Acc& acc, uint32_t (&a)[K], const void* base, uint32_t offset) {
+  const auto slice = [&](int k) {
+    const uint32_t first = shared_address(base) >> 4 | kDepthStride >> 4 << 16;
+    return uint64_t(kRowStride >> 4) << 32 | first + (offset >> 4) + k * (2 * kDepthStride >> 4);
+  };
+  fence_operand(a);
+  fence();
+  mma_async_8bit<kAccumulate>(acc, a, slice(0));
+#pragma unroll
+  for (int k = 1; k < K / 4; ++k) mma_async_8bit<true>(acc, a + 4 * k, slice(k));
   commit_group();
 }
 

@@ -70,6 +70,10 @@ __device__ void forward(const Streams& streams, const Schedule& schedule, const 
 }
 
 TW_PORTABLE_KERNELS(portable_forward, forward, 64, 2, 32, 6)
+#if __CUDA_ARCH__ == 1200  // SM120 never launches this kernel, and would spill with two quarters to a warp.
+TW_PORTABLE_KERNELS(portable_forward, forward, 128, 1, 32, 2, true)
+#else
 TW_PORTABLE_KERNELS(portable_forward, forward, 128, 2, 16, 4, __CUDA_ARCH__ == 1000)  // SM100 spills unless it hoists
+#endif
 // Where shared memory holds only two blocks, four warps a block keep two on each scheduler.
 TW_PORTABLE_KERNELS(portable_forward_narrow, forward, 128, 1, 32, 2, true)

@@ -1,20 +1,17 @@
-// The frame of the portable block-sparse kernels: which rows stream past a block, and how they reach shared memory.
+// How the rows that a block has listed reach the shared memory of the portable 16-bit kernels.
 //
-// A block owns one stationary group. It scans the mask for the streamed quarters that any of its own four selects, and
-// lists them in shared memory. Any two of them make a step. All threads gather a step's rows with `cp.async`, by token
-// and so straight from raster order, while they compute the step before it.
+// Any two listed quarters make a step. All threads gather a step's rows with `cp.async`, by token and so straight from
+// raster order, while they compute the step before it.
 //
 // Two stages keep a block under 40 KiB, so that two fit the 100 KiB of SM86, SM89 and SM120. Registers are as tight:
 // whatever the main loop does not need at every step lives in shared memory.
 #pragma once
-#include "block_sparse/schedule.cuh"
 #include "tile.cuh"
 
-// The two streamed tensors. The schedule's pieces are the quarters of their groups, in order.
+// The two streamed tensors.
 struct Streams {
   Rows tensors[2];
   uint64_t token_bytes[2];  // their token strides again, which saves an instruction for each row
-  const int* tokens;        // [piece_count, 16]: each slot's token, or -1
 };
 
 // Copies 16 bytes of a token's row. For a token of -1 it writes zeros and reads nothing.
@@ -29,21 +26,6 @@ __device__ inline void cp_async_word(int& to, const int* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(address), "l"(from) : "memory");
 }
 
-__device__ inline void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
-
-// An entry of a block's list. With no selectors it is a filler, which reads nothing.
-struct Listed {
-  uint32_t word;
-
-  Listed() = default;
-  __device__ Listed(uint32_t selectors, int rows, int quarter)
-      : word(selectors << 28 | quarter << 4 | (rows - 1) & 15) {}
-
-  __device__ uint32_t selectors() const { return word >> 28; }          // the stationary quarters that select it
-  __device__ uint32_t first_slot() const { return word & 0x0ffffff0; }  // among the streamed groups
-  __device__ uint32_t last_row() const { return word & 15; }            // later rows lie past the tile's size
-};
-
 // What a kernel gets for each step.
 template <int D>
 struct Stage {
@@ -51,44 +33,31 @@ struct Stage {
   float2 stats[kStep / 2][2];  // see block_sparse/backward.cuh; only the dk/dv kernel streams them
 };
 
-// How a kernel is cut. Each kernel takes the fastest cut that spills no register on any chip.
-template <int held, int at_once, int blocks, bool hoists = false>
-struct Config {
-  static constexpr int kHeld = held;       // stationary quarters in a warp's registers
-  static constexpr int kAtOnce = at_once;  // streamed rows whose scores are in registers together
-  static constexpr int kBlocks = blocks;   // that must fit a multiprocessor's registers
-  static constexpr bool kHoists = hoists;  // whether the copies' addresses may stay in registers
-  static constexpr int kThreads = 4 / held * kLanes;
-};
-
 template <int D, class Config, bool kHasStats = false>
 class Pipeline {
   static constexpr int kHeld = Config::kHeld;
   static constexpr int kThreads = Config::kThreads;
-  static constexpr int kWarps = kThreads / kLanes;
 
  public:
   __device__ Pipeline(const Streams& streams, const Schedule& schedule)
       : streams_(streams), s_(schedule), shared_(shared_memory()) {
+    shared_.list.init(s_, s_.streamed_batch);
     if (threadIdx.x == 0) {
-      const WorkTile work = shared_.work = WorkTile(s_, blockIdx.x, 1);
-      shared_.group = work.group(s_, 0);
-      shared_.heads[0] = streams.tensors[0].at<uint16_t>(work.batch, 0, work.head);
-      shared_.heads[1] = streams.tensors[1].at<uint16_t>(work.batch, 0, work.head);
+      const WorkTile work = shared_.list.work;
+      shared_.heads[0] = streams.tensors[0].at<uint16_t>(work.batch, 0, work.streamed_head(s_));
+      shared_.heads[1] = streams.tensors[1].at<uint16_t>(work.batch, 0, work.streamed_head(s_));
       shared_.stats = s_.stats + 2 * int64_t(work.batch * s_.heads + work.head) * s_.slots;
-      shared_.is_poisoned = 0;
     }
-    if (threadIdx.x < 2) shared_.list[threadIdx.x] = {0, 1, 0};
     __syncthreads();
   }
 
   // This lane's stationary rows in the warp's `held`-th quarter.
   __device__ LaneRows rows(int held) const {
-    return LaneRows::of(s_, shared_.work, shared_.group, fresh_thread() / kLanes * kHeld + held);
+    return LaneRows::of(s_, shared_.list.work, shared_.list.group, fresh_thread() / kLanes * kHeld + held);
   }
 
   // Whether a selected tile has a size out of range. It is known once `run` has returned.
-  __device__ bool is_poisoned() const { return shared_.is_poisoned; }
+  __device__ bool is_poisoned() const { return shared_.list.is_poisoned; }
 
   // Calls `consume(stage, visible, is_masked)` for each step in which the warp sees any row. `visible` is that of its
   // quarters. Most steps hide no row, and get a copy of the code without masking.
@@ -96,7 +65,7 @@ class Pipeline {
   __device__ void run(Consume consume) {
     for (int scanned = 0; scanned < s_.piece_count / 4;) {
       // Step 0 is made of fillers: it only starts the copies of step 1.
-      scan(scanned);
+      shared_.list.scan(s_, scanned);
       thread_ = fresh_thread();
       fetch_tokens(1);
 #pragma unroll 1
@@ -124,20 +93,15 @@ class Pipeline {
   }
 
  private:
-  static constexpr int kListed = 1024;              // a row that selects more quarters takes several lists
   static constexpr int kRowsAtOnce = kThreads / 8;  // that the block's threads copy together
   static constexpr int kRowsEach = kStep / kRowsAtOnce;
 
   struct Shared {
-    Listed list[2 + kListed + 6];  // between fillers, so that the main loop needs no prologue and no bounds
+    QuarterList<kThreads, 2, 6> list;
     Stage<D> stages[2];
     int tokens[4][kStep];  // of the latest steps' rows, or -1
-    int found[2][kWarps];  // by each warp in a round of the scan; rounds alternate
-    WorkTile work;
-    int group;
     const void* heads[2];  // the head's first row in each streamed tensor
     const float* stats;    // and its statistics
-    int is_poisoned;
   };
 
   const Streams& streams_;
@@ -150,79 +114,10 @@ class Pipeline {
     return shared;
   }
 
-  // Lists the selected quarters of the streamed groups from `scanned` on, for as long as a further round is sure to
-  // fit. In a round each thread looks at one group.
-  __device__ void scan(int& scanned) {
-    const int4 own = __ldg(reinterpret_cast<const int4*>(s_.tiles) + shared_.group);
-    const int groups = s_.piece_count / 4;
-    const auto tiles_of = [&](int group) {
-      return group < groups ? __ldg(reinterpret_cast<const int4*>(s_.piece_tiles) + group) : int4{-1, -1, -1, -1};
-    };
-
-    int count = 0;
-    int4 next = tiles_of(scanned + threadIdx.x);
-#pragma unroll 1
-    for (; scanned < groups && count + 4 * kThreads <= kListed; scanned += kThreads) {
-      const int tiles[4] = {next.x, next.y, next.z, next.w};
-      next = tiles_of(scanned + kThreads + threadIdx.x);
-
-      // Judge the thread's four quarters, and count those of the warp and of its lower lanes.
-      Listed entries[4];
-      int before = 0;
-      int found = 0;
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        entries[i] = judge(own, tiles[i], 4 * (scanned + threadIdx.x) + i);
-        const uint32_t lanes = __ballot_sync(kAllLanes, entries[i].selectors());
-        before += __popc(lanes & ((1u << lane_index()) - 1));
-        found += __popc(lanes);
-      }
-
-      // Add the counts of the lower warps, and append the quarters in order.
-      int(&of_warps)[kWarps] = shared_.found[scanned / kThreads % 2];
-      if (lane_index() == 0) of_warps[threadIdx.x / kLanes] = found;
-      __syncthreads();
-      before += 2 + count;
-#pragma unroll
-      for (int warp = 0; warp < kWarps; ++warp) {
-        before += warp < threadIdx.x / kLanes ? of_warps[warp] : 0;
-        count += of_warps[warp];
-      }
-#pragma unroll
-      for (int i = 0; i < 4; ++i)
-        if (entries[i].selectors()) shared_.list[before++] = entries[i];
-      count = uniform(count);  // or the compiler takes all later loops for divergent, and uses no uniform registers
-    }
-
-    if (threadIdx.x < 6) shared_.list[2 + count + threadIdx.x] = {0, 1, 0};
-    __syncthreads();
-  }
-
-  // Returns the entry of a streamed quarter of `tile`. `own` holds the tiles of the stationary quarters.
-  __device__ Listed judge(const int4& own, int tile, int quarter) const {
-    const auto selects = [&](int row) -> uint32_t {
-      if (row < 0 || tile < 0) return 0;
-      const uint32_t* bits = s_.bits + (int64_t(shared_.work.mask) * s_.rows + row) * s_.words;
-      return !s_.bits || __ldg(bits + tile / 32u) >> tile % 32u & 1;
-    };
-    const bool is_one_tile = own.x == own.w;  // the quarters of a tile are neighbours
-    uint32_t selectors = selects(own.x);
-    if (is_one_tile) selectors *= 15;
-    else selectors |= selects(own.y) << 1 | selects(own.z) << 2 | selects(own.w) << 3;
-
-    int rows = kQuarter;
-    if (s_.sizes && selectors) {
-      const uint32_t size = __ldg(s_.sizes + tile);
-      if (size > s_.volume) atomicOr(&shared_.is_poisoned, 1);
-      rows = min(int(min(size, s_.volume)) - (kQuarter * quarter & (s_.volume - 1)), kQuarter);
-    }
-    return {rows > 0 ? selectors : 0, rows, quarter};
-  }
-
   __device__ uint32_t lane() const { return thread_ % kLanes; }
 
   // In every warp, lane i looks after row i of a step.
-  __device__ Listed entry_in(int step) const { return shared_.list[2 * step + lane() / kQuarter]; }
+  __device__ Listed entry_in(int step) const { return shared_.list.entries[2 * step + lane() / kQuarter]; }
 
   // Returns a bit for each of a step's rows that a stationary quarter sees.
   __device__ uint32_t visible_to(int quarter, int step) const {
@@ -236,7 +131,7 @@ class Pipeline {
     const Listed entry = entry_in(step);
     const int row = lane() % kQuarter;
     int& token = shared_.tokens[step % 4u][thread_];
-    if (entry.selectors() && row <= entry.last_row()) cp_async_word(token, streams_.tokens + entry.first_slot() + row);
+    if (entry.selectors() && row <= entry.last_row()) cp_async_word(token, s_.streamed + entry.first_slot() + row);
     else token = -1;
   }
 
@@ -269,17 +164,3 @@ class Pipeline {
     }
   }
 };
-
-// Defines the kernel NAME_T_D, which calls FUNCTION<T, D, CONFIG>.
-#define TW_PORTABLE_KERNEL(name, function, T, D, config)                                            \
-  extern "C" __global__ __launch_bounds__(config::kThreads, config::kBlocks) void name##_##T##_##D( \
-      const __grid_constant__ Streams streams, const __grid_constant__ Schedule schedule,           \
-      const __grid_constant__ Params params) {                                                      \
-    function<T, D, config>(streams, schedule, params);                                              \
-  }
-
-// Defines it for both types. The last arguments are those of Config.
-#define TW_PORTABLE_KERNELS(name, function, D, ...)                 \
-  using name##_config_##D = Config<__VA_ARGS__>;                    \
-  TW_PORTABLE_KERNEL(name, function, bf16, D, name##_config_##D)    \
-  TW_PORTABLE_KERNEL(name, function, fp16, D, name##_config_##D)

@@ -3,10 +3,9 @@
 // A warp's A operands and accumulators have the layout of fragments.cuh. It may hold several quarters of 16 stationary
 // rows, which then share every `ldmatrix`.
 #pragma once
+#include "list.cuh"
 #include "mma.cuh"
-#include "warps.cuh"
 
-constexpr int kQuarter = 16;         // rows
 constexpr int kStep = 2 * kQuarter;  // streamed rows in a stage of the pipeline
 constexpr int kRowBytes = 128;       // of a slab, which holds 64 channels
 constexpr int kSlabBytes = kStep * kRowBytes;

@@ -11,14 +11,14 @@
 //                    and must wait for every matmul before it returns.
 #pragma once
 #include "block_sparse/dkdv.cuh"
-#include "kernel.cuh"
+#include "streams.cuh"
 
 enum StreamedTensor { kQueries, kOutputGradients };
 
 template <int D, class Update>
 struct SharedStorage {
   SharedTile<D> keys[kConsumers], values[kConsumers];
-  Pipeline<D, Update::kStages, Update::kStats> pipeline;
+  Pipeline<TilePair<D>, Update::kStages, Update::kStats> pipeline;
 };
 
 template <class T, int D, class Update, class Pipeline>

@@ -5,7 +5,7 @@
 // about equally. The backward's two kernels do seven matmuls where a single one would do five, but that one would have
 // to add dq in fp32 through L2, which is slower still and not deterministic.
 #include "block_sparse/dq.cuh"
-#include "kernel.cuh"
+#include "streams.cuh"
 
 constexpr int kStages = 7;
 enum StreamedTensor { kKeys, kValues };
@@ -65,8 +65,8 @@ __device__ void sparse_dq(const Streams& streams, const Schedule& schedule, cons
   const auto consume = [&](auto& consumer, int work_index) {
     dq_work_tile<T, D>(consumer, work_index, schedule, params);
   };
-  run_warp_specialized(shared_memory<Pipeline<D, kStages>>(), schedule, streams, consume, params.q, params.d_out,
-                       params.out);
+  auto& pipeline = shared_memory<Pipeline<TilePair<D>, kStages>>();
+  run_warp_specialized(pipeline, schedule, streams, consume, params.q, params.d_out, params.out);
 }
 
 TW_SPARSE_KERNELS(sparse_dq)

@@ -5,7 +5,7 @@
 // L2 and the chip's power limit bound it, so speed comes from loading less: no padding, and only one copy of a tile
 // that both consumers select. A step's online softmax runs while the tensor cores add the step before it.
 #include "block_sparse/forward.cuh"
-#include "kernel.cuh"
+#include "streams.cuh"
 
 constexpr int kStages = 7;
 enum StreamedTensor { kKeys, kValues };
@@ -70,7 +70,8 @@ __device__ void sparse_forward(const Streams& streams, const Schedule& schedule,
   const auto consume = [&](auto& consumer, int work_index) {
     forward_work_tile<T, D>(consumer, work_index, schedule, params);
   };
-  run_warp_specialized(shared_memory<Pipeline<D, kStages>>(), schedule, streams, consume, params.q, params.gate);
+  auto& pipeline = shared_memory<Pipeline<TilePair<D>, kStages>>();
+  run_warp_specialized(pipeline, schedule, streams, consume, params.q, params.gate);
 }
 
 TW_SPARSE_KERNELS(sparse_forward)

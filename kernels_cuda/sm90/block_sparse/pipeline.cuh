@@ -7,17 +7,17 @@
 #include "block_sparse/schedule.cuh"
 #include "sm90/wgmma.cuh"
 
-// A link is 16 bits that send a consumer to its next stage: that stage's index, its consumer mask, and flags.
+// A link is 16 bits that send a consumer to its next stage: that stage's consumer mask, its index, and flags.
 struct Link {
-  static constexpr uint32_t kStage = 7;
-  static constexpr uint32_t kConsumerMaskShift = 3;
-  static constexpr uint32_t kConsumerMask = 3 << kConsumerMaskShift;
-  static constexpr uint32_t kNear = 1 << 5;          // the target is a step that can be filled while this one is held
-  static constexpr uint32_t kNextWindow = 1 << 6;    // the target is another header of the same work tile
-  static constexpr uint32_t kNextWorkTile = 1 << 7;  // the target is the next work tile's header
-  static constexpr uint32_t kPoisoned = 1 << 8;      // the step that holds the link has a tile size out of range
+  static constexpr int kMaxStages = 16;
+  static constexpr uint32_t kTarget = 4 * kMaxStages - 1;
+  static constexpr uint32_t kNear = 1 << 6;          // the target is a step that can be filled while this one is held
+  static constexpr uint32_t kNextWindow = 1 << 7;    // the target is another header of the same work tile
+  static constexpr uint32_t kNextWorkTile = 1 << 8;  // the target is the next work tile's header
+  static constexpr uint32_t kPoisoned = 1 << 9;      // the step that holds the link has a tile size out of range
 
-  static __device__ uint32_t to(int stage, int consumer_mask) { return stage | consumer_mask << kConsumerMaskShift; }
+  static __device__ uint32_t to(int stage, int consumer_mask) { return 4 * stage + consumer_mask; }
+  static __device__ uint32_t stage(uint32_t target) { return target / 4; }
 };
 
 // What the producer tells the consumers about a stage.
@@ -27,26 +27,26 @@ struct alignas(16) StepInfo {
   uint32_t rows[2];   // set for each row that is not padding; a header's rows[0] is its work tile, or -1 at the end
 };
 
-template <int kHeadDim, int kStageCount, int kStatCount = 0>
+template <class StageType, int kStageCount, int kStatCount = 0>
 struct Pipeline {
-  static constexpr int D = kHeadDim;
+  using Stage = StageType;
   static constexpr int kStages = kStageCount;
   static constexpr int kStats = kStatCount;
-  static_assert(kStages <= Link::kStage + 1);
+  static_assert(kStages <= Link::kMaxStages);
 
-  SharedTile<D> tiles[kStages][2];                              // a step's rows of the two streamed tensors
+  Stage stages[kStages];                                        // a step's rows of the two streamed tensors
   float2 stats[kStats ? kStages : 1][32][kStats ? kStats : 1];  // their statistics; see block_sparse/backward.cuh
   StepInfo infos[kStages];
-  Mbarrier full[kStages][3];
+  Mbarrier full[4 * kStages];  // by a link's target
   Mbarrier empty[kStages];
+  Mbarrier landed[4];   // for each producer warp: see Producer::publish_without_hidden_rows
   int next_work_index;  // broadcasts the next work tile among the producer's warps
 
   __device__ void init() {
-    if (threadIdx.x < kStages) {
-      for (Mbarrier& barrier : full[threadIdx.x]) barrier.init(1);
-      empty[threadIdx.x].init(kWarpgroup * kConsumers);
-      fence_proxy_async();
-    }
+    if (threadIdx.x < 4 * kStages) full[threadIdx.x].init(1);
+    if (threadIdx.x < kStages) empty[threadIdx.x].init(kWarpgroup * kConsumers);
+    if (threadIdx.x < 4) landed[threadIdx.x].init(1);
+    fence_proxy_async();
     __syncthreads();
   }
 };
@@ -55,14 +55,14 @@ struct Pipeline {
 template <class Pipeline>
 class Consumer {
  public:
-  uint32_t current;  // the stage and the consumer mask of the step last waited for, as in a link
+  uint32_t current;  // the step last waited for, as a link's target
 
   __device__ explicit Consumer(Pipeline& pipeline) : pipeline_(pipeline), warp_(warp_index()) {}
 
   // Waits for a header, and returns the index of its work tile, or -1 after the last.
   __device__ int wait_header() {
     follow_link();
-    const int work_index = uniform(pipeline_.infos[current & Link::kStage].rows[0]);
+    const int work_index = uniform(pipeline_.infos[Link::stage(current)].rows[0]);
     read_info();
     release(current);
     return work_index;
@@ -78,35 +78,52 @@ class Consumer {
   // header or so far ahead that the wait could stall the pipeline.
   __device__ bool wait_step_if_near() { return link_ & Link::kNear && follow_link(); }
 
-  // Waits for the second of two adjacent steps while the first is still held. No window ends between them.
+  // Waits for the second of two adjacent steps between which no window ends.
   __device__ void wait_second_of_pair() { follow_link(); }
+
+  // `wait_step_if_near` in parts, for a loop that is short of time between its matmuls. The latency of `is_next_full`
+  // passes beside other work, and the wait that is given its answer then costs nothing unless the producer is late.
+  __device__ bool is_next_near() const { return link_ & Link::kNear; }
+  __device__ bool is_next_full() const {
+    const uint32_t next = link_ & Link::kTarget;
+    return pipeline_.full[next].test_parity(phases_ >> next / 2 & 1);
+  }
+  __device__ bool wait_step_if(bool is_near, bool is_full) {
+    const uint32_t next = link_ & Link::kTarget;
+    if (__builtin_expect(__any_sync(kAllLanes, is_near & !is_full), false))
+      pipeline_.full[next].wait_parity(phases_ >> next / 2 & 1);
+    phases_ ^= uint32_t(is_near) << next / 2;
+    current = is_near ? next : current;
+    asm("" : "+r"(current));  // or the compiler makes a branch of that
+    return is_near;
+  }
 
   // This is apart from the waits so that its latency can pass while a matmul runs.
   __device__ void read_info() {
-    const StepInfo info = pipeline_.infos[current & Link::kStage];
+    const StepInfo info = pipeline_.infos[Link::stage(current)];
     link_ = uniform(info.links >> warp_ / 4 * 16);
-    is_unmasked_ =
-        __all_sync(kAllLanes, (info.selected >> 4 * warp_ & 15) == 15 && (info.rows[0] & info.rows[1]) == ~0u);
+    selected_ = info.selected >> 4 * warp_;
+    is_unmasked_ = __all_sync(kAllLanes, (selected_ & 15) == 15 && (info.rows[0] & info.rows[1]) == ~0u);
   }
+
+  // These tell of the current step, for a kernel that does not call `apply_mask`.
+  __device__ uint32_t selected_quarters() const { return selected_; }
+  __device__ uint32_t link() const { return link_; }
 
   // Hands a step's stage back to the producer. A consumer that has the step to itself arrives for both.
   // Every lane arrives: that is as fast as one arrival for the warp, and racecheck can follow it.
-  __device__ void release(uint32_t step) {
-    const bool is_shared = (step & Link::kConsumerMask) == Link::to(0, kBoth);
-    pipeline_.empty[step & Link::kStage].arrive(is_shared ? 1 : kConsumers);
-  }
+  __device__ void release(uint32_t step) { pipeline_.empty[Link::stage(step)].arrive(step & kBoth ? 1 : kConsumers); }
 
-  // Returns the rows of streamed tensor 0 or 1 in a held step, by default the current one.
-  __device__ const SharedTile<Pipeline::D>& tile(int tensor, uint32_t step) const {
-    return pipeline_.tiles[step & Link::kStage][tensor];
-  }
-  __device__ const SharedTile<Pipeline::D>& tile(int tensor) const { return tile(tensor, current); }
-  __device__ const auto& stats() const { return pipeline_.stats[current & Link::kStage]; }
+  // Returns the rows of a held step. `tile` gives those of streamed tensor 0 or 1, by default in the current step.
+  __device__ const typename Pipeline::Stage& stage(uint32_t step) const { return pipeline_.stages[Link::stage(step)]; }
+  __device__ const auto& tile(int tensor, uint32_t step) const { return stage(step).tiles[tensor]; }
+  __device__ const auto& tile(int tensor) const { return tile(tensor, current); }
+  __device__ const auto& stats() const { return pipeline_.stats[Link::stage(current)]; }
 
   // Writes `fill` to the columns that are padding or that this warp does not select. A poisoned step fills with NaN.
   __device__ void apply_mask(float (&scores)[32], float fill) const {
     if (is_unmasked_) return;
-    const StepInfo info = pipeline_.infos[current & Link::kStage];
+    const StepInfo info = pipeline_.infos[Link::stage(current)];
     if (link_ & Link::kPoisoned) fill = not_a_number();
 #pragma unroll
     for (int quarter = 0; quarter < 4; ++quarter) {
@@ -128,14 +145,15 @@ class Consumer {
   Pipeline& pipeline_;
   const int warp_;
   uint32_t link_ = Link::to(0, kBoth);  // where this consumer goes next
-  uint32_t phases_ = 0;                 // the parity to wait for on each `full` barrier, at the bit of its link
+  uint32_t phases_ = 0;                 // the parity to wait for on each `full` barrier, at bit target / 2
+  uint32_t selected_;                   // the quarters of the current step that this warp selects
   bool is_unmasked_;                    // this warp sees all 64 columns of the current step
 
   // Waits until the stage that `link_` names is full. It returns true, so that it can end a condition.
   __device__ bool follow_link() {
-    current = link_ & (Link::kStage | Link::kConsumerMask);
-    pipeline_.full[current & Link::kStage][current >> Link::kConsumerMaskShift].wait_parity(phases_ >> current & 1);
-    phases_ ^= 1 << current;
+    current = link_ & Link::kTarget;
+    pipeline_.full[current].wait_parity(phases_ >> current / 2 & 1);
+    phases_ ^= 1 << current / 2;
     return true;
   }
 };

@@ -7,7 +7,7 @@
 // Keys come padded to whole tiles and interleaved (see portable/qat/nvfp4_quantize.cu), so that a lane's 16 scores of
 // a row are one NVFP4 group, whose scale needs no shuffle.
 #include "nvfp4_weights.cuh"
-#include "sm90/block_sparse/kernel.cuh"
+#include "sm90/block_sparse/streams.cuh"
 
 constexpr int kStages = 6;
 enum StreamedTensor { kKeys, kValues };
@@ -23,7 +23,7 @@ struct Params {
 template <int D>
 struct SharedStorage {
   SharedTile<D> queries[kConsumers];
-  Pipeline<D, kStages> pipeline;
+  Pipeline<TilePair<D>, kStages> pipeline;
 };
 
 // The online softmax of a lane's two rows, with their accumulators. The weights are quantised relative to row_max, so

@@ -73,6 +73,15 @@ def test_nan_stays_in_its_sample_and_head(name, tensor, value):
     assert_same((spoilt[0], spoilt[1, :, group:]), (clean[0], clean[1, :, group:]))
 
 
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+@pytest.mark.parametrize("tensor", "qkv")
+def test_one_number_that_is_not_finite_shows_in_the_output(name, tensor, value):
+    """No 8-bit integer can hold it. Its token is not among those from which the keys' mean is taken."""
+    qkv = {each: noise(1, 2048, 1, 64) for each in "qkv"}
+    qkv[tensor][0, 2040, 0, 5] = value
+    assert not unmasked(name, *qkv.values())[0, 2040, 0, 5].isfinite()
+
+
 @pytest.mark.usefixtures("deterministic")
 def test_the_same_call_gives_the_same_bits(name):
     sample = in_int8(LARGE[name]()) if name in LARGE else SAMPLES[name](dim=128)

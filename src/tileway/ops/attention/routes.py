@@ -8,6 +8,7 @@ import torch
 
 from tileway.ops.attention import arguments
 from tileway.ops.block_sparse import routes as engine
+from tileway.ops.block_sparse.slots import GROUP
 from tileway.ops.operands import copy_notes
 from tileway.routing import Operation, register
 
@@ -15,7 +16,9 @@ CASES = "tileway.measure.families.attention.cases"
 
 
 def facts(call: arguments.Attention) -> engine.Call:
-    return engine.facts(call.q, max(call.q.shape[1], call.k.shape[1]), call.precision)
+    """The kernels number the keys of all rows of a key mask in one sequence, each row padded to a pair of groups."""
+    keys, rows = call.k.shape[1], 1 if call.key_mask is None else len(call.key_mask)
+    return engine.facts(call.q, max(call.q.shape[1], rows * (keys + -keys % (2 * GROUP))), call.precision)
 
 
 def _describe(*args: Any, **kwargs: Any) -> tuple[engine.Call, torch.device]:

@@ -14,13 +14,13 @@ from tileway.ops.operands import Output, reader
 from tileway.runtime.launch import PER_CALL, addresses, rows
 
 
-def prepare_forward(kernel: Entry, x: Forward, settings: Settings) -> Callable[[Forward], Attended]:
+def prepare_forward(full: Entry, int8: Entry, x: Forward, settings: Settings) -> Callable[[Forward], Attended]:
     (q, k, v, gate), read = reader((x.q, x.k, x.v, x.gate))
     out, lse = Output(q, q.shape), Output(q, q.shape[:3], torch.float32)
     ungated = None if settings.ungated is None else Output(q, q.shape, settings.ungated)
-    attend = kernel.prepare(
-        _queries(x.mask, settings),
-        Streamed(k, v, settings.keys, x.mask.sizes is not None),
+    attend = (int8 if settings.allows_int8 else full).prepare(
+        _queries(x, settings),
+        Streamed(k, v, settings.keys, x.mask.sizes is not None, 0 if x.mask.keys is None else len(x.mask.keys)),
         q=rows(q),
         gate=rows(gate),
         coarse=rows(x.coarse),
@@ -57,7 +57,7 @@ def prepare_backward(
     new_stats = Output(q, (q.shape[0], q.shape[2], slots, 2 if row_max is None else 4), torch.float32).new
 
     query_pass = query_kernel.prepare(
-        _queries(x.mask, settings),
+        _queries(x, settings),
         Streamed(k, v, keys, sizes is not None),
         q=rows(q),
         d_out=rows(d_out),
@@ -71,7 +71,7 @@ def prepare_backward(
     # Key tiles differ widely in how many queries chose them, so the transposed mask always comes with its counts.
     transpose = None if bits is None else mask_kernels.prepare_transpose(bits, keys.num_tiles)
     key_pass = key_kernel.prepare(
-        Stationary(keys, _masks(bits), has_counts=bits is not None),
+        Stationary(keys, k.shape[2], _masks(bits), has_counts=bits is not None),
         Streamed(q, d_out, queries),
         k=rows(k),
         v=rows(v),
@@ -94,8 +94,8 @@ def prepare_backward(
     return run
 
 
-def _queries(mask: Mask, settings: Settings) -> Stationary:
-    return Stationary(settings.queries, _masks(mask.bits), mask.counts is not None)
+def _queries(x: Forward | Backward, settings: Settings) -> Stationary:
+    return Stationary(settings.queries, x.q.shape[2], _masks(x.mask.bits), x.mask.counts is not None)
 
 
 def _masks(bits: Tensor | None) -> tuple[int, int] | None:

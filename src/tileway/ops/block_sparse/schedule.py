@@ -21,6 +21,7 @@ class Entry(NamedTuple):
     cubin: str
     name: str
     launcher: Callable[..., Run]  # the `prepare` of its chips
+    pack: str | None = None  # An 8-bit kernel reads its streamed tensors as this cubin's pack pass wrote them.
 
     def prepare(self, stationary: Stationary, streamed: Streamed, /, **params: object) -> Run:
         """The streamed tensors must be readable in place."""
@@ -32,12 +33,19 @@ class Entry(NamedTuple):
 
 class Stationary(NamedTuple):
     tiling: Tiling
+    heads: int  # a multiple of the streamed side's
     masks: tuple[int, int] | None = None  # The batch and heads of the bit rows, if there are any.
     has_counts: bool = False
 
     @property
     def mask_count(self) -> int:
         return 1 if self.masks is None else self.masks[0] * self.masks[1]
+
+    @property
+    def mask_strides(self) -> dict[str, int]:
+        """How the kernels find the mask of a sample and a head."""
+        batches, heads = self.masks or (1, 1)
+        return {"mask_batch": heads if batches > 1 else 0, "mask_head": heads > 1}
 
     def prepare_order(self, device: torch.device) -> Callable[[Mask], Tensor | None]:
         """What gives the order in which a call's groups run, or None for that of their tables."""
@@ -53,6 +61,7 @@ class Streamed(NamedTuple):
     second: Tensor
     tiling: Tiling
     has_sizes: bool = False
+    key_masks: int = 0  # The rows of `Mask.keys`, if there is one.
 
 
 Run = Callable[[Tensor, Tensor, Mask, Tensor | None, list[int]], None]
@@ -61,20 +70,23 @@ Run = Callable[[Tensor, Tensor, Mask, Tensor | None, list[int]], None]
 
 def schedule_fields(stationary: Stationary, streamed: Streamed, other: tables.Schedule) -> dict[str, object]:
     """The fields of `Schedule` (schedule.cuh) that are the same on every chip. `other` is the streamed side's."""
-    own, (mask_batches, mask_heads) = (
-        tables.schedule(stationary.tiling, streamed.first.device),
-        stationary.masks or (1, 1),
-    )
+    own = tables.schedule(stationary.tiling, streamed.first.device)
     return {
         "tokens": own.tokens,
         "tiles": own.tiles,
-        "heads": streamed.first.shape[2],
+        "heads": stationary.heads,
+        "sharing_heads": stationary.heads // streamed.first.shape[2],
+        "streamed_batch": other.tokens.numel() if streamed.key_masks > 1 else 0,
         "groups": len(own.tiles),
         "masks": stationary.mask_count,
-        "mask_batch": mask_heads if mask_batches > 1 else 0,
-        "mask_head": mask_heads > 1,
+        **stationary.mask_strides,
         "rows": stationary.tiling.num_tiles,
         "words": words(streamed.tiling.num_tiles),
         "volume": streamed.tiling.volume,
         "slots": other.tokens.numel(),
     }
+
+
+def visible_tokens(tokens: Tensor, keys: Tensor) -> Tensor:
+    """A table of tokens for each row of a key mask, in which a hidden key is -1, as padding is."""
+    return tokens.where(keys[:, tokens], -1).contiguous()

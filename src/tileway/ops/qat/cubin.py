@@ -61,7 +61,7 @@ def prepare_forward(qkv: Qkv, settings: Settings, trains: bool) -> Callable[[Qkv
     (k, round_k), (v, round_v) = (_quantizer(x, is_streamed=True) for x in qkv[1:])
     out, per_row = Output(q, q.shape), Output(q, q.shape[:3], torch.float32)
     attend = Entry(FORWARD, "qat_training" if trains else "qat_forward", schedule.prepare).prepare(
-        Stationary(_blocks(q)),
+        Stationary(_blocks(q), q.shape[2]),
         Streamed(k, v, _blocks(k)),
         q=rows(q),
         out=rows(out.meta),

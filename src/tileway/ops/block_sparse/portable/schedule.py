@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from tileway.ops.block_sparse import tables
+from tileway.ops.block_sparse import int8, tables
 from tileway.ops.block_sparse.interface import Mask
-from tileway.ops.block_sparse.schedule import Entry, Run, Stationary, Streamed, schedule_fields
+from tileway.ops.block_sparse.schedule import Entry, Run, Stationary, Streamed, schedule_fields, visible_tokens
 from tileway.runtime.launch import PER_CALL, Launch, addresses, rows
 
 SMALL_CHIPS = {(8, 6), (8, 9), (12, 0), (12, 1)}  # A multiprocessor has 100 KiB of shared memory.
@@ -23,10 +23,10 @@ def prepare_wide_or_narrow(entry: Entry, stationary: Stationary, streamed: Strea
 
 def prepare(entry: Entry, stationary: Stationary, streamed: Streamed, params: dict[str, object]) -> Run:
     x = streamed.first
-    (batch, _, heads, _), device = x.shape, x.device
+    batch, heads, device = x.shape[0], stationary.heads, x.device
     other, groups = tables.schedule(streamed.tiling, device), len(tables.schedule(stationary.tiling, device).tiles)
     schedule = {
-        **dict.fromkeys(("order", "bits", "sizes", "stats"), PER_CALL),
+        **dict.fromkeys(("order", "bits", "sizes", "stats", "streamed"), PER_CALL),
         **dict.fromkeys(("counter", "selected", "selected_words", "pieces", "wholes")),
         **schedule_fields(stationary, streamed, other),
         "piece_tiles": other.tiles,
@@ -35,14 +35,21 @@ def prepare(entry: Entry, stationary: Stationary, streamed: Streamed, params: di
         "launch_groups": groups,
         "work_tiles": batch * heads * groups,
     }
-    tensors = x, streamed.second
-    token_bytes = [each.stride(1) * each.element_size() for each in tensors]
-    streams = {"tensors": [rows(each) for each in tensors], "token_bytes": token_bytes, "tokens": other.tokens}
+    pack = int8.prepare(entry, stationary, streamed) if entry.pack else None
+    streams = {"packed": pack.fields} if pack else _in_place(x, streamed.second)
     launch = Launch(entry.kernel(x), batch * heads * groups, streams=streams, schedule=schedule, **params)
     order_of = stationary.prepare_order(device)
 
     def run(first: Tensor, second: Tensor, mask: Mask, stats: Tensor | None, operands: list[int]) -> None:
+        tokens = other.tokens if mask.keys is None else visible_tokens(other.tokens, mask.keys)
+        if pack:
+            first, second = pack.run(first, second, mask, tokens)
         order = order_of(mask)
-        launch(*addresses(first, second, order, mask.bits, mask.sizes, stats), *operands)
+        launch(*addresses(first, second, order, mask.bits, mask.sizes, stats, tokens), *operands)
 
     return run
+
+
+def _in_place(*tensors: Tensor) -> object:
+    """The `Streams` of pipeline.cuh."""
+    return {"tensors": [rows(x) for x in tensors], "token_bytes": [x.stride(1) * x.element_size() for x in tensors]}

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from tileway.ops.block_sparse import tables
+from tileway.ops.block_sparse import int8, tables
 from tileway.ops.block_sparse.interface import Mask
 from tileway.ops.block_sparse.masks import WORD
-from tileway.ops.block_sparse.schedule import Entry, Run, Stationary, Streamed, schedule_fields
+from tileway.ops.block_sparse.schedule import Entry, Run, Stationary, Streamed, schedule_fields, visible_tokens
 from tileway.ops.block_sparse.slots import GROUP
 from tileway.ops.block_sparse.sm90.tensor_maps import TensorMaps
 from tileway.ops.operands import Output
@@ -29,14 +30,10 @@ SELECTED_BYTES, SELECTED_SHARE = 8 << 20, 1 / 8
 def prepare(entry: Entry, stationary: Stationary, streamed: Streamed, params: dict[str, object]) -> Run:
     """One persistent block stays on each multiprocessor."""
     x, tiling = streamed.first, streamed.tiling
-    (batch, _, heads, dim), device, function = x.shape, x.device, entry.kernel(x, SHARED_BYTES)
+    (batch, _, _, dim), heads, device, function = x.shape, stationary.heads, x.device, entry.kernel(x, SHARED_BYTES)
     other = tables.schedule(tiling, device, has_sizes=streamed.has_sizes)
-    first_maps, second_maps = TensorMaps(x, tiling, other.boxes), TensorMaps(streamed.second, tiling, other.boxes)
-    streams = {
-        "maps": PER_CALL,
-        "batch": (first_maps.batch, second_maps.batch),
-        "head": (first_maps.head, second_maps.head),
-    }
+    pack = int8.prepare(entry, stationary, streamed) if entry.pack else None
+    streams, streams_of = ({"packed": pack.fields}, addresses) if pack else _tensor_maps(streamed, other)
 
     masks, is_masked = stationary.mask_count, stationary.masks is not None
     groups = len(tables.schedule(stationary.tiling, device).tiles)
@@ -44,7 +41,7 @@ def prepare(entry: Entry, stationary: Stationary, streamed: Streamed, params: di
     group_bytes = batch * heads * GROUP * dim * x.element_size()
     step = _groups_at_once(groups, 4 * masks * strips * _WORDS, group_bytes) if is_masked else groups
     schedule = {
-        **dict.fromkeys(("counter", "order", "bits", "selected", "sizes", "stats"), PER_CALL),
+        **dict.fromkeys(("counter", "order", "bits", "selected", "sizes", "stats", "streamed"), PER_CALL),
         **schedule_fields(stationary, streamed, other),
         "pieces": other.pieces,
         "piece_tiles": other.piece_tiles,
@@ -64,15 +61,25 @@ def prepare(entry: Entry, stationary: Stationary, streamed: Streamed, params: di
     order_of, index = stationary.prepare_order(device), device.index
 
     def run(first: Tensor, second: Tensor, mask: Mask, stats: Tensor | None, operands: list[int]) -> None:
+        tokens = None if mask.keys is None else visible_tokens(other.tokens, mask.keys)
+        if pack:
+            first, second = pack.run(first, second, mask, other.tokens if tokens is None else tokens)
         order, selected = order_of(mask), new_selected() if new_selected else None
-        maps = first_maps.at(first.data_ptr()) + second_maps.at(second.data_ptr())
-        of_schedule = counters.address(index, 1), *addresses(order, mask.bits, selected, mask.sizes, stats)
+        of_streams = streams_of(first, second)
+        of_schedule = counters.address(index, 1), *addresses(order, mask.bits, selected, mask.sizes, stats, tokens)
         for select, attend in launches:
             if select:
                 select(*of_schedule)
-            attend(maps, *of_schedule, *operands)
+            attend(*of_streams, *of_schedule, *operands)
 
     return run
+
+
+def _tensor_maps(streamed: Streamed, table: tables.Schedule) -> tuple[object, Callable[..., Sequence[object]]]:
+    """The `Streams` of streams.cuh, and what gives its values for a call's two tensors."""
+    first, second = (TensorMaps(x, streamed.tiling, table.boxes) for x in streamed[:2])
+    fields = {"maps": PER_CALL, "batch": (first.batch, second.batch), "head": (first.head, second.head)}
+    return fields, lambda x, y: (first.at(x.data_ptr()) + second.at(y.data_ptr()),)
 
 
 def _select(schedule: dict[str, object], warps: int, device: torch.device) -> Launch:

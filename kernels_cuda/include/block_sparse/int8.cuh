@@ -1,0 +1,107 @@
+// What the pack pass and the 8-bit attention kernels agree on: the packed keys and values, and how rows become INT8.
+#pragma once
+#include "fragments.cuh"
+
+// 8 rows of 16 bytes: the unit in which both wgmma and ldmatrix read shared memory without bank conflicts. Lane i of
+// an mma's B operand holds word i.
+struct alignas(128) CoreMatrix {
+  uint32_t words[32];
+};
+
+// The keys and values of one group, which are the same bytes in global and in shared memory. A step is one such group,
+// or any four quarters.
+template <int D>
+struct PackedGroup {
+  static constexpr int kHeadDim = D;
+
+  // A row is a key, with its channels in the order of `quantize_rows`.
+  struct Keys {
+    CoreMatrix halves[2][D / 16];
+  };
+  // A row is a channel, with the keys in the order in which a quad holds their weights: 0, 1, 8, 9, 2, 3, 10, 11, …
+  // The even rows of `tail` are ones, so the matmul that weighs the values also sums the weights as they were rounded.
+  // Each word of row 1 is the keys' scale, or NaN if there is no key, and the other odd rows are NaN: see `key_scales`.
+  //
+  // No kernel masks a single key. One that does not exist has zeros for its value and for its ones, and repeats
+  // another key of the quarter, so that it raises no maximum.
+  struct Values {
+    CoreMatrix channels[D / 8], tail;
+  };
+
+  Keys keys[4];
+  Values values[4];
+
+  // Returns the offset of the row that this lane gives `ldmatrix`, so that every lane gets all four quarters' scales.
+  // A quarter is masked by reading NaN in their place: its eight lanes add kToMasked.
+  static __device__ uint32_t key_scales() {
+    return sizeof(keys) + lane_index() / 8 * sizeof(Values) + sizeof(Values::channels) + 16;
+  }
+  static constexpr uint32_t kToMasked = 32;
+};
+
+// What was taken out of a head's keys and values.
+template <int D>
+struct alignas(16) PackedChannels {
+  float key_means[D], value_scales[D];
+  float poison;  // NaN if any key is not finite, and otherwise 0
+};
+
+// A scale is never smaller, so that zeros divide, and so that the product of two scales is not zero.
+constexpr float kLeastScale = 0x1p-60f;
+
+// Unlike fmaxf, this keeps a NaN. No INT8 can hold one, so a NaN in q, k or v reaches the output through its scale.
+__device__ inline float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+// Reduces over the lanes whose indices differ only in the bits from kFirst up to kEnd, which are powers of two.
+template <int kFirst, int kEnd>
+__device__ inline float lanes_max_or_nan(float x) {
+#pragma unroll
+  for (int distance = kFirst; distance < kEnd; distance *= 2)
+    x = max_or_nan(x, __shfl_xor_sync(kAllLanes, x, distance));
+  return x;
+}
+
+// Rounds four products to INT8. Adding 1.5 * 2^23 leaves each in its low byte, which is faster than a conversion.
+__device__ inline uint32_t pack_int8(const float* x, float factor) {
+  const auto rounded = [&](int i) { return __float_as_uint(fmaf(x[i], factor, 0x1.8p23f)); };
+  return __byte_perm(__byte_perm(rounded(0), rounded(1), 0x40), __byte_perm(rounded(2), rounded(3), 0x40), 0x5410);
+}
+
+// A lane's share of a warp's 16 rows in fp32, laid out as by `load_chunks`.
+template <int D>
+struct WideRows {
+  float chunks[D / 16][8];
+
+  template <class T>
+  __device__ void load(const Rows& x, const RowPair& at) {
+    uint4 loaded[D / 16];
+    load_chunks(loaded, x, at);
+#pragma unroll
+    for (int i = 0; i < D / 16; ++i) unpack8<T>(loaded[i], chunks[i]);
+  }
+
+  // Returns this lane's largest magnitude in one of its two rows.
+  __device__ float largest(int row) const {
+    float most = 0;
+#pragma unroll
+    for (int i = 0; i < D / 4; ++i) most = max_or_nan(most, fabsf(chunks[i / 8 * 2 + row][i % 8]));
+    return most;
+  }
+
+  // Calls `use(x, row, channel)` for each of this lane's numbers.
+  template <class Use>
+  __device__ void for_each(Use use) {
+#pragma unroll
+    for (int i = 0; i < D / 2; ++i) use(chunks[i / 8][i % 8], i / 8 % 2, i / 16 * 32 + quad_lane() * 8 + i % 8);
+  }
+
+  // Gives an INT8 A operand. Its channels are in an order of their own, which costs no shuffle: that is harmless,
+  // since the keys have the same order.
+  __device__ void quantize_rows(uint32_t (&words)[D / 8], const float (&factors)[2]) const {
+#pragma unroll
+    for (int i = 0; i < D / 8; ++i) words[i] = pack_int8(chunks[i / 4 * 2 + i % 2] + i / 2 % 2 * 4, factors[i % 2]);
+  }
+};

@@ -1,0 +1,224 @@
+// Quantises keys and values into the PackedGroups of block_sparse/int8.cuh, in two passes.
+//
+// The first finds each channel's largest value, and sums a sample of the keys: softmax ignores what all keys have in
+// common, and anything near their mean removes it. The second packs. Both gather rows through a table of tokens, so
+// any order of the keys costs the same. A warp owns a stretch of one head's quarters, and shared memory holds only the
+// head's statistics. Memory bounds both.
+#pragma once
+#include "block_sparse/int8.cuh"
+#include "indices.cuh"
+#include "mma.cuh"
+
+constexpr int kWarps = 8, kThreads = kWarps * kLanes;
+
+struct Params {
+  Rows k, v;
+  const int* tokens;    // [batch or 1, slots]: each slot's token, or -1
+  const int* tiles;     // [slots / 16]: each quarter's tile, or -1
+  const int* sizes;     // the tiles' sizes if only the GPU knows them, or null
+  const int* choosers;  // [masks, tile_count]: how many query tiles select each tile, or null if all do
+  float* partials;      // [batch, heads, parts] of Statistics
+  void* groups;         // PackedGroup [batch, heads, slots / 64]
+  void* channels;       // PackedChannels [batch, heads]
+  int heads, parts, slots;  // each head has `parts` blocks
+  int tokens_batch, mask_batch, mask_head, tile_count, volume;
+};
+
+template <int D>
+struct Statistics {
+  float key_sums[D], value_maxima[D], sampled_keys;
+};
+
+// One channel of several Statistics together: that of the thread's index.
+struct Merged {
+  float key_sum, value_max, sampled_keys;
+};
+
+template <int D>
+__device__ Merged merge(const Statistics<D>* parts, int count) {
+  Merged all = {};
+#pragma unroll 8
+  for (int i = 0; i < count; ++i) {
+    all.key_sum += parts[i].key_sums[threadIdx.x];
+    all.value_max = max_or_nan(all.value_max, parts[i].value_maxima[threadIdx.x]);
+    all.sampled_keys += parts[i].sampled_keys;
+  }
+  return all;
+}
+
+// A warp's quarters.
+struct Stretch {
+  int batch, head, first, end;
+
+  __device__ explicit Stretch(const Params& p) {
+    const int length = ceil_div(p.slots / 16, p.parts * kWarps);
+    batch = blockIdx.x / p.parts / p.heads;
+    head = blockIdx.x / p.parts % p.heads;
+    first = (blockIdx.x % p.parts * kWarps + warp_index()) * length;
+    end = min(first + length, p.slots / 16);
+  }
+
+  // This lane's two keys in a quarter. A key that is hidden in any way has the token -1, and is never read.
+  __device__ RowPair keys(const Params& p, int quarter) const {
+    if (quarter >= end) return {batch, head, {-1, -1}};
+    const int* tokens = p.tokens + int64_t(batch) * p.tokens_batch + 16 * quarter + lane_index() / 4;
+    RowPair at = {batch, head, {__ldg(tokens), __ldg(tokens + 8)}};
+    const int tile = max(__ldg(p.tiles + quarter), 0);
+    uint32_t size = p.sizes ? __ldg(p.sizes + tile) : p.volume;
+    if (p.choosers && !__ldg(p.choosers + int64_t(batch * p.mask_batch + head * p.mask_head) * p.tile_count + tile))
+      size = 0;
+#pragma unroll
+    for (int& token : at.tokens)
+      if (size > p.volume || (token & (p.volume - 1)) >= size) token = -1;
+    return at;
+  }
+};
+
+// Returns a bit for each of a quarter's 16 keys that exists.
+__device__ uint32_t existing(const RowPair& at) {
+  const int row = lane_index() / 4;
+  return __reduce_or_sync(kAllLanes, (at.tokens[0] >= 0) << row | (at.tokens[1] >= 0) << (row + 8));
+}
+
+template <int D>
+__device__ PackedChannels<D>& channels_of(const Params& p) {
+  return static_cast<PackedChannels<D>*>(p.channels)[blockIdx.x / p.parts];
+}
+
+// The first channel of a lane's chunk in `load_chunks`.
+__device__ int first_channel(int chunk) { return chunk / 2 * 32 + quad_lane() * 8; }
+
+template <class T, int D>
+__device__ void find_statistics(const Params& p) {
+  __shared__ Statistics<D> of_warps[kWarps];
+  Statistics<D>& own = of_warps[warp_index()];
+  const Stretch stretch(p);
+
+  // Sum the keys of the stretch's first quarter that has any.
+  RowPair at = stretch.keys(p, stretch.first);
+  int quarter = stretch.first;
+  while (quarter < stretch.end && !existing(at)) at = stretch.keys(p, ++quarter);
+  WideRows<D> keys;
+  keys.template load<T>(p.k, at);
+  const int sampled = __popc(existing(at));
+  if (lane_index() == 0) own.sampled_keys = sampled;
+#pragma unroll
+  for (int i = 0; i < D / 4; ++i) {
+    float sum = keys.chunks[i / 8 * 2][i % 8] + keys.chunks[i / 8 * 2 + 1][i % 8];
+#pragma unroll
+    for (int distance = 4; distance < kLanes; distance *= 2) sum += __shfl_xor_sync(kAllLanes, sum, distance);
+    if (lane_index() < 4) own.key_sums[first_channel(i / 8 * 2) + i % 8] = sum;
+  }
+
+  // Find the largest values. Magnitudes compare as their bits do, with NaN above all.
+  uint32_t maxima[D / 32][4] = {};
+  for (; quarter < stretch.end; at = stretch.keys(p, ++quarter)) {
+    uint4 chunks[D / 16];
+    load_chunks(chunks, p.v, at);
+#pragma unroll
+    for (int i = 0; i < D / 4; ++i) {
+      uint32_t& pair = maxima[i / 8][i % 4];
+      pair = __vmaxu2(pair, reinterpret_cast<uint32_t*>(chunks)[i] & 0x7fff7fff);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < D / 8; ++i) {
+    uint32_t pair = maxima[i / 4][i % 4];
+#pragma unroll
+    for (int distance = 4; distance < kLanes; distance *= 2)
+      pair = __vmaxu2(pair, __shfl_xor_sync(kAllLanes, pair, distance));
+    float* to = own.value_maxima + first_channel(i / 4 * 2) + i % 4 * 2;
+    if (lane_index() < 4) {
+      to[0] = unpack<T>(pair).x;
+      to[1] = unpack<T>(pair).y;
+    }
+  }
+
+  // Merge the warps' statistics into the block's.
+  __syncthreads();
+  if (threadIdx.x >= D) return;
+  const Merged merged = merge(of_warps, kWarps);
+  Statistics<D>& partial = reinterpret_cast<Statistics<D>*>(p.partials)[blockIdx.x];
+  partial.key_sums[threadIdx.x] = merged.key_sum;
+  partial.value_maxima[threadIdx.x] = merged.value_max;
+  if (threadIdx.x == 0) partial.sampled_keys = merged.sampled_keys;
+  if (threadIdx.x == 0 && blockIdx.x % p.parts == 0) channels_of<D>(p).poison = 0;
+}
+
+// `Values::pack` rounds four products to bytes. They reach `Values::kLargest`, and `Values::kOne` is the byte of a one.
+template <class T, int D, class Values>
+__device__ void pack_groups(const Params& p) {
+  __shared__ __align__(16) float key_means[D], value_factors[D];
+  const Stretch stretch(p);
+  const int64_t head = blockIdx.x / p.parts;
+  RowPair at = stretch.keys(p, stretch.first);
+
+  // Every block merges its head's statistics for itself, in the same order.
+  if (threadIdx.x < D) {
+    const Merged merged = merge(reinterpret_cast<const Statistics<D>*>(p.partials) + head * p.parts, p.parts);
+    const float scale = merged.value_max * (1 / Values::kLargest);
+    key_means[threadIdx.x] = merged.key_sum * rcp_approx(fmaxf(merged.sampled_keys, 1));
+    value_factors[threadIdx.x] = rcp_approx(fmaxf(scale, 0x1p-126f));
+    if (blockIdx.x % p.parts == 0) {
+      channels_of<D>(p).key_means[threadIdx.x] = key_means[threadIdx.x];
+      channels_of<D>(p).value_scales[threadIdx.x] = scale;
+    }
+  }
+  __syncthreads();
+
+  for (int quarter = stretch.first; quarter < stretch.end; ++quarter) {
+    PackedGroup<D>& group = static_cast<PackedGroup<D>*>(p.groups)[head * (p.slots / 64) + quarter / 4];
+
+    // Load the values, and the keys. Those that do not exist repeat the last that does.
+    const int last = __reduce_max_sync(kAllLanes, max(at.tokens[0], at.tokens[1]));
+    const auto or_last = [&](int token) { return token < 0 ? last : token; };
+    uint4 value_chunks[D / 16];
+    WideRows<D> keys;
+    load_chunks(value_chunks, p.v, at);
+    keys.template load<T>(p.k, {at.batch, at.head, {or_last(at.tokens[0]), or_last(at.tokens[1])}});
+    const RowPair next = stretch.keys(p, quarter + 1);
+
+    // Centre the keys, and round all 16 on one scale.
+    keys.for_each([&](float& x, int, int channel) { x -= key_means[channel]; });
+    const float largest = lanes_max_or_nan<1, kLanes>(max_or_nan(keys.largest(0), keys.largest(1)));
+    const float key_scale = max_or_nan(largest * (1.f / 127), kLeastScale);
+    if (!(key_scale < infinity())) channels_of<D>(p).poison = not_a_number();
+    uint32_t words[D / 8];
+    keys.quantize_rows(words, {rcp_approx(key_scale), rcp_approx(key_scale)});
+#pragma unroll
+    for (int i = 0; i < D / 8; ++i) group.keys[quarter % 4].halves[i % 2][i / 2].words[lane_index()] = words[i];
+
+    // Transpose the values, which leaves a lane four keys of one channel, and round them.
+    auto& values = group.values[quarter % 4];
+    uint32_t pairs[D / 4];
+    fragment_of_chunks(pairs, value_chunks);
+#pragma unroll
+    for (int i = 0; i < D / 8; ++i) {
+      const float2 low = unpack<T>(transpose(pairs[2 * i]));
+      const float2 high = unpack<T>(transpose(pairs[2 * i + 1]));
+      const float four[4] = {low.x, low.y, high.x, high.y};
+      values.channels[i].words[lane_index()] = Values::pack(four, value_factors[8 * i + lane_index() / 4]);
+    }
+
+    // Write the tail: a one for each of this lane's four keys that exists, and in row 1 the keys' scale.
+    const uint32_t exists = existing(at) >> 2 * quad_lane();
+    const uint32_t ones = exists & 1 | (exists & 2) << 7 | (exists & 0x100) << 8 | (exists & 0x200) << 15;
+    const float scale = lane_index() / 4 == 1 && last >= 0 ? key_scale : not_a_number();
+    values.tail.words[lane_index()] = lane_index() / 4 % 2 ? __float_as_uint(scale) : ones * Values::kOne;
+    at = next;
+  }
+}
+
+// Defines the entry points NAME_statistics_T_D and NAME_pack_T_D, for the attention kernel NAME.
+#define TW_PACK_KERNEL(name, Values, T, D)                                                                  \
+  extern "C" __global__ __launch_bounds__(kThreads, 2) void name##_statistics_##T##_##D(const Params p) {   \
+    find_statistics<T, D>(p);                                                                               \
+  }                                                                                                         \
+  extern "C" __global__ __launch_bounds__(kThreads, 2) void name##_pack_##T##_##D(const Params p) {         \
+    pack_groups<T, D, Values>(p);                                                                           \
+  }
+#define TW_PACK_KERNELS(name, Values)     \
+  TW_PACK_KERNEL(name, Values, bf16, 64)  \
+  TW_PACK_KERNEL(name, Values, bf16, 128) \
+  TW_PACK_KERNEL(name, Values, fp16, 64)  \
+  TW_PACK_KERNEL(name, Values, fp16, 128)

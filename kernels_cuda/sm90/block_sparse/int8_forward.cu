@@ -1,0 +1,164 @@
+// The block-sparse forward in 8 bits: INT8 for q · kᵀ, and FP8 for weights · v.
+//
+// It runs on the schedule of forward.cu. A persistent, warp-specialised block owns 128 queries of one head at a time,
+// which its two consumers quantise into registers. Shared memory is a pipeline of packed keys and values, which the
+// producer fills by bulk copies. The consumers' arithmetic between the matmuls bounds it, with the chip's power limit.
+#include "block_sparse/int8_softmax.cuh"
+#include "kernel.cuh"
+#include "mma.cuh"
+#include "ordering.cuh"
+
+// The bits of an FP8 number are nearly eight times its logarithm, so this takes no exponential (Schraudolph's method).
+struct Fp8Weights {
+  static constexpr float kLargest = 448, kBitsOfLargest = 126;
+
+  static __device__ half2 of(half2 exponents) {
+    const half2 slope = __float2half2_rn(8 * kByteUnit / kOctave);
+    return __hfma2_sat(exponents, slope, __float2half2_rn(kBitsOfLargest * kByteUnit));
+  }
+};
+
+struct Streams {
+  Packed packed;
+
+  static constexpr bool kReadsInPlace = false;
+
+  // Issues the copies that put a piece into a stage, from this quarter on.
+  template <int D>
+  __device__ void load(PackedGroup<D>& stage, int quarter, const WorkTile& work, const Piece& piece, bool is_whole,
+                       Mbarrier& done) const {
+    const PackedGroup<D>& group = packed.groups_of<D>(work.batch, work.head)[piece.slot / 64u];
+    const int from = piece.slot / 16u % 4;
+    cp_async_bulk(stage.keys + quarter, group.keys + from, is_whole ? sizeof(group) : sizeof(group.keys[0]), done);
+    if (!is_whole) cp_async_bulk(stage.values + quarter, group.values + from, sizeof(group.values[0]), done);
+  }
+};
+
+// A consumer's main loop. It takes its steps in rounds of two, which share a maximum and a pass over the accumulator.
+// If no second step is near, a masked repeat of the first stands in.
+template <int D, class Pipeline>
+class Rounds {
+ public:
+  __device__ Rounds(Consumer<Pipeline>& consumer, Int8Softmax<D, Fp8Weights>& softmax, uint32_t (&q)[D / 8])
+      : consumer_(consumer), softmax_(softmax), q_(q), stages_(consumer.stage(0)) {
+    // After a shuffle ptxas keeps these in registers. Otherwise it derives them again for each step.
+    scales_ = __shfl_sync(kAllLanes, shared_address(&stages_) + stages_.key_scales(), lane_index() & 24);
+    own_quarter_ = __shfl_sync(kAllLanes, 1 << lane_index() / 8, lane_index() & 24);
+  }
+
+  __device__ void run() {
+    while (consumer_.wait_step()) {
+      // Fill the loop's pipeline with a round's scores.
+      issue_scores(first_);
+      issue_scores(second_, consumer_.wait_step_if_near());
+      take_scores();
+
+      while (consumer_.is_next_near()) {
+        // Weigh the round, and multiply by its values.
+        const bool is_first_full = consumer_.is_next_full();
+        issue_product();
+
+        // Once its first step is done, start the next round's first scores.
+        wgmma::wait_group<1>(first_.weights);
+        consumer_.release(first_.held);
+        consumer_.wait_step_if(true, is_first_full);
+        issue_scores(first_);
+        const bool is_second_full = consumer_.is_next_full();
+
+        // Add the product beside them. That frees the registers for the second scores.
+        wgmma::wait_group<1>(product_, second_.weights);
+        consumer_.release(second_.held);
+        add_product();
+        issue_scores(second_, consumer_.wait_step_if(consumer_.is_next_near(), is_second_full));
+        take_scores();
+      }
+
+      // Drain it, since the next step is a header or far ahead.
+      issue_product();
+      wgmma::wait_group(product_, first_.weights, second_.weights);
+      consumer_.release(first_.held);
+      if (second_.held != first_.held) consumer_.release(second_.held);
+      add_product();
+    }
+    if (links_ & Link::kPoisoned) softmax_.poison();
+  }
+
+ private:
+  struct Step {
+    uint32_t held, key_scales[4], weights[8];
+    int scores[32];
+    half2 exponents[16];
+
+    __device__ uint32_t offset() const { return Link::stage(held) * sizeof(PackedGroup<D>); }
+  };
+
+  Consumer<Pipeline>& consumer_;
+  Int8Softmax<D, Fp8Weights>& softmax_;
+  uint32_t (&q_)[D / 8];
+  const PackedGroup<D>& stages_;
+  uint32_t scales_, own_quarter_;  // this lane's address for the first stage's scales, and the bit of that quarter
+  uint32_t links_ = 0;             // the flags of all steps so far
+  Step first_, second_;
+  float product_[D / 2 + 4];
+
+  // Issues q · kᵀ for the current step, and meanwhile loads its scales.
+  __device__ void issue_scores(Step& step, bool exists = true) {
+    step.held = consumer_.current;
+    wgmma::gemm_8bit<8 * D, sizeof(CoreMatrix)>(step.scores, q_, stages_.keys, step.offset());
+    consumer_.read_info();
+    links_ |= consumer_.link();
+    const bool is_selected = exists & bool(consumer_.selected_quarters() & own_quarter_);
+    ldmatrix(step.key_scales, scales_ + step.offset() + (is_selected ? 0 : stages_.kToMasked));
+  }
+
+  // The first step's scores are taken while the second's matmul runs. Without the fence ptxas would wait for both.
+  __device__ void take_scores() {
+    wgmma::wait_group<1>(first_.scores);
+    softmax_.template take_scores<true>(first_.exponents, first_.scores, first_.key_scales);
+    pmevent_fence();
+    wgmma::wait_group(second_.scores);
+    softmax_.template take_scores<false>(second_.exponents, second_.scores, second_.key_scales);
+  }
+
+  // Issues weights · v as a group for each step. Both are weighed first, so that the four matmuls run without a gap.
+  __device__ void issue_product() {
+    constexpr int kRows = sizeof(CoreMatrix), kDepth = sizeof(stages_.values[0]);
+    softmax_.rescale();
+    softmax_.weigh(first_.weights, first_.exponents);
+    softmax_.weigh(second_.weights, second_.exponents);
+    wgmma::fence_operand(second_.weights);
+    wgmma::gemm_8bit<kRows, kDepth>(product_, first_.weights, stages_.values, first_.offset());
+    wgmma::gemm_8bit<kRows, kDepth, true>(product_, second_.weights, stages_.values, second_.offset());
+  }
+
+  __device__ void add_product() {
+#pragma unroll
+    for (int i = 0; i <= D / 8; ++i) softmax_.add_product(i, product_ + 4 * i);
+  }
+};
+
+template <class T, int D, class Pipeline>
+__device__ void forward_work_tile(Consumer<Pipeline>& consumer, int work_index, const Packed& packed,
+                                  const Schedule& schedule, const Params& p) {
+  Int8Softmax<D, Fp8Weights> softmax;
+  uint32_t q[D / 8];
+  const LaneRows queries = LaneRows::of(schedule, work_index);
+  softmax.template load_queries<T>(q, packed.channels_of<D>(schedule, queries), p, queries);
+
+  Rounds<D, Pipeline>(consumer, softmax, q).run();
+
+  const LaneRows at = LaneRows::recomputed(schedule, work_index);
+  if (at.tile >= 0) softmax.template epilogue<T>(packed.channels_of<D>(schedule, at), p, at);
+}
+
+template <class T, int D>
+__device__ void int8_forward(const Streams& streams, const Schedule& schedule, const Params& params) {
+  constexpr int kStages = D == 128 ? 13 : 16;
+  const auto consume = [&](auto& consumer, int work_index) {
+    forward_work_tile<T, D>(consumer, work_index, streams.packed, schedule, params);
+  };
+  auto& pipeline = shared_memory<Pipeline<PackedGroup<D>, kStages>>();
+  run_warp_specialized(pipeline, schedule, streams, consume, params.q, params.gate);
+}
+
+TW_SPARSE_KERNELS(int8_forward)
