@@ -9,7 +9,7 @@ import torch
 
 from support.launches import launches
 from support.memory import allocated_bytes
-from support.operations import inference_only, with_out
+from support.operations import in_one_launch, inference_only, with_out
 from support.routes import fast_routes, only, uncompiled_routes
 from support.tensors import assert_same, laid_out, spaced
 
@@ -84,14 +84,14 @@ def test_with_out_nothing_is_allocated(sample):
 
 
 @pytest.mark.gpu
-@inference_only
+@in_one_launch
 @fast_routes
 def test_one_launch(sample):
     assert len(launches(sample)) == 1
 
 
 @pytest.mark.gpu
-@inference_only
+@in_one_launch
 @only("cubin")
 def test_one_launch_with_64_bit_and_strided_indices(sample):
     wide = {name: spaced(x.long()) for name, x in sample.tensors.items() if x.dim() == 1 and x.dtype == torch.int32}

@@ -60,7 +60,9 @@ exact_attentions = _among(_taking("scale") - {"qat_attention", "draft_attention"
 differentiable = _among(_TRAINED)
 # The linear branch has limits of its own and many kernels to compile, so it has its own versions of some tests.
 differentiable_but_the_branch = _among(_TRAINED - vdn_branch.SAMPLES.keys())
-inference_only = _among(SAMPLES.keys() - _TRAINED - {"topk_mask"})  # which detaches its input
+_INFERENCE_ONLY = SAMPLES.keys() - _TRAINED - {"topk_mask"}  # which detaches its input
+inference_only = _among(_INFERENCE_ONLY)
+in_one_launch = _among(_INFERENCE_ONLY - attention.SAMPLES.keys())  # a key mask first becomes a table
 with_out = _among(_taking("out"))
 with_cubins = _among(SAMPLES.keys() - WITHOUT_CUBINS)
 

@@ -9,12 +9,19 @@
 #include "ordering.cuh"
 
 // The bits of an FP8 number are nearly eight times its logarithm, so this takes no exponential (Schraudolph's method).
+template <int D>
 struct Fp8Weights {
-  static constexpr float kLargest = 448, kBitsOfLargest = 126;
+  static constexpr float kLargest = 448;
+  // That line reaches zero three octaves before FP8's subnormals end, which drops keys that share a round with a sink.
+  // With few channels the sink's own score errs more, and the bound then needs a flatter line that follows them.
+  static constexpr bool kFollowsSubnormals = D == 64;
 
   static __device__ half2 of(half2 exponents) {
-    const half2 slope = __float2half2_rn(8 * kByteUnit / kOctave);
-    return __hfma2_sat(exponents, slope, __float2half2_rn(kBitsOfLargest * kByteUnit));
+    const auto line = [&](float bits_per_octave, float bits_of_largest) {
+      const half2 slope = __float2half2_rn(bits_per_octave * kByteUnit / kOctave);
+      return __hfma2_sat(exponents, slope, __float2half2_rn(bits_of_largest * kByteUnit));
+    };
+    return kFollowsSubnormals ? __hmax2(line(8, 126), line(2, 36)) : line(8, 126);
   }
 };
 
@@ -39,7 +46,7 @@ struct Streams {
 template <int D, class Pipeline>
 class Rounds {
  public:
-  __device__ Rounds(Consumer<Pipeline>& consumer, Int8Softmax<D, Fp8Weights>& softmax, uint32_t (&q)[D / 8])
+  __device__ Rounds(Consumer<Pipeline>& consumer, Int8Softmax<D, Fp8Weights<D>>& softmax, uint32_t (&q)[D / 8])
       : consumer_(consumer), softmax_(softmax), q_(q), stages_(consumer.stage(0)) {
     // After a shuffle ptxas keeps these in registers. Otherwise it derives them again for each step.
     scales_ = __shfl_sync(kAllLanes, shared_address(&stages_) + stages_.key_scales(), lane_index() & 24);
@@ -93,7 +100,7 @@ class Rounds {
   };
 
   Consumer<Pipeline>& consumer_;
-  Int8Softmax<D, Fp8Weights>& softmax_;
+  Int8Softmax<D, Fp8Weights<D>>& softmax_;
   uint32_t (&q_)[D / 8];
   const PackedGroup<D>& stages_;
   uint32_t scales_, own_quarter_;  // this lane's address for the first stage's scales, and the bit of that quarter
@@ -140,7 +147,7 @@ class Rounds {
 template <class T, int D, class Pipeline>
 __device__ void forward_work_tile(Consumer<Pipeline>& consumer, int work_index, const Packed& packed,
                                   const Schedule& schedule, const Params& p) {
-  Int8Softmax<D, Fp8Weights> softmax;
+  Int8Softmax<D, Fp8Weights<D>> softmax;
   uint32_t q[D / 8];
   const LaneRows queries = LaneRows::of(schedule, work_index);
   softmax.template load_queries<T>(q, packed.channels_of<D>(schedule, queries), p, queries);
