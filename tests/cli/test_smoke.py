@@ -35,6 +35,7 @@ def test_a_crash_and_a_wrong_result_are_both_reported(cli, with_cases):
     ("results", "ok", "error", "message"),
     [
         ([Refusal("no fp16"), [Deviation("out", 0.25, 1)]], True, 0.25, "1 of 2 checks ran\n0: no fp16"),
+        ([[Deviation("out", 0.25, 1), Deviation("in int8", 0.5, 1, True)]], True, 0.25, "1 of 1 checks ran"),
         ([Refusal("damaged"), Refusal("damaged")], False, None, "no check ran\ndamaged"),
         ([[Deviation("dq", float("inf"), 1)]], False, None, "0: dq errs by inf (limit 1.00e+00)"),
     ],

@@ -72,4 +72,5 @@ def test_every_operation_has_shapes_for_a_gpu_that_reach_a_child(name, monkeypat
         contest = contest_of(operations()[name], torch.device("cuda", 0))
         entries = pickle.loads(pickle.dumps((contest.entries(), contest.smaller)))[0]
     assert {entry.mode for entry in entries} & {Mode.FORWARD, Mode.GRAPH}
+    assert Mode.INT8 not in contest.modes
     assert contest.benchmark.shape != cases_of(contest.operation).benchmarks(CPU)[0].shape

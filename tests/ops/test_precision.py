@@ -1,14 +1,18 @@
 """The `precision` argument of every operation that has one. tests/ops/int8/ judges the accuracy of 8-bit products."""
 
+from functools import partial
+
 import pytest
 import torch
 
 import tileway
 from support.arguments import assert_refused
+from support.fake_driver import fake_gpu
 from support.operations import SAMPLES, WITH_PRECISION
 from support.routes import only
 from support.tensors import assert_same
 from tileway.ops.block_sparse import reference
+from tileway.routing import devices, tuned
 
 NOTE = "this route has no 8-bit products, so it computes in full precision"
 
@@ -103,3 +107,13 @@ def test_an_exported_int8_program_refuses_an_input_that_requires_grad(sample):
     program = exported(sample.given(precision="int8")).module()
     with pytest.raises(RuntimeError, match="is inference only"):
         program(sample.tracked().tensors)
+
+
+@with_precision
+def test_a_tuned_order_is_for_full_precision(sample, monkeypatch):
+    monkeypatch.setattr(devices, "model_of", lambda _: "X1")
+    sample = sample.moved("cpu")
+    tuned.save("X1", {sample.function.__name__: ["cubin_portable"]})
+    with fake_gpu():
+        explain = partial(tileway.explain, sample.function, **sample.inputs, **sample.options)
+        assert [explain(precision=each).route for each in ("full", "int8")] == ["cubin_portable", "cubin"]

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from support.operations import LARGE, WITH_PRECISION, in_each_precision, in_int8, on_their_routes
+from support.operations import LARGE, in_each_precision, on_their_routes
 from support.tensors import assert_same
 from tileway.ops import plans
 from tileway.runtime import tables
@@ -25,13 +25,6 @@ def test_the_same_bits_every_time(name, request):
     assert_same([large() for _ in range(4)], [large()] * 4)
     request.getfixturevalue("deterministic")
     assert_same([large.results() for _ in range(4)], [large.results()] * 4)
-
-
-@pytest.mark.gpu
-@on_their_routes([name for name in LARGE if name in WITH_PRECISION], lambda route: route.cubins)
-def test_the_same_bits_every_time_in_int8(name):
-    large = in_int8(LARGE[name]())
-    assert_same([large() for _ in range(4)], [large()] * 4)
 
 
 @pytest.mark.usefixtures("deterministic")

@@ -1,7 +1,7 @@
 // The online softmax of the 8-bit kernels, for a lane's two rows, with their prologue and epilogue.
 //
-// Eight bits cannot span a long row's weights, and FP8 wgmma adds in only 14 bits. So each round of one or two steps is
-// weighed against its own maximum, which becomes the largest byte, and the tensor cores add up that round alone. The
+// Eight bits cannot span a long row's weights, and FP8 wgmma adds in only 14 bits. So each round of one or two steps
+// subtracts its own maximum, whose weight becomes the largest byte, and the tensor cores add up that round alone. The
 // fp32 accumulator then moves to the round's scale, up or down, in the same FMA that adds the round. So a sink costs
 // only its own round any precision, and nothing branches on the data.
 //
@@ -60,7 +60,7 @@ class Int8Softmax {
     rows.quantize_rows(q, factors);
   }
 
-  // A round calls `take_scores` for each of its steps, `rescale` once, `weigh` for each step, and then `add_product`.
+  // A round calls `take_scores` for each step, `rescale` once, `quantize_weights` for each step, then `add_product`.
 
   // Scales a step's integer scores into exponents, and takes their maxima. A quarter whose scale is NaN is masked.
   template <bool kOpensRound, class Score>
@@ -88,7 +88,7 @@ class Int8Softmax {
   }
 
   // Turns a step's exponents into an A operand of weights.
-  __device__ void weigh(uint32_t (&bytes)[8], const half2 (&exponents)[16]) const {
+  __device__ void quantize_weights(uint32_t (&bytes)[8], const half2 (&exponents)[16]) const {
     const auto pair = [&](int i) {
       const half2 weights = Weights::of(exponents[i] - (i % 2 ? __high2half2(round_max_) : __low2half2(round_max_)));
       return reinterpret_cast<const uint32_t&>(weights);

@@ -111,7 +111,7 @@ __device__ void forward(const Streams& streams, const Schedule& s, const Params&
       half2 exponents[16];
       softmax.template take_scores<true>(exponents, scores, key_scales);
       softmax.rescale();
-      softmax.weigh(weights, exponents);
+      softmax.quantize_weights(weights, exponents);
 
       // Add weights · v, eight channels at a time. Without the fences ptxas loads too far ahead, and spills.
       const uint32_t values = lane_address(stage.values, sizeof(stage.values[0]));

@@ -61,7 +61,7 @@ class Rounds {
       take_scores();
 
       while (consumer_.is_next_near()) {
-        // Weigh the round, and multiply by its values.
+        // Turn the round's exponents into weights, and multiply by its values.
         const bool is_first_full = consumer_.is_next_full();
         issue_product();
 
@@ -127,12 +127,12 @@ class Rounds {
     softmax_.template take_scores<false>(second_.exponents, second_.scores, second_.key_scales);
   }
 
-  // Issues weights · v as a group for each step. Both are weighed first, so that the four matmuls run without a gap.
+  // Issues weights · v as a group for each step. All weights come first, so that the four matmuls run without a gap.
   __device__ void issue_product() {
     constexpr int kRows = sizeof(CoreMatrix), kDepth = sizeof(stages_.values[0]);
     softmax_.rescale();
-    softmax_.weigh(first_.weights, first_.exponents);
-    softmax_.weigh(second_.weights, second_.exponents);
+    softmax_.quantize_weights(first_.weights, first_.exponents);
+    softmax_.quantize_weights(second_.weights, second_.exponents);
     wgmma::fence_operand(second_.weights);
     wgmma::gemm_8bit<kRows, kDepth>(product_, first_.weights, stages_.values, first_.offset());
     wgmma::gemm_8bit<kRows, kDepth, true>(product_, second_.weights, stages_.values, second_.offset());

@@ -25,6 +25,7 @@ class Deviation:
     name: str
     error: float
     limit: float
+    is_8_bit: bool = False
 
     @property
     def ok(self) -> bool:
@@ -87,7 +88,7 @@ def against_int8_bound(ours: Function, oracle: Function, inputs: Mapping[str, Te
     """Judge `ours(**inputs, precision="int8")`, whose inputs are normal noise and whose second output is an `lse`."""
     limits = {"out": INT8_ON_NOISE, "out1": INT8_LSE}
     deviations = against_limits(partial(ours, precision="int8"), oracle, inputs, limits, backward=False)
-    return [replace(each, name=f"{each.name} in int8") for each in deviations]
+    return [replace(each, name=f"{each.name} in int8", is_8_bit=True) for each in deviations]
 
 
 def assert_accurate(deviations: Iterable[Deviation]) -> None:

@@ -43,7 +43,7 @@ Result = Sequence[Deviation] | Refusal | Failure
 
 @dataclass(frozen=True)
 class Verdict:
-    """`error` is the largest relative L2 error of any output or gradient, or None if it is not a finite number."""
+    """`error` is the largest relative L2 error of any full-precision output or gradient, or None if not finite."""
 
     op: str
     route: str
@@ -110,7 +110,7 @@ def _verdict(op: str, route: str, results: dict[str, Result]) -> Verdict:
             errors.append(math.inf)
             failures.append(f"{name}: {result.message}")
         else:
-            errors.append(max(deviation.error for deviation in result))
+            errors.append(max(deviation.error for deviation in result if not deviation.is_8_bit))
             failures += [f"{name}: {deviation}" for deviation in result if not deviation.ok]
     if not errors:
         return Verdict(op, route, False, None, "\n".join(["no check ran", *refusals]))

@@ -47,7 +47,7 @@ class Contest:
     @property
     def modes(self) -> Sequence[Mode]:
         """The benchmark's, of which a route with no rival needs only the first."""
-        modes = [mode for mode in self.benchmark.modes if mode is not Mode.DETERMINISTIC]
+        modes = [mode for mode in self.benchmark.modes if mode not in (Mode.DETERMINISTIC, Mode.INT8)]
         return modes if len(self.routes) > 1 else modes[:1]
 
     def entries(self) -> list[Entry]:

@@ -84,6 +84,7 @@ class Operation(Generic[Call]):
 
     `describe` takes the function's own arguments, checks them as the function does, and launches nothing.
     `cases` names the module whose `CASES[name]` feeds the `routes`, `smoke`, `bench` and `tune` commands.
+    `is_tuned` says whether a call is of the kind that `tune` times, and so follows its order.
     """
 
     name: str
@@ -91,6 +92,7 @@ class Operation(Generic[Call]):
     describe: Callable[..., tuple[Call, torch.device]]
     cases: str
     stages: tuple[Stage[Call], ...] = ()
+    is_tuned: Callable[[Call], bool] = lambda _: True
 
     def route(self, name: str) -> Route[Call]:
         return next(each for each in self.routes if each.name == name)

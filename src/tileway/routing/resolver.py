@@ -6,7 +6,7 @@ The routes are asked in the built-in order, after those that a tuned order prefe
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -55,7 +55,7 @@ class Resolver:
             raise RouteError(f"no route can run {where}:{_listing(refused)}")
         if not wanted:
             self._alert(where, route.name, refused, faults)
-            if route.name in self.orders.get(operation.name, ()):
+            if route.name in self._order(operation, call):
                 source = str(tuned.path())
         implementation = route.on(self.chip)
         lacks = machine.lacks(implementation, self.chip, bool(wanted), self.environment)
@@ -63,12 +63,15 @@ class Resolver:
         decision = Decision(operation.name, route.name, self.chip.arch, source, refused, notes)
         return self._with_stages(decision, operation, call, parents)
 
+    def _order(self, operation: Operation[Any], call: Hashable) -> Sequence[str]:
+        return self.orders.get(operation.name, ()) if operation.is_tuned(call) else ()
+
     def _judge(
         self, operation: Operation[Any], call: Hashable, wanted: str | None
     ) -> tuple[Route[Any] | None, dict[str, list[str]], list[str]]:
         """The route that runs, every refusal, and the faults that cost the call a faster route."""
         chosen, refused, costly = None, {}, list[str]()
-        preferred = map(operation.route, self.orders.get(operation.name, ()))
+        preferred = map(operation.route, self._order(operation, call))
         for route in dict.fromkeys((*preferred, *operation.routes)):
             implementation, is_forced = route.on(self.chip), route.name == wanted
             limits, faults, _ = machine.lacks(implementation, self.chip, is_forced, self.environment)

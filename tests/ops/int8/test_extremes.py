@@ -48,9 +48,19 @@ def test_large_inputs_give_rows_of_the_right_size(name, factor, dtype):
     assert 0.3 < size.min() <= size.max() < 1.5
 
 
-def test_fp16_values_near_3000(name):
+@pytest.mark.parametrize("score", [1e4, 1e10, 1e20])
+@pytest.mark.parametrize("place", [0, 500])
+def test_a_key_with_a_huge_score_gives_its_value(name, place, score):
+    q, k, v = (noise(1, 700, 2, 128) for _ in range(3))
+    q[..., 0], k[..., 0] = (score * 128**0.5) ** 0.5, 0
+    k[:, place, :, 0] = q[0, 0, 0, 0]
+    assert_near(unmasked(name, q, k, v), v[:, place, None].expand_as(v).double(), INT8_ON_HARD_INPUTS)
+
+
+@pytest.mark.parametrize("mean", [3000, 60_000])
+def test_large_fp16_values(name, mean):
     sample = SAMPLES[name](dim=128, dtype=torch.float16)
-    assert_within(sample.given(v=3000 + 100 * sample.inputs["v"]), INT8_ON_HARD_INPUTS)
+    assert_within(sample.given(v=mean + 100 * sample.inputs["v"]), INT8_ON_HARD_INPUTS)
 
 
 def test_tiny_queries_against_huge_keys(name):

@@ -26,7 +26,8 @@ def attention(q: Any, k: Any, v: Any, *, scale: Any = None, key_mask: Any = None
     validate.shape("k", k, (batch, keys, kv_heads, dim), "q's batch and dim")
     validate.shape("v", v, k.shape, "k's shape")
     if (heads % kv_heads if kv_heads else heads) != 0:
-        raise ValueError(f"q's heads must be a multiple of k's, got {heads} and {kv_heads}")
+        shapes = f"q is {tuple(q.shape)} and k is {tuple(k.shape)}, as [batch, seq, heads, dim]"
+        raise ValueError(f"q's heads must be a multiple of k's, got {heads} and {kv_heads}: {shapes}")
     if key_mask is not None:
         got = tuple(validate.tensor("key_mask", key_mask, (torch.bool,), q.device).shape)
         if got[1:] != (keys,) or (got[0] != 1 and got[0] != batch):

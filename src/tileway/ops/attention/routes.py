@@ -26,4 +26,4 @@ def _describe(*args: Any, **kwargs: Any) -> tuple[engine.Call, torch.device]:
     return facts(call)._replace(copies=copy_notes(q=call.q, k=call.k, v=call.v)), call.q.device
 
 
-ATTENTION = register(Operation("attention", engine.routes(), _describe, CASES))
+ATTENTION = register(Operation("attention", engine.routes(), _describe, CASES, is_tuned=engine.is_tuned))

@@ -32,6 +32,11 @@ def facts(x: Tensor, tokens: int, precision: str = "full") -> Call:
     return Call(x.dtype, x.shape[-1], tokens > MAX_TOKENS, precision == "int8")
 
 
+def is_tuned(call: Call) -> bool:
+    """Only some routes have 8-bit products, so `tune` ranks them all in full precision."""
+    return not call.allows_int8
+
+
 def length_refusals(call: Call) -> list[str]:
     return [f"the sequence is longer than {MAX_TOKENS:,} with its padding"] if call.is_too_long else []
 

@@ -83,10 +83,12 @@ BLOCK_MEAN = register(
     Operation("block_mean", _routes(_mean_refusals, cubin.MEAN, cubin.MEAN_BACKWARD), _describe_mean, CASES)
 )
 TOPK_MASK = register(Operation("topk_mask", _routes(_topk_refusals, cubin.TOPK, cubin.SCORES), _describe_topk, CASES))
-BLOCK_SPARSE_ATTENTION = register(Operation("block_sparse_attention", engine.routes(), _describe_attention, CASES))
+BLOCK_SPARSE_ATTENTION = register(
+    Operation("block_sparse_attention", engine.routes(), _describe_attention, CASES, is_tuned=engine.is_tuned)
+)
 _STAGES: tuple[Stage[Call], ...] = (
     Stage(BLOCK_MEAN, lambda call: call._replace(copies=()) if call.takes_means else None),
     Stage(TOPK_MASK, lambda call: call._replace(copies=()) if call.takes_topk else None),
     Stage(BLOCK_SPARSE_ATTENTION, lambda call: call, fused=True),
 )
-VSA = register(Operation("vsa", engine.routes(cubin.GATE_BACKWARD), _describe_vsa, CASES, _STAGES))
+VSA = register(Operation("vsa", engine.routes(cubin.GATE_BACKWARD), _describe_vsa, CASES, _STAGES, engine.is_tuned))
