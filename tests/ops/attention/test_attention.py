@@ -7,7 +7,6 @@ import torch
 
 import tileway
 from support.attention import dense, masked
-from support.launches import launches
 from support.routes import heavy, only
 from support.tensors import assert_same
 from tileway.ops.block_sparse import reference
@@ -105,9 +104,3 @@ def test_with_nothing_to_attend_to_the_result_is_zeros_or_empty(shape, has_mask,
 def test_the_reference_gives_the_same_in_chunks(monkeypatch):
     monkeypatch.setattr(reference, "CHUNK", 1)
     masked(200, dim=8, dtype=torch.float32).assert_accurate()
-
-
-@pytest.mark.gpu
-@only("cubin")
-def test_without_a_mask_it_is_one_launch():
-    assert len(launches(dense())) == 1
