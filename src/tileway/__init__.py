@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from tileway import distributed as distributed
     from tileway import integrations as integrations
     from tileway import vdn as vdn
-    from tileway.ops.attention import attention
+    from tileway.ops.attention import Blocks, attention
     from tileway.ops.decode import decode_attention, merge_attention
     from tileway.ops.draft import draft_attention, markov_logits
     from tileway.ops.qat import nvfp4_fake_quantize, qat_attention
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 
 __all__ = [
+    "Blocks",
     "Decision",
     "RouteError",
     "RouteWarning",

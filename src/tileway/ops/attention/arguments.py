@@ -17,9 +17,25 @@ class Attention(NamedTuple):
     key_mask: Tensor | None
     scale: float
     precision: str
+    sparsity: float
+    prefix: int
+    suffix: int
+    return_blocks: bool
 
 
-def attention(q: Any, k: Any, v: Any, *, scale: Any = None, key_mask: Any = None, precision: Any = "full") -> Attention:
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    scale: Any = None,
+    key_mask: Any = None,
+    precision: Any = "full",
+    sparsity: Any = 0.0,
+    prefix: Any = 0,
+    suffix: Any = 0,
+    return_blocks: Any = False,
+) -> Attention:
     q = validate.activation("q", validate.autocast(q))
     k, v = validate.activation("k", validate.autocast(k), q), validate.activation("v", validate.autocast(v), q)
     (batch, _, heads, dim), (_, keys, kv_heads, _) = q.shape, k.shape
@@ -34,4 +50,19 @@ def attention(q: Any, k: Any, v: Any, *, scale: Any = None, key_mask: Any = None
             raise ValueError(f"key_mask must have shape ({batch} or 1, {keys}) as [batch, keys], got {got}")
     validate.no_gradients("attention", q=q, k=k, v=v)
     precision = validate.choice("precision", precision, validate.PRECISIONS)
-    return Attention(q, k, v, key_mask, validate.scale(scale, q), precision)
+    sparsity = validate.number("sparsity", sparsity)
+    if not 0 <= sparsity < 1:
+        raise ValueError(f"sparsity must lie in [0, 1), got {sparsity}")
+    if validate.flag("return_blocks", return_blocks) and sparsity == 0:
+        raise ValueError("return_blocks needs a sparsity above 0, got 0: dense attention has no blocks")
+    prefix, suffix = _exact_tokens(prefix, suffix, q.shape[1], keys)
+    return Attention(q, k, v, key_mask, validate.scale(scale, q), precision, sparsity, prefix, suffix, return_blocks)
+
+
+def _exact_tokens(prefix: Any, suffix: Any, queries: int, keys: int) -> tuple[int, int]:
+    prefix, suffix = validate.integer("prefix", prefix, least=0), validate.integer("suffix", suffix, least=0)
+    if prefix + suffix > 0 and queries != keys:
+        raise ValueError(f"prefix and suffix need as many queries as keys, got {queries} and {keys}")
+    if prefix + suffix > keys:
+        raise ValueError(f"prefix and suffix must together be at most the {keys} tokens, got {prefix} and {suffix}")
+    return prefix, suffix

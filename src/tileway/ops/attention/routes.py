@@ -1,29 +1,69 @@
-"""The operation's routes, which are those of the block-sparse engine."""
+"""The operation's routes: those of the block-sparse engine, with the steps and the limit that sparsity adds."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from tileway.ops.attention import arguments
+from tileway.ops.attention import arguments, reference
+from tileway.ops.attention.interface import Operands, Run, Sparsity, Steps
 from tileway.ops.block_sparse import routes as engine
 from tileway.ops.block_sparse.slots import GROUP
 from tileway.ops.operands import copy_notes
-from tileway.routing import Operation, register
+from tileway.routing import Implementation, Operation, Route, register
 
 CASES = "tileway.measure.families.attention.cases"
+MAX_SPARSE_TOKENS = 1 << 25
+
+_TRITON: Implementation[Call] = Implementation("tileway.ops.attention.triton")
 
 
-def facts(call: arguments.Attention) -> engine.Call:
+class Call(NamedTuple):
+    """What the routes judge."""
+
+    dense: engine.Call
+    is_sparse: bool
+    is_too_long_for_sparsity: bool
+
+
+def facts(call: arguments.Attention, copies: tuple[str, ...] = ()) -> Call:
     """The kernels number the keys of all rows of a key mask in one sequence, each row padded to a pair of groups."""
-    keys, rows = call.k.shape[1], 1 if call.key_mask is None else len(call.key_mask)
-    return engine.facts(call.q, max(call.q.shape[1], rows * (keys + -keys % (2 * GROUP))), call.precision)
+    queries, keys, rows = call.q.shape[1], call.k.shape[1], 1 if call.key_mask is None else len(call.key_mask)
+    dense = engine.facts(call.q, max(queries, rows * (keys + -keys % (2 * GROUP))), call.precision)
+    is_sparse = call.sparsity > 0
+    return Call(dense._replace(copies=copies), is_sparse, is_sparse and max(queries, keys) > MAX_SPARSE_TOKENS)
 
 
-def _describe(*args: Any, **kwargs: Any) -> tuple[engine.Call, torch.device]:
+def prepare_sparse(route: str, tensors: Operands, sparsity: Sparsity) -> Run:
+    """A route's own module has the engine's steps, which the cubin routes also build on here."""
+    steps: Steps = _TRITON.steps() if route == "triton" else reference
+    return steps.prepare_sparse(tensors, sparsity)
+
+
+def _with_sparsity(route: Route[engine.Call]) -> Route[Call]:
+    def extended(base: Implementation[engine.Call]) -> Implementation[Call]:
+        def refuses(call: Call) -> list[str]:
+            is_too_long = route.is_fast and call.is_too_long_for_sparsity
+            length = [f"the sequence is longer than {MAX_SPARSE_TOKENS:,} with sparsity"] if is_too_long else []
+            return [*base.refuses(call.dense), *length]
+
+        return Implementation(
+            base.module, refuses, lambda call: base.notes(call.dense), base.cubins, base.triton, chips=base.chips
+        )
+
+    return Route(route.name, *map(extended, route.implementations))
+
+
+def _describe(*args: Any, **kwargs: Any) -> tuple[Call, torch.device]:
     call = arguments.attention(*args, **kwargs)
-    return facts(call)._replace(copies=copy_notes(q=call.q, k=call.k, v=call.v)), call.q.device
+    return facts(call, copy_notes(q=call.q, k=call.k, v=call.v)), call.q.device
 
 
-ATTENTION = register(Operation("attention", engine.routes(), _describe, CASES, is_tuned=engine.is_tuned))
+def _is_tuned(call: Call) -> bool:
+    """`tune` times dense calls, which say nothing of how quickly a route groups its tokens."""
+    return engine.is_tuned(call.dense) and not call.is_sparse
+
+
+_ROUTES = tuple(map(_with_sparsity, engine.routes()))
+ATTENTION = register(Operation("attention", _ROUTES, _describe, CASES, is_tuned=_is_tuned))

@@ -1,0 +1,67 @@
+"""The summaries of the key blocks, and the order in which each query block prefers them. There is no host sync."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tileway.ops.attention import grouping
+from tileway.ops.attention.interface import BLOCK, Operands, Sparsity
+from tileway.ops.operands import wide
+
+
+class Summaries(NamedTuple):
+    """The one key that stands for each key block, in fp32 (fp64 for fp64)."""
+
+    k: Tensor  # [B, Hkv, key blocks, D]: the mean, or zeros for an empty block
+    v: Tensor
+    log_size: Tensor  # [B, Hkv, key blocks]: ln n, which is -inf for an empty block
+
+
+class Ranking(NamedTuple):
+    """Of a run of query blocks."""
+
+    blocks: slice
+    order: Tensor  # int64 [B, Hq, query blocks, key blocks]: the key blocks, best first
+    exact: int  # So many of them are attended to exactly, and the rest are summarised.
+
+    def mask(self) -> Tensor:
+        return self.order.new_zeros(self.order.shape, dtype=torch.bool).scatter_(3, self.order[..., : self.exact], True)
+
+
+def summaries(x: Operands, keys: Tensor) -> Summaries:
+    return Summaries(_means(x.k, keys), _means(x.v, keys), _sizes(keys).to(wide(x.k.dtype)).log())
+
+
+def rankings(q: Tensor, queries: Tensor, keys: Summaries, sparsity: Sparsity) -> Iterator[Ranking]:
+    """Covers all query blocks, in runs whose scores and their sort take about half the memory of a 16-bit output."""
+    means, always, blocks = _means(q, queries), sparsity.keys.exact_blocks, sparsity.queries.blocks
+    if always:
+        everything = torch.arange(sparsity.keys.blocks, device=q.device).expand(len(q), q.shape[2], always, -1)
+        yield Ranking(slice(0, always), everything, sparsity.keys.blocks)
+    for start in range(always, blocks, step := 2 * q.shape[3]):
+        run = slice(start, min(start + step, blocks))
+        yield Ranking(run, _order(means[:, :, run], keys, sparsity), always + sparsity.taken)
+
+
+def _order(means: Tensor, keys: Summaries, sparsity: Sparsity) -> Tensor:
+    """Prefix and suffix blocks come first and empty ones last. The others go by the score of their summary."""
+    by_kv_head, log_size = means.reshape(*keys.k.shape[:2], -1, means.shape[3]), keys.log_size[:, :, None]
+    scores = (by_kv_head @ keys.k.mT).mul_(sparsity.scale).add_(log_size)
+    scores.nan_to_num_().masked_fill_(log_size.isneginf(), -math.inf)
+    scores[..., : sparsity.keys.exact_blocks].fill_(math.inf)
+    return scores.argsort(dim=3, descending=True, stable=True).view(*means.shape[:3], -1)
+
+
+def _means(x: Tensor, slots: Tensor) -> Tensor:
+    blocks = (grouping.rows(x, slots[..., run]) for run in grouping.chunks(slots.shape[2]))
+    sums = [torch.unflatten(each, 2, (-1, BLOCK)).sum(3, dtype=wide(x.dtype)) for each in blocks]
+    return torch.cat(sums, dim=2) / _sizes(slots).clamp(min=1)[..., None]
+
+
+def _sizes(slots: Tensor) -> Tensor:
+    return torch.unflatten(slots >= 0, 2, (-1, BLOCK)).sum(3)
