@@ -32,8 +32,8 @@ def of_choice(choice: Choice, queries: int, keys: int) -> Blocks:
 
 
 def _block_of_token(slots: Tensor, tokens: int) -> Tensor:
-    block_of_slot = torch.arange(slots.shape[2], dtype=torch.int32, device=slots.device) // BLOCK
-    # The empty slots all write to one more column in front, which is dropped.
-    blocks = slots.new_full((*slots.shape[:2], 1 + tokens), -1)
-    blocks.scatter_(2, slots.long() + 1, block_of_slot.expand_as(slots))
-    return blocks[..., 1:].clone(memory_format=torch.contiguous_format)
+    """It searches, since `scatter_` can sync under `torch.use_deterministic_algorithms`."""
+    held, slot = slots.contiguous().sort(dim=2)
+    token = torch.arange(tokens, dtype=torch.int32, device=slots.device).repeat(*slots.shape[:2], 1)
+    place = torch.searchsorted(held, token).clamp_(max=slots.shape[2] - 1)
+    return (slot.gather(2, place) // BLOCK).int().masked_fill_(held.gather(2, place) != token, -1)

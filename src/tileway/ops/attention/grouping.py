@@ -39,7 +39,7 @@ def in_order(x: Tensor, layout: Layout, key_mask: Tensor | None = None) -> Tenso
     """The slots before any regrouping: the visible ordinary tokens keep their order, and the empty slots come last."""
     tokens = torch.arange(layout.tokens, dtype=torch.int32, device=x.device)[None]
     if key_mask is not None:
-        tokens = tokens.where(key_mask, -1)
+        tokens = tokens.masked_fill(~key_mask, -1)
     prefix, ordinary, suffix = torch.split(tokens, [layout.prefix, layout.ordinary_tokens, layout.suffix], dim=1)
     if key_mask is not None:
         ordinary = ordinary.gather(1, ordinary.clamp(max=0).argsort(dim=1, descending=True, stable=True))
@@ -50,7 +50,7 @@ def in_order(x: Tensor, layout: Layout, key_mask: Tensor | None = None) -> Tenso
 
 def rows(x: Tensor, slots: Tensor) -> Tensor:
     """The slots' rows of a `[batch, seq, heads, dim]` tensor, as `[batch, heads, slots, dim]`, or zeros."""
-    return _gather(x.transpose(1, 2), slots.clamp(min=0)).masked_fill_(slots[..., None] < 0, 0)
+    return gather(x.transpose(1, 2), slots.clamp(min=0)).masked_fill_(slots[..., None] < 0, 0)
 
 
 def chunks(length: int) -> list[slice]:
@@ -59,7 +59,8 @@ def chunks(length: int) -> list[slice]:
     return [slice(start, start + step) for start in range(0, length, step)]
 
 
-def _gather(x: Tensor, index: Tensor) -> Tensor:
+def gather(x: Tensor, index: Tensor) -> Tensor:
+    """Picks rows of `[batch, heads, rows, dim]` with `[batch, heads, some]`."""
     return x.gather(2, index.long()[..., None].expand(-1, -1, -1, x.shape[3]))
 
 
@@ -101,7 +102,7 @@ def _orthonormal(x: Tensor) -> Tensor:
 
 
 def _features(x: Tensor, projection: Tensor) -> Tensor:
-    """fp32 `[batch, heads, seq, RANK]`. Those of a hidden key are never read."""
+    """fp32 `[batch, heads, seq, RANK]`. Those of a hidden key have no effect."""
     features = projection.new_empty(len(x), x.shape[2], x.shape[1], projection.shape[3])
     for run in chunks(x.shape[1]):
         tokens = x[:, run].transpose(1, 2).to(torch.float32, memory_format=torch.contiguous_format, copy=True)
@@ -118,13 +119,11 @@ def _bisect(features: Tensor, slots: Tensor) -> Tensor:
         # Find each part's axis on a sample of its tokens. A part with none reads anything, and is not reordered.
         counts = (filled - start * BLOCK).clamp(min=0).minimum(size * BLOCK)
         places = (start[:, None] * BLOCK + _spread(counts, AXIS_SAMPLES)).clamp(max=slots.shape[2] - 1)
-        axes = _axis(
-            torch.unflatten(_gather(features, slots.gather(2, places.flatten(2)).clamp(min=0)), 2, places.shape[2:])
-        )
+        axes = _axis(_features_of(features, slots.gather(2, places.flatten(2)), AXIS_SAMPLES))
 
         # Sort each part's tokens along it.
         part = torch.searchsorted(start, block, right=True) - 1
-        along = torch.unflatten(_gather(features, slots.clamp(min=0)), 2, (blocks, BLOCK)) @ axes[:, :, part].mT
+        along = _features_of(features, slots, BLOCK) @ axes[:, :, part].mT
         order = _finite(along.flatten(2)).masked_fill(slots < 0, math.inf).argsort(dim=2, stable=True)
         slots = slots.gather(2, order.gather(2, part[order // BLOCK].argsort(dim=2, stable=True)))
 
@@ -132,6 +131,11 @@ def _bisect(features: Tensor, slots: Tensor) -> Tensor:
         left = (size + 1) // 2
         start, size = torch.stack([start, start + left], 1).flatten(), torch.stack([left, size - left], 1).flatten()
     return slots
+
+
+def _features_of(features: Tensor, slots: Tensor, run: int) -> Tensor:
+    """`[batch, heads, runs, run, RANK]`. An empty slot gets those of token 0."""
+    return torch.unflatten(gather(features, slots.clamp(min=0)), 2, (-1, run))
 
 
 def _axis(x: Tensor) -> Tensor:

@@ -23,10 +23,10 @@ class Summaries(NamedTuple):
 
 
 class Ranking(NamedTuple):
-    """Of a run of query blocks."""
+    """Of a run of query blocks, from block `first` on."""
 
-    blocks: slice
-    order: Tensor  # int64 [B, Hq, query blocks, key blocks]: the key blocks, best first
+    first: int
+    order: Tensor  # contiguous int64 [B, Hq, query blocks, key blocks]: the key blocks, best first
     exact: int  # So many of them are attended to exactly, and the rest are summarised.
 
     def mask(self) -> Tensor:
@@ -39,13 +39,11 @@ def summaries(x: Operands, keys: Tensor) -> Summaries:
 
 def rankings(q: Tensor, queries: Tensor, keys: Summaries, sparsity: Sparsity) -> Iterator[Ranking]:
     """Covers all query blocks, in runs whose scores and their sort take about half the memory of a 16-bit output."""
-    means, always, blocks = _means(q, queries), sparsity.keys.exact_blocks, sparsity.queries.blocks
-    if always:
-        everything = torch.arange(sparsity.keys.blocks, device=q.device).expand(len(q), q.shape[2], always, -1)
-        yield Ranking(slice(0, always), everything, sparsity.keys.blocks)
-    for start in range(always, blocks, step := 2 * q.shape[3]):
-        run = slice(start, min(start + step, blocks))
-        yield Ranking(run, _order(means[:, :, run], keys, sparsity), always + sparsity.taken)
+    means, step = _means(q, queries), 2 * q.shape[3]
+    always, everything = sparsity.keys.exact_blocks, sparsity.keys.blocks
+    for start, stop, exact in ((0, always, everything), (always, sparsity.queries.blocks, always + sparsity.taken)):
+        for first in range(start, stop, step):
+            yield Ranking(first, _order(means[:, :, first : min(first + step, stop)], keys, sparsity), exact)
 
 
 def _order(means: Tensor, keys: Summaries, sparsity: Sparsity) -> Tensor:

@@ -3,51 +3,76 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tileway.ops.attention import grouping, ranking
 from tileway.ops.attention.interface import BLOCK, Choice, Operands, Sparsity
-from tileway.ops.block_sparse.reference import chunks
+from tileway.ops.attention.ranking import Summaries
 from tileway.ops.library import without_autocast
 from tileway.ops.operands import wide
 from tileway.ops.plans import as_is
+
+CHUNK = 1 << 22  # About so many scores are held at once, so that memory stays linear in tokens.
+
+
+class _KeyBlocks(NamedTuple):
+    k: Tensor  # [B, Hkv, key blocks, BLOCK, D]
+    v: Tensor
+    bias: Tensor  # [B, Hkv, key blocks, BLOCK]: 0, or -inf for an empty slot
 
 
 @without_autocast
 def sparse(x: Operands, sparsity: Sparsity) -> tuple[Tensor, Choice | None]:
     # Group by content.
     queries, keys = grouping.regroup(x, sparsity)
-    summaries, dtype = ranking.summaries(x, keys), wide(x.q.dtype)
+    q, summaries = _blocks(x.q, queries), ranking.summaries(x, keys)
+    bias = torch.unflatten(keys >= 0, 2, (-1, BLOCK)).to(q.dtype).log()
+    key_blocks = _KeyBlocks(_blocks(x.k, keys), _blocks(x.v, keys), bias)
 
-    # The softmax runs over every slot's key, and then every block's summary. A bias of -inf marks what does not exist.
-    q = grouping.rows(x.q, queries).to(dtype)
-    k = torch.cat([grouping.rows(x.k, keys).to(dtype), summaries.k], dim=2)
-    v = torch.cat([grouping.rows(x.v, keys).to(dtype), summaries.v], dim=2)
-    bias = torch.cat([(keys >= 0).to(dtype).log(), summaries.log_size], dim=2)
-    k, v, bias = (each.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for each in (k, v, bias[:, :, None]))
-
-    # A query sees the keys of the blocks that its own block takes, and the summaries of the others.
+    # Choose and attend, for a few query blocks at a time.
     out, masks = torch.empty_like(q), []
     for chosen in ranking.rankings(x.q, queries, summaries, sparsity):
-        mask, slots = chosen.mask(), torch.arange(chosen.order.shape[2] * BLOCK, device=q.device)
-        for run in chunks(len(slots), k.shape[:3].numel()):
-            taken, rows = mask[:, :, slots[run] // BLOCK], chosen.blocks.start * BLOCK + slots[run]
-            is_seen = torch.cat([taken.repeat_interleave(BLOCK, dim=3), ~taken], dim=3) & ~bias.isneginf()
-            scores = (sparsity.scale * (q[:, :, rows] @ k.mT) + bias).where(is_seen, -math.inf)
-            out[:, :, rows] = scores.softmax(3).where(is_seen, 0) @ v
+        scores_per_block = q.shape[:2].numel() * BLOCK * (chosen.exact * BLOCK + sparsity.keys.blocks)
+        step = max(CHUNK // scores_per_block, 1)
+        for start in range(0, chosen.order.shape[2], step):
+            order, first = chosen.order[:, :, start : start + step], chosen.first + start
+            run, taken, skipped = slice(first, first + order.shape[2]), *order.tensor_split([chosen.exact], dim=3)
+            out[:, :, run] = _attend(q[:, :, run], key_blocks, taken, summaries, skipped, sparsity.scale)
         if sparsity.returns_choice:
-            masks.append(mask)
+            masks.append(chosen.mask())
 
     choice = Choice(queries, keys, torch.cat(masks, dim=2)) if sparsity.returns_choice else None
-    return _in_token_order(out.to(x.q.dtype), queries, sparsity.queries.tokens), choice
+    return _in_token_order(out.flatten(2, 3).to(x.q.dtype), queries, sparsity.queries.tokens), choice
 
 
 prepare_sparse = as_is(sparse)
 
 
+def _attend(q: Tensor, keys: _KeyBlocks, taken: Tensor, summaries: Summaries, skipped: Tensor, scale: float) -> Tensor:
+    """One softmax over the keys of the blocks that are taken, and the summaries of those that are skipped."""
+    k, v, bias = (
+        torch.cat([_pick(of_keys, taken).flatten(3, 4), _pick(of_summaries, skipped)], dim=3)
+        for of_keys, of_summaries in zip(keys, summaries, strict=True)
+    )
+    is_absent = bias.isneginf()[..., None, :]
+    scores = (scale * (q @ k.mT) + bias[..., None, :]).masked_fill_(is_absent, -math.inf)
+    return scores.softmax(4).masked_fill_(is_absent, 0) @ v
+
+
+def _pick(x: Tensor, blocks: Tensor) -> Tensor:
+    """Indexes `[B, Hkv, key blocks, …]` with `[B, Hq, query blocks, some]`. A query head reads its KV head."""
+    batch, head = (torch.arange(length, device=x.device) for length in blocks.shape[:2])
+    return x[batch[:, None, None, None], head[:, None, None] // (len(head) // x.shape[1]), blocks]
+
+
+def _blocks(x: Tensor, slots: Tensor) -> Tensor:
+    return torch.unflatten(grouping.rows(x, slots).to(wide(x.dtype)), 2, (-1, BLOCK))
+
+
 def _in_token_order(x: Tensor, slots: Tensor, tokens: int) -> Tensor:
     """The inverse of `grouping.rows`, for slots that hold every token."""
     slot_of_token = slots.argsort(dim=2)[..., -tokens:]
-    return x.take_along_dim(slot_of_token[..., None], dim=2).transpose(1, 2).contiguous()
+    return grouping.gather(x, slot_of_token).transpose(1, 2).contiguous()
