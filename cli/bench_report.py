@@ -1,21 +1,15 @@
-"""What `tileway bench` shows: its tables, and the picture of `--plot`."""
+"""The tables of `tileway bench`."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import groupby
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tileway.cli.arguments import UsageError, check_writable
 from tileway.cli.output import Cell, print_table, status
 
 if TYPE_CHECKING:
-    from tileway.measure.cases import Sweep
     from tileway.measure.rows import Outcome, Row
-
-PLOT_FORMATS = (".png", ".svg", ".pdf")
 
 
 def print_rows(rows: Sequence[Row]) -> None:
@@ -29,6 +23,39 @@ def print_rows(rows: Sequence[Row]) -> None:
     if targets := [_target_cells(row, outcome) for row in rows for outcome in row.targets]:
         columns = ("case", "route", "what", "target", "measured", "result")
         print_table(columns, targets, title="Targets", numbers=("target", "measured"))
+    _print_failures(rows)
+
+
+def print_errors(rows: Sequence[Row]) -> None:
+    """One table for each file of `--inputs`, with the errors against exact attention beside the times."""
+    for (op, shape), group in groupby(rows, lambda row: (row.op, row.shape)):
+        # A peer has one measurement for both of our modes, and dense attention has one for all sparsities.
+        distinct: dict[object, Row] = {}
+        for row in group:
+            distinct.setdefault((row.contender, row.ms, row.message, row.route and (row.mode, row.x)), row)
+        shown = sorted(distinct.values(), key=lambda row: (row.x, not row.route))
+        peers = list(dict.fromkeys(peer for row in shown for peer in row.speedup))
+        numbers = ["exact pairs", "mean error", "worst head", "ms", *(f"vs {peer}" for peer in peers)]
+        lines = [_error_cells(row, peers) for row in shown]
+        columns = shown[0].axis or "", "contender", "mode", *numbers
+        print_table(columns, lines, title=f"{op}, {shape}, on {rows[0].device}", numbers=numbers)
+    _print_failures(rows)
+
+
+def _error_cells(row: Row, peers: Sequence[str]) -> list[Cell]:
+    return [
+        _number(row.x, "g"),
+        row.contender,
+        row.mode if row.route else "",
+        _number(row.exact_share, ".1%"),
+        _number(row.mean_error, ".2%"),
+        _number(row.worst_error, ".2%"),
+        status(False) if row.ms is None else f"{row.ms:.3f}",
+        *(_ratio(row.speedup.get(peer)) for peer in peers),
+    ]
+
+
+def _print_failures(rows: Sequence[Row]) -> None:
     for row in rows:
         if not row.ok:
             print(f"{row.contender} failed on {row.op}, {row.shape}, {row.values}, {row.mode}: {row.message}")
@@ -40,7 +67,9 @@ def _print_times(rows: Sequence[Row], title: str) -> None:
     is_short = all(row.mode in ("graph", "host", "host+backward") for row in rows)
     unit, factor = ("us", 1e3) if is_short else ("ms", 1)
     has_rate = any(row.tflops is not None for row in rows)
-    numbers = [unit, *(["TFLOP/s", "error"] if has_rate else []), *(f"vs {peer}" for peer in peers)]
+    has_share = any(row.exact_share is not None for row in rows)
+    numbers = [unit, *(["TFLOP/s", "error"] if has_rate else []), *(["exact pairs"] if has_share else [])]
+    numbers += [f"vs {peer}" for peer in peers]
     numbers += ["peak MiB", "x output"] if has_memory else []
     lines = []
     for mode, group in groupby(rows, lambda row: row.mode):
@@ -49,6 +78,8 @@ def _print_times(rows: Sequence[Row], title: str) -> None:
             cells = ["" if index else mode, row.contender, time]
             if has_rate:
                 cells += [_number(row.tflops, ".4g"), _number(row.error, ".2%")]
+            if has_share:
+                cells.append(_number(row.exact_share, ".1%"))
             cells += [_ratio(row.speedup.get(peer)) for peer in peers]
             if row.peak_bytes is not None:
                 cells += [f"{row.peak_bytes / 2**20:.0f}", _ratio(row.peak_per_output)]
@@ -59,7 +90,7 @@ def _print_times(rows: Sequence[Row], title: str) -> None:
 def _target_cells(row: Row, outcome: Outcome) -> tuple[Cell, ...]:
     result = "peer not timed" if outcome.met is None else status(outcome.met, "met", "not met")
     target, measured = f"{outcome.kind} {_ratio(outcome.target, outcome.unit)}", _ratio(outcome.measured, outcome.unit)
-    return f"{row.op}, {row.shape}, {row.mode}", row.route or "", outcome.of, target, measured, result
+    return f"{row.op}, {row.shape}, {row.values}, {row.mode}", row.route or "", outcome.of, target, measured, result
 
 
 def _ratio(value: float | None, unit: str = "x") -> str:
@@ -68,38 +99,3 @@ def _ratio(value: float | None, unit: str = "x") -> str:
 
 def _number(value: float | None, form: str) -> str:
     return "" if value is None else format(value, form)
-
-
-def validate_plot(path: Path) -> None:
-    """Raises `UsageError` now if `draw_plot` could only fail after all the timing."""
-    if path.suffix.lower() not in PLOT_FORMATS:
-        raise UsageError(f"--plot is {str(path)!r}, expected a name that ends in {', '.join(PLOT_FORMATS)}")
-    check_writable("--plot", path)
-    try:
-        import matplotlib.figure  # noqa: F401
-    except ImportError as error:
-        raise UsageError(f"--plot needs matplotlib ({error}). Run: pip install matplotlib") from error
-
-
-def draw_plot(path: Path, sweeps: Mapping[str, Sweep], rows: Sequence[Row]) -> None:
-    """One panel for each operation and mode, with a line for each contender. Peers are dashed."""
-    from matplotlib.figure import Figure
-
-    panels: dict[tuple[str, str, str], dict[str, list[tuple[float, Row]]]] = defaultdict(lambda: defaultdict(list))
-    for op, sweep in sweeps.items():
-        for x, point in sweep.points.items():
-            for row in rows:
-                if row.ok and (row.op, row.shape, row.values) == (op, point.shape, point.values):
-                    panels[op, row.shape, row.mode][row.contender].append((x, row))
-
-    figure = Figure(figsize=(5.5 * max(len(panels), 1), 4.2), layout="constrained")
-    figure.suptitle(rows[0].device)
-    for index, ((op, shape, mode), lines) in enumerate(panels.items(), start=1):
-        axes = figure.add_subplot(1, len(panels), index)
-        for contender, points in lines.items():
-            xs, times = [x for x, _ in points], [row.ms or 0.0 for _, row in points]
-            axes.plot(xs, times, "o-" if points[0][1].route else ".--", label=contender)
-        axes.set(title=f"{op}, {shape}, {mode}", xlabel=sweeps[op].axis, ylabel="ms", ylim=(0, None))
-        axes.grid(alpha=0.3)
-        axes.legend()
-    figure.savefig(path, dpi=150)

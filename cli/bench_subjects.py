@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tileway.cli.arguments import UsageError, operations
 from tileway.routing import Operation
 
 if TYPE_CHECKING:
+    import torch
+
+    from tileway.measure.cases import Sweep
     from tileway.measure.suites import Suite
 
 
@@ -30,6 +34,20 @@ def subjects(text: str | None) -> tuple[list[Operation[Any]], dict[str, Suite]]:
                 raise
             raise UsageError(f"{error}. The integrations are {', '.join(offered)}") from error
     return named, {name: suite_of(name) for name in wanted}
+
+
+def captured_sweeps(text: str | None, path: Path, device: torch.device) -> dict[Operation[Any], Sweep]:
+    """The sweep over a user's file for each operation that `text` names. None means every one that takes a file."""
+    from tileway.measure.cases import InputsError, cases_of
+
+    able = {each: captured for each in operations() if (captured := cases_of(each).captured)}
+    named, suites = (list(able), {}) if text is None else subjects(text)
+    if suites or any(each not in able for each in named):
+        raise UsageError(f"--inputs is for {', '.join(each.name for each in able)} alone, and OP is {text!r}")
+    try:
+        return {each: able[each](path, device) for each in named}
+    except InputsError as error:
+        raise UsageError(f"--inputs: {error}") from error
 
 
 def chosen(option: str, filters: Sequence[str] | None, names: Iterable[str]) -> set[str]:

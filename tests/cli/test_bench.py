@@ -87,7 +87,8 @@ def test_an_8_bit_peer_competes_only_with_our_8_bits(cli, monkeypatch):
     (sdpa,) = peers(torch.device("cpu"))
     rivals = [sdpa, replace(sdpa, name="rival", is_8_bit=True)]
     monkeypatch.setattr("tileway.measure.families.attention.benchmarks.peers", lambda _: rivals)
-    ours = [row for row in cli("bench", "attention", "--budget", 0, "--json").json if row["route"]]
+    rows = cli("bench", "attention", "--values", "independent", "--budget", 0, "--json").json
+    ours = [row for row in rows if row["route"]]
     assert [(row["mode"], list(row["speedup"])) for row in ours] == [("forward", ["SDPA"]), ("int8", ["SDPA", "rival"])]
     assert all(row["tflops"] * row["ms"] == pytest.approx(4 * 270**2 * 64 / 1e9) for row in ours)
 

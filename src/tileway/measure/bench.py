@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -64,9 +65,11 @@ class Stopwatch:
             # The public name also registers the operations.
             contender = Peer(entry.name, ours, partial(tileway.use_route, **routes), is_8_bit=is_8_bit)
         with contender.setting(), _in_mode(entry.timed_mode):
-            call, error, output_bytes = _warm_up(contender, workload, entry.timed_mode)
+            if entry.route and workload.as_chosen:
+                workload = workload.as_chosen(partial(contender.call, **workload.inputs))
+            call, checked, output_bytes = _warm_up(contender, workload, entry.timed_mode)
             timing = _TIMERS.get(entry.timed_mode, time_call)(call, device, self.budget)
-        measurement = Measurement(ok=True, error=error, ms=timing.ms, runs=timing.runs, peak_bytes=timing.peak_bytes)
+        measurement = replace(checked, ms=timing.ms, runs=timing.runs, peak_bytes=timing.peak_bytes)
         if workload.flops and not contender.yardstick and entry.mode in (Mode.FORWARD, Mode.INT8):
             measurement = replace(measurement, tflops=workload.flops / timing.ms / 1e9)
         if timing.peak_bytes is None:
@@ -85,24 +88,37 @@ class WrongResultError(Exception):
     """A contender's result failed its check."""
 
 
-def _warm_up(contender: Peer, workload: Workload, mode: Mode) -> tuple[Callable[[], object], float | None, int]:
-    """Run once and check the result. Gives the call to time, the output's error and the output's size in bytes."""
+def _checked(contender: Peer, workload: Workload, out: Tensor) -> Measurement:
+    """An output's errors, in a measurement that has no time yet."""
+    checked = Measurement(ok=True, exact_share=workload.exact_share)
+    if workload.check and not (contender.yardstick or contender.approximates):
+        deviation = workload.check(out)
+        if contender.is_8_bit:
+            deviation = replace(deviation, limit=max(deviation.limit, INT8_ON_HARD_INPUTS))
+        if not deviation.ok:
+            raise WrongResultError(f"wrong result: {deviation}")
+        checked = replace(checked, error=deviation.error)
+    if (contender.approximates or workload.head_errors) and not out.isfinite().all():
+        raise WrongResultError("wrong result: the output is not finite")
+    if workload.head_errors:
+        errors = workload.head_errors(out)
+        checked = replace(checked, mean_error=statistics.fmean(errors), worst_error=max(errors))
+    return checked
+
+
+def _warm_up(contender: Peer, workload: Workload, mode: Mode) -> tuple[Callable[[], object], Measurement, int]:
+    """Run once and check the result. Gives the call to time, the output's errors and the output's size in bytes."""
     arranged = contender.arrange(**workload.inputs)
     inputs = {name: x.detach().requires_grad_(mode.trains and x.is_floating_point()) for name, x in arranged.items()}
     forward = partial(contender.call, **inputs)
     out = forward()
-    deviation = None if contender.yardstick else workload.check(out.detach())
-    if deviation and contender.is_8_bit:
-        deviation = replace(deviation, limit=INT8_ON_HARD_INPUTS)
-    if deviation and not deviation.ok:
-        raise WrongResultError(f"wrong result: {deviation}")
-    error = deviation.error if deviation else None
+    checked = _checked(contender, workload, out.detach())
     if workload.steps:
         # A step is never taken twice, so no cache of plans can have seen it.
         steps = iter([contender.arrange(**step) for step in workload.steps])
-        return lambda: contender.call(**next(steps)), error, out.nbytes
+        return lambda: contender.call(**next(steps)), checked, out.nbytes
     if mode is Mode.TRAINING_FORWARD or not mode.trains:
-        return forward, error, out.nbytes
+        return forward, checked, out.nbytes
 
     leaves, upstream = [x for x in inputs.values() if x.requires_grad], torch.randn_like(out)
 
@@ -111,7 +127,7 @@ def _warm_up(contender: Peer, workload: Workload, mode: Mode) -> tuple[Callable[
 
     if not all(gradient.isfinite().all() for gradient in backward(out) if gradient is not None):
         raise WrongResultError("wrong result: a gradient is not finite")
-    return partial(backward, out) if mode is Mode.BACKWARD else lambda: backward(forward()), error, out.nbytes
+    return partial(backward, out) if mode is Mode.BACKWARD else lambda: backward(forward()), checked, out.nbytes
 
 
 @contextmanager

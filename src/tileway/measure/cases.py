@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from importlib import import_module
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -60,6 +61,7 @@ class Peer:
     dense attention, and takes as long on any values: it is not checked, and is timed once for each shape and mode.
     `arrange(**inputs)` gives the inputs that it takes instead, such as another layout of them. That is not timed.
     A peer that `is_8_bit` is held to the looser bound of `precision="int8"`, and competes only in `Mode.INT8`.
+    One that `approximates` the work in a way of its own has no oracle, so its result only has to be finite.
     """
 
     name: str
@@ -69,6 +71,7 @@ class Peer:
     yardstick: bool = False
     arrange: Callable[..., Mapping[str, Tensor]] = dict
     is_8_bit: bool = False
+    approximates: bool = False
 
 
 @dataclass(frozen=True)
@@ -77,13 +80,20 @@ class Workload:
 
     The timed calls take `inputs` too, unless there are `steps`: then each timed forward takes the next of those.
     `flops` is the useful arithmetic of one forward, which leaves out padding.
+
+    Where each route chooses what to approximate, `as_chosen(run)` gives the workload with the `check`, the `flops` and
+    the `exact_share` of query-key pairs that follow from its choice. `run(**options)` is its call on the inputs.
+    `head_errors(out)` gives each head's relative L2 error against a result with nothing approximated.
     """
 
     inputs: Mapping[str, Tensor]
     call: Callable[..., Tensor]
-    check: Callable[[Tensor], Deviation]
+    check: Callable[[Tensor], Deviation] | None = None
     steps: Sequence[Mapping[str, Tensor]] = ()
     flops: float | None = None
+    exact_share: float | None = None
+    as_chosen: Callable[[Callable[..., Any]], Workload] | None = None
+    head_errors: Callable[[Tensor], Sequence[float]] | None = None
 
 
 @dataclass(frozen=True)
@@ -148,12 +158,17 @@ class Sweep:
     points: Mapping[float, Benchmark]
 
 
+class InputsError(ValueError):
+    """A user's file does not hold inputs that the operation takes."""
+
+
 @dataclass(frozen=True)
 class Cases:
     """The record that a family's `cases` module holds under `CASES[operation.name]`.
 
     `example(dtype, head_dim, seq)` gives the keyword arguments of a typical call, on meta tensors.
     `tune` times the first benchmark in its modes, or else the first of `tuning(device)` that fits the GPU's memory.
+    `captured(path, device)` gives the sweep that `bench --inputs` runs on a user's file, or raises `InputsError`.
     """
 
     example: Callable[[torch.dtype, int, int], Mapping[str, Any]]
@@ -161,6 +176,7 @@ class Cases:
     benchmarks: Callable[[torch.device], Sequence[Benchmark]]
     sweep: Callable[[torch.device], Sweep] | None = None
     tuning: Callable[[torch.device], Sequence[Benchmark]] | None = None
+    captured: Callable[[Path, torch.device], Sweep] | None = None
 
 
 def cases_of(operation: Operation[Any]) -> Cases:

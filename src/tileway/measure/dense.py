@@ -53,7 +53,7 @@ def dense_attention(device: torch.device) -> Peer:
 
 def _dense(q: Tensor, k: Tensor, v: Tensor, **_: Tensor) -> Tensor:
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    return scaled_dot_product_attention(q, k, v).transpose(1, 2)
+    return scaled_dot_product_attention(q, k, v, enable_gqa=q.shape[1] != k.shape[1]).transpose(1, 2)
 
 
 @cache

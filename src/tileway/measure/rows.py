@@ -17,6 +17,7 @@ class Entry(NamedTuple):
 
     In an integration's suite `op` is the integration, and a route is forced on the operations in `forced`.
     `pinned` are stages, each with the route that it runs on whatever the contender.
+    In a sweep, the entry stands at `x` on the `axis` of that name.
     """
 
     op: str
@@ -25,6 +26,8 @@ class Entry(NamedTuple):
     contender: str | Peer
     forced: tuple[str, ...] = ()
     pinned: tuple[tuple[str, str], ...] = ()
+    axis: str | None = None
+    x: float | None = None
 
     @property
     def case(self) -> tuple[str, str, str]:
@@ -60,6 +63,9 @@ class Measurement:
     ok: bool = False
     message: str = ""
     error: float | None = None
+    mean_error: float | None = None
+    worst_error: float | None = None
+    exact_share: float | None = None
     ms: float | None = None
     tflops: float | None = None
     runs: int = 0
@@ -96,6 +102,8 @@ class Row(Measurement, _Label):
 
     speedup: dict[str, float] = field(default_factory=dict)
     targets: tuple[Outcome, ...] = ()
+    axis: str | None = None
+    x: float | None = None
 
 
 def distinct(entries: Iterable[Entry]) -> list[Entry]:
@@ -128,7 +136,7 @@ def _row(entry: Entry, measured: Mapping[Hashable, Measurement], peers: Mapping[
         for target in targets
     )
     label = *entry.case, entry.mode.value, entry.name, entry.route, device
-    return Row(*label, **asdict(result), speedup=speedup, targets=outcomes)
+    return Row(*label, **asdict(result), speedup=speedup, targets=outcomes, axis=entry.axis, x=entry.x)
 
 
 def _over_own(target: Target, entry: Entry, measured: Mapping[Hashable, Measurement]) -> Outcome:

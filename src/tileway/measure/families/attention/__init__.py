@@ -1,1 +1,1 @@
-"""What `routes`, `smoke` and `bench` run for dense attention, in full precision and in 8 bits."""
+"""What `routes`, `smoke` and `bench` run for `attention`: dense and sparse, in full precision and in 8 bits."""

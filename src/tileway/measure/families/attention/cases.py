@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tileway.measure.cases import Cases
-from tileway.measure.families.attention import benchmarks, smoke
+from tileway.measure.families.attention import benchmarks, captured, smoke
 from tileway.measure.families.vsa.shapes import WAN_1_3B
 
 
@@ -16,4 +16,4 @@ def _example(dtype: torch.dtype, head_dim: int, seq: int) -> dict[str, Any]:
     return {"q": x, "k": x, "v": x}
 
 
-CASES = {"attention": Cases(_example, smoke.ATTENTION, benchmarks.attention)}
+CASES = {"attention": Cases(_example, smoke.ATTENTION, benchmarks.attention, benchmarks.sweep, captured=captured.sweep)}
