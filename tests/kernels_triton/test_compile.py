@@ -50,7 +50,7 @@ def test_other_shapes_compile_nothing(kernels):
 
 def test_attention_prefetches_its_rows(kernels):
     names = {kernel["name"] for kernel in kernels if kernel["prefetches"]}
-    assert names >= {"sparse_forward", "sparse_dq", "sparse_dkdv", "decode_attention"}
+    assert names >= {"sparse_forward", "sparse_dq", "sparse_dkdv", "summarised_forward", "decode_attention"}
 
 
 def test_every_kernel_fits_the_tensor_memory(kernels):

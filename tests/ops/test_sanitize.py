@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import tileway
-from support import attention, decode, draft, qat, vdn_branch, vdn_stages, vsa
+from support import attention, decode, draft, qat, sparsity, vdn_branch, vdn_stages, vsa
 from support.files import files
 from support.routes import only
 from support.sample import Sample
@@ -58,6 +58,7 @@ CALLS = {
     "vsa": (lambda: vsa.layer((5, 7, 9), batch=1, dim=128, prefix=(70, 3), topk=5), accurate),
     "block_mean": (lambda: vsa.mean([64, 0, 1, 63], dim=128), accurate),
     "key_mask": (lambda: attention.masked(dim=128), accurate),
+    "sparsity": (attention.sparse_with_everything, lambda sample: sparsity.assert_right(sample, device="cpu")),
     "qat": (lambda: qat.attention(200, 333, heads=1), qat.assert_within_limits),
     "fastvideo_qat": (with_fastvideos_default_flags, like_the_reference),
     "decode": (lambda: decode.attention(700, [700, 0, 260], tokens=3, heads=(7, 1), dim=128, page=16), near),

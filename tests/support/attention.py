@@ -30,6 +30,15 @@ def masked(queries=70, keys=150, *, batch=2, stale=math.nan, **options):
     return behind(key_mask, dense(queries, keys, batch=batch, **options), stale)
 
 
+def sparse(queries=330, keys=None, *, make=dense, sparsity=0.7, **options):
+    """A call of `dense` or `masked` with `sparsity`, by default of self-attention. `support.sparsity` judges it."""
+    return make(queries, queries if keys is None else keys, sparsity=sparsity, **options)
+
+
+def sparse_with_everything(batch=2, heads=2):
+    return sparse(make=masked, batch=batch, heads=(2 * heads, heads), stale=100, prefix=40, suffix=30)
+
+
 # The hidden keys are finite here, since an expanded batch would show those of the first sample to the others.
 SAMPLES = {"attention": lambda batch=2, heads=2: masked(batch=batch, heads=(2 * heads, heads), stale=100)}
 OF_LENGTH = {"attention": lambda n: masked(13 * n + 5, 16 * n + n % 3)}

@@ -49,6 +49,13 @@ def _int8_draw(name):
     return pytest.param(lambda **shape: in_int8(SAMPLES[name](**shape)), marks=marks, id=f"{name}_in_int8")
 
 
+def _sparse_draw(precision, mark):
+    def draw(**shape):
+        return attention.sparse_with_everything(**shape).given(precision=precision)
+
+    return pytest.param(draw, marks=[mark, pytest.mark.operation("attention")], id=f"sparse_attention_in_{precision}")
+
+
 WITH_PRECISION = sorted(_taking("precision"))
 WITHOUT_CUBINS = {name for name in SAMPLES if not any(route.cubins for route in operations()[name].routes)}
 _TRAINED = {name for name in SAMPLES if torch._C._dispatch_has_kernel_for_dispatch_key(f"tileway::{name}", "Autograd")}
@@ -67,4 +74,7 @@ with_out = _among(_taking("out"))
 with_cubins = _among(SAMPLES.keys() - WITHOUT_CUBINS)
 
 # This widens them, for a test that does not judge accuracy.
-in_each_precision = pytest.mark.parametrize("draw", [*SAMPLES, *map(_int8_draw, WITH_PRECISION)], indirect=True)
+_SPARSE = _sparse_draw("full", pytest.mark.heavy), _sparse_draw("int8", pytest.mark.gpu)
+in_each_precision = pytest.mark.parametrize(
+    "draw", [*SAMPLES, *map(_int8_draw, WITH_PRECISION), *_SPARSE], indirect=True
+)

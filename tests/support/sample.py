@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 import tileway
 from tileway.measure.accuracy import against_plain, assert_accurate
@@ -67,7 +68,7 @@ class Sample:
         """Every output and gradient by name. `upstream` makes the first output's gradient from its value."""
         tracked = self.tracked() if self.is_differentiable else self
         returned = tracked()
-        outputs = returned if isinstance(returned, tuple) else (returned,)
+        outputs = tree_leaves(returned)
         results = {f"out{index or ''}": x.detach() for index, x in enumerate(outputs)}
         if outputs[0].requires_grad:
             leaves = list(tracked.inputs.values())

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from support import int8
-from support.attention import behind, dense, masked
+from support import int8, sparsity
+from support.attention import behind, dense, masked, sparse, sparse_with_everything
 from support.routes import only
 from support.sanitizer import judged_on_cpu
 from support.tensors import LAYOUTS, indices
@@ -36,3 +36,22 @@ def test_in_full_precision(name):
 @pytest.mark.parametrize("name", CALLS)
 def test_in_int8(name):
     int8.assert_within(judged_on_cpu(int8.quantized(CALLS[name]())))
+
+
+SPARSE_CALLS = {
+    "one_token": lambda: sparse(1, heads=(10, 2)),
+    "ragged": lambda: sparse(129, 700, dim=128),
+    "more_queries_than_keys": lambda: sparse(700, 70, batch=1, heads=(3, 3), dtype=torch.float16),
+    "two_steps_of_summaries": lambda: sparse(65, 5000, batch=1, heads=(2, 1), dim=128, sparsity=0.95),
+    "many_queries": lambda: sparse(4097, 129, batch=1, heads=(1, 1)),
+    "prefix_suffix_and_key_mask": sparse_with_everything,
+    "only_a_prefix": lambda: sparse(100, make=masked, dim=128, prefix=100),
+    "padded_text": lambda: padded_text().given(sparsity=0.5),
+    "cropped": lambda: sparse(make=masked).mapped(LAYOUTS["cropped"]),
+}
+
+
+@pytest.mark.parametrize("precision", ["full", "int8"])
+@pytest.mark.parametrize("name", SPARSE_CALLS)
+def test_with_sparsity(name, precision):
+    sparsity.assert_right(SPARSE_CALLS[name]().given(precision=precision), device="cpu")

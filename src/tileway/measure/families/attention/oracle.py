@@ -33,16 +33,21 @@ def sparse_attention(
     exists = key_block >= 0
     k, v = k.where(exists[..., None], 0), v.where(exists[..., None], 0)
 
-    # One summary for each key block. Its sums are wide, as those of `torch.mean` are.
-    is_member = key_block[:, :, None] == torch.arange(mask.shape[3], device=q.device)[:, None]
-    sizes = is_member.sum(dim=3)
-    shares = is_member.double() / sizes.clamp(min=1)[..., None]
-    k_mean, v_mean = ((shares @ x.double()).to(x.dtype) for x in (k, v))
+    # One summary for each key block. A hidden key adds zeros to block 0.
+    key_block = key_block.long().clamp(min=0)
+    sizes = _block_sums(exists[..., None], key_block, mask.shape[3])
+    k_mean, v_mean = ((_block_sums(x, key_block, mask.shape[3]) / sizes.clamp(min=1)).to(x.dtype) for x in (k, v))
 
     taken = mask.take_along_dim(query_block.long()[..., None], dim=2)
-    is_exact = taken.take_along_dim(key_block.long().clamp(min=0)[:, :, None], dim=3) & exists[:, :, None]
-    visible = torch.cat([is_exact, ~taken & (sizes > 0)[:, :, None]], dim=3)
+    is_exact = taken.take_along_dim(key_block[:, :, None], dim=3) & exists[:, :, None]
+    visible = torch.cat([is_exact, ~taken & (sizes.mT > 0)], dim=3)
     q = q * (q.shape[-1] ** -0.5 if scale is None else scale)
-    scores = torch.cat([q @ k.mT, q @ k_mean.mT + sizes.double().log().to(q.dtype)[:, :, None]], dim=3)
+    scores = torch.cat([q @ k.mT, q @ k_mean.mT + sizes.mT.log().to(q.dtype)], dim=3)
     weights = scores.masked_fill(~visible, -math.inf).softmax(dim=3).masked_fill(~visible, 0)
     return (weights @ torch.cat([v, v_mean], dim=2)).transpose(1, 2)
+
+
+def _block_sums(x: Tensor, block: Tensor, blocks: int) -> Tensor:
+    """They are wide in any dtype, as the sums of `torch.mean` are."""
+    sums = x.new_zeros((*x.shape[:2], blocks, x.shape[3]), dtype=torch.float64)
+    return sums.scatter_add_(2, block[..., None].expand_as(x), x.double())
