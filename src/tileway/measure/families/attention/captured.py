@@ -154,6 +154,6 @@ def against_exact(q: Tensor, k: Tensor, v: Tensor) -> Callable[[Tensor], list[fl
     truths = {}
     for b, h in product(range(batch), range(heads)):
         k_head, v_head = (x[b, None, :, h // (heads // kv_heads), None].double() for x in (k, v))
-        chunks = q[b, rows, h][None, :, None].double().split(max(CHUNK_PAIRS // keys, 1), dim=1)
+        chunks = torch.split(q[b, rows, h][None, :, None].double(), max(CHUNK_PAIRS // keys, 1), dim=1)
         truths[b, h] = torch.cat([oracle.attention(chunk, k_head, v_head)[0, :, 0] for chunk in chunks])
     return lambda out: [relative_error(out[b, rows, h], truth) for (b, h), truth in truths.items()]
