@@ -20,7 +20,7 @@ OURS = --kernel-name-exclude kns=_ZN2at
 NEED_CUBINS = test -f src/tileway/cubins/manifest.json || { echo "PREBUILT is set, but there are no cubins"; exit 1; }
 BUILD_CUBINS = $(if $(PREBUILT),@$(NEED_CUBINS),$(PY) build/cubins.py $(1))
 
-.PHONY: demo test setup cubins lint dist check-dist pytest stress sanitize
+.PHONY: demo test setup cubins lint dist check-dist pytest triton-chips stress sanitize
 .NOTPARALLEL:
 
 demo: cubins
@@ -38,9 +38,11 @@ $(COMPILER): | $(if $(VENV),.venv/bin/python)
 	$(PY) -m pip install --quiet --no-deps --target $(@D) $(COMPILER_PINS)
 	touch $@
 
+# pip would write the bytecode on one core. Like pip, this passes over the few files that are not valid Python.
 .venv/.ready: pyproject.toml | .venv/bin/python $(COMPILER)
-	$(PY) -m pip install --quiet $(TORCH) editables hatchling
-	$(PY) -m pip install --quiet --no-build-isolation --editable '.[dev]'
+	$(PY) -m pip install --quiet --no-compile $(TORCH) editables hatchling
+	$(PY) -m pip install --quiet --no-compile --no-build-isolation --editable '.[dev]'
+	$(PY) -W ignore -m compileall -qq -j 0 .venv/lib || true
 	touch $@
 
 cubins: setup
@@ -64,6 +66,9 @@ check-dist: dist
 
 pytest: cubins
 	$(PY) -m pytest $(PYTEST_FLAGS)
+
+triton-chips: $(VENV)
+	$(PY) -m pytest tests/kernels_triton/test_compile.py --all-chips
 
 stress: cubins
 	$(PY) -m pytest $(PYTEST_FLAGS) tests/stress --calls $(CALLS)

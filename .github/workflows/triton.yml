@@ -26,13 +26,14 @@ jobs:
       matrix:
         include:
           - { triton: oldest, torch: "torch==2.8.0 triton==3.4.0" }
+          - { triton: pinned, torch: "torch==2.13.0 triton==3.7.1" }
           - { triton: newest, torch: "torch 'triton>=3.9'" } # the inner quotes are for make's shell
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
         with:
           python-version: "3.13"
-      - run: make pytest PYTEST_FLAGS=tests/kernels_triton/test_compile.py
+      - run: make triton-chips
         env:
           TORCH: ${{ matrix.torch }}
           PIP_NO_CACHE_DIR: "1" # torch's CUDA libraries take much of the runner's disk

@@ -1,10 +1,15 @@
-"""Every kernel compiles for every chip. This needs no GPU, but a process without the interpreter."""
+"""Every kernel compiles for every chip. This needs no GPU, but a process without the interpreter.
+
+A chip takes minutes, so only `--all-chips` (`make triton-chips`) takes them all. Otherwise every kernel is compiled for
+SM80, which has the least shared memory, and the dense forward also for SM100, which alone has tensor memory.
+"""
 
 import json
 import os
 import re
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -20,15 +25,20 @@ ENTRY_POINT = re.compile(r"^@triton\.jit\(.*?^def (\w+)", re.MULTILINE | re.DOTA
 SHARED_KIB = {80: 99, 90: 227, 100: 227, 120: 99}
 
 
-@pytest.fixture(scope="module", params=SHARED_KIB)
-def capability(request):
-    return request.param
+def pytest_generate_tests(metafunc):
+    if "capability" in metafunc.fixturenames:
+        metafunc.parametrize("capability", SHARED_KIB if metafunc.config.getoption("all_chips") else [80])
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def kernels(capability):
+    return compiled(capability)
+
+
+@cache
+def compiled(capability, *launchers):
     environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-m", "support.triton_target", str(capability)]
+    command = [sys.executable, "-m", "support.triton_target", str(capability), *launchers]
     child = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900, check=False)
     assert child.returncode == 0, child.stderr
     return json.loads(child.stdout)
@@ -53,8 +63,9 @@ def test_attention_prefetches_its_rows(kernels):
     assert names >= {"sparse_forward", "sparse_dq", "sparse_dkdv", "summarised_forward", "decode_attention"}
 
 
-def test_every_kernel_fits_the_tensor_memory(kernels):
-    assert max(kernel["tensor_memory"] for kernel in kernels) <= 512  # columns
+def test_the_kernels_fit_the_tensor_memory(pytestconfig):
+    kernels = compiled(100) if pytestconfig.getoption("all_chips") else compiled(100, "attention")
+    assert 0 < max(kernel["tensor_memory"] for kernel in kernels) <= 512  # columns
 
 
 def test_qat_arithmetic_is_neither_fused_nor_flushed(kernels):
