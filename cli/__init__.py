@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from tileway import __version__
-from tileway.cli import bench, info, override, routes, run, smoke, tune
+from tileway.cli import bench, comfyui, info, override, routes, run, smoke, tune
 from tileway.cli.arguments import UsageError
 from tileway.routing import RouteError
 
@@ -28,6 +28,7 @@ app.command(context_settings={"allow_interspersed_args": False})(run.run)
 app.command()(smoke.smoke)
 app.command()(bench.bench)
 app.command()(tune.tune)
+app.add_typer(comfyui.app, name="comfyui")
 
 
 def _print_version(asked: bool) -> None:

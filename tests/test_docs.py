@@ -31,6 +31,7 @@ MODULES = {
     "tileway": ("vsa", "attention", "qat", "decode", "draft", "routes"),
     "tileway.vdn": ("vdn",),
     "tileway.distributed": ("distributed",),
+    "tileway.integrations.comfyui": ("comfyui",),
     "tileway.integrations.diffusers": ("diffusers",),
     "tileway.integrations.fastvideo": ("fastvideo",),
     "tileway.integrations.sglang": ("vdn",),

@@ -6,7 +6,7 @@ import pytest
 import tileway
 from tileway.cli import info
 
-COMMANDS = ["info", "routes", "override", "run", "smoke", "bench", "tune"]
+COMMANDS = ["info", "routes", "override", "run", "smoke", "bench", "tune", "comfyui"]
 EVERY_HELP = f"""
 import sys
 from tileway.cli import main

@@ -2,7 +2,7 @@
 
 from importlib import import_module
 
-_MODULES = ("diffusers", "fastvideo", "sglang", "transformers")
+_MODULES = ("comfyui", "diffusers", "fastvideo", "sglang", "transformers")
 
 
 def __getattr__(name: str) -> object:
