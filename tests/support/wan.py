@@ -40,6 +40,36 @@ def random_gates(layers=(0, 1), width=WIDTH):
     }
 
 
+def gates_of(model):
+    return {name: x for name, x in model.named_parameters() if "to_gate_compress" in name}
+
+
+def pipeline(transformer=None, **parts):
+    """A real `WanPipeline` of tiny random parts."""
+    import transformers
+    from tokenizers import Tokenizer, models
+
+    torch.manual_seed(0)
+    words = Tokenizer(models.WordLevel({"<pad>": 0, "<unk>": 1}, unk_token="<unk>"))
+    text = transformers.UMT5Config(vocab_size=2, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=1)
+    pipe = diffusers.WanPipeline(
+        tokenizer=transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>"),
+        text_encoder=transformers.UMT5EncoderModel(text).eval(),
+        vae=diffusers.AutoencoderKLWan(base_dim=2, dim_mult=[1] * 4, num_res_blocks=1),
+        transformer=transformer,
+        **{"scheduler": diffusers.FlowMatchEulerDiscreteScheduler()} | parts,
+    )
+    pipe.set_progress_bar_config(disable=True)
+    return pipe
+
+
+def generate(pipe, seed=0, **options):
+    """The latents of a video of three tiles."""
+    defaults = {"num_inference_steps": 3, "guidance_scale": 1.0, "generator": torch.Generator().manual_seed(seed)}
+    size = {"num_frames": 5, "height": 32, "width": 192, "max_sequence_length": 4}
+    return pipe("a raccoon", output_type="latent", **size, **defaults | options).frames
+
+
 def step(model, inputs=None):
     return model(**inputs or clip(), return_dict=False)[0]
 
@@ -53,7 +83,8 @@ def gradients(model, *outputs):
 def snapshot(model):
     """All that enabling changes, in a form that compares."""
     modules = {name: (each, dict(each._forward_hooks), set(vars(each))) for name, each in model.named_modules()}
-    return modules, model.attn_processors, {name: x.tolist() for name, x in model.state_dict().items()}
+    values = {name: x.tolist() for name, x in model.state_dict().items()}
+    return modules, model.attn_processors, values, model.to_json_string()
 
 
 def expected(dense, inputs, sparsities, gates=None, tile=(4, 4, 4)):

@@ -51,7 +51,7 @@ def gate_weights(
         )
     for layer in range(blocks):
         if layer in stored or layer not in optional:
-            name, parts = f"blocks.{layer}.{GATE}", stored.get(layer, {})
+            name, parts = f"blocks.{layer}.{GATE}", _unwrapped(stored.get(layer, {}))
             weight, bias = _values(name, parts, "weight", (width, width)), _values(name, parts, "bias", (width,))
             yield layer, _scaled(name, parts, weight), bias.float() if bias.dtype in _FLOAT8 else bias
 
@@ -59,6 +59,13 @@ def gate_weights(
 def has_gates(files: Iterable[Path]) -> bool:
     """Whether these safetensors or GGUF files name a gate. Only their headers are read."""
     return any(next(_entries(file, values=False), None) is not None for file in files)
+
+
+def _unwrapped(parts: Mapping[str, object]) -> Mapping[str, object]:
+    """A gate that trained with one adapter stays in peft's wrapper, even after diffusers' `unload_lora`."""
+    trained = {part.rpartition(".")[2]: x for part, x in parts.items() if part.startswith("modules_to_save.")}
+    adapters = {part.rpartition(".")[0] for part in parts if part.startswith("modules_to_save.")}
+    return trained if len(adapters) == 1 else parts
 
 
 def _values(prefix: str, parts: Mapping[str, object], part: str, shape: tuple[int, ...]) -> Tensor:

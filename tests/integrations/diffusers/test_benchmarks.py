@@ -21,6 +21,6 @@ def test_the_check_passes_a_right_step_and_fails_wrong_ones(monkeypatch):
 
     assert not workload.check(out / 0).ok
     vsa = processor.vsa
-    for mistake in ({"sparsity": 0.76}, {"gate": 0.0}):  # The first takes one tile too many.
+    for mistake in ({"sparsity": 0.76, "topk": None}, {"gate": 0.0}):  # The first takes one tile too many.
         monkeypatch.setattr(processor, "vsa", lambda *qkv, mistake=mistake, **rest: vsa(*qkv, **rest | mistake))
         assert not workload.check(out).ok

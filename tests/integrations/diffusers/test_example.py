@@ -1,43 +1,47 @@
-"""examples/wan_vsa.py, on a pipeline of tiny random parts."""
+"""examples/wan_vsa.py, on pipelines of tiny random parts."""
 
+import re
 import runpy
-from pathlib import Path
 
 import pytest
 import torch
 
-from support.wan import diffusers, random_gates, wan
+from support.files import ROOT
+from support.wan import pipeline, random_gates, wan
 from tileway.integrations.diffusers import enable_vsa
 
-transformers = pytest.importorskip("transformers")
-EXAMPLE = Path(__file__).parents[3] / "examples/wan_vsa.py"
+pytestmark = pytest.mark.slow
 
 
-def tiny_pipeline():
-    from tokenizers import Tokenizer, models
-
-    words = Tokenizer(models.WordLevel({"<pad>": 0, "<unk>": 1}, unk_token="<unk>"))
-    text = transformers.UMT5Config(vocab_size=2, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=1)
-    return diffusers.WanPipeline(
-        tokenizer=transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>"),
-        text_encoder=transformers.UMT5EncoderModel(text),
-        vae=diffusers.AutoencoderKLWan(base_dim=2, dim_mult=[1] * 4, num_res_blocks=1),
-        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(),
-        transformer=wan(in_channels=16, out_channels=16),
-    )
-
-
-@pytest.mark.slow
-def test_the_example_writes_a_video_that_depends_on_the_sparsity(tmp_path, monkeypatch):
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Gives the video that the example makes of the pipeline in `tmp_path`, and what it prints."""
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    pipe = tiny_pipeline()
-    with pytest.raises(TypeError, match=r"got WanPipeline: pass the pipeline's \.transformer"):
-        enable_vsa(pipe)
-    enable_vsa(pipe.transformer, gates=random_gates())
-    pipe.save_pretrained(tmp_path)
+    main, video = runpy.run_path(str(ROOT / "examples/wan_vsa.py"))["main"], tmp_path / "video.gif"
 
-    main, videos = runpy.run_path(str(EXAMPLE))["main"], {x: tmp_path / f"{x}.gif" for x in ("0", "0.9")}
-    for sparsity, video in videos.items():
-        options = ["--size", "5", "32", "128", "--steps", "1", "--guidance", "1", "--sparsity", sparsity]
-        main([str(tmp_path), "a raccoon", *options, "--output", str(video)])
-    assert videos["0"].read_bytes() != videos["0.9"].read_bytes()
+    def run(options):
+        main([str(tmp_path), "a raccoon", "--size", "1", "32", "128", "--output", str(video), *options.split()])
+        return video.read_bytes(), capsys.readouterr().out
+
+    return run
+
+
+def test_a_fastwan_checkpoint_gets_its_gates_its_sparsity_and_its_steps(run, tmp_path):
+    pipe = pipeline(wan(in_channels=16, out_channels=16))
+    enable_vsa(pipe, 0.9, random_gates())
+    pipe.save_pretrained(tmp_path)
+    index = tmp_path / "model_index.json"
+    index.write_text(index.read_text().replace("WanPipeline", "WanDMDPipeline"))
+
+    sparse, printed = run("")
+    assert "3 steps of FastWanScheduler at guidance 1.0\nVsaHandle(sparsity=0.9, precision='full')" in printed
+    assert run("--sparsity 0")[0] != sparse
+    assert "1 steps of FlowMatchEulerDiscreteScheduler at guidance 5.0" in run("--steps 1")[1]
+
+
+def test_an_ordinary_checkpoint_runs_on_tileways_attention(run, tmp_path):
+    pipeline(wan(in_channels=16, out_channels=16)).save_pretrained(tmp_path)
+    video, printed = run("--steps 2 --guidance 1 --precision int8 --sparsity 0.5 --min-tokens 16 --measure")
+    assert video.startswith(b"GIF")
+    assert "precision='int8', sparsity=0.5" in printed
+    assert re.search(r"blocks\.1\.attn1\W+2\b", printed), printed

@@ -60,6 +60,24 @@ def test_compiled_blocks_share_one_graph_and_train_with_checkpointing():
         assert_close(gradients(model, step(model) / 32), gradients(eager, step(eager) / 32))
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("compiler")
+@pytest.mark.parametrize("whole", [False, True], ids=["blocks", "whole"])
+@pytest.mark.parametrize("is_gated", [False, True], ids=["plain", "gated"])
+@torch.no_grad()
+def test_all_sparsities_share_a_graph(whole, is_gated):
+    """Without gates, sparsity 0 runs diffusers' processor, which is a second graph."""
+    model, eager, graphs = wan(num_layers=1), wan(num_layers=1), []
+    handles = [enable_vsa(each, gates=random_gates([0]) if is_gated else None) for each in (model, eager)]
+    options = {"fullgraph": True, "backend": lambda graph, _: graphs.append(graph) or graph}
+    (model.compile if whole else model.compile_repeated_blocks)(**options)
+    for count in range(30):
+        for handle in handles:
+            handle.sparsity = 1 - count / 29
+        assert_close(step(model), step(eager))
+    assert len(graphs) == 2 - is_gated
+
+
 @pytest.mark.parametrize("enabled_first", [True, False])
 def test_gates_follow_the_models_dtype(enabled_first):
     model, inputs = wan() if enabled_first else wan().double(), clip(dtype=torch.float64)

@@ -1,18 +1,15 @@
 """Gates: loaded from each kind of source, trained, saved, and refused when they do not fit."""
 
+import gguf
 import pytest
 import torch
 from torch.testing import assert_close
 
-from support.wan import clip, diffusers, expected, random_gates, snapshot, step, wan
+from support.wan import clip, diffusers, expected, gates_of, random_gates, snapshot, step, wan
 from tileway.integrations.diffusers import enable_vsa
 
 save_file = pytest.importorskip("safetensors.torch").save_file
 LAST = "blocks.1.to_gate_compress"
-
-
-def gates_of(model):
-    return {name: x for name, x in model.named_parameters() if "to_gate_compress" in name}
 
 
 def in_a_file(tensors, folder):
@@ -55,6 +52,25 @@ def test_gates_are_trained_saved_and_loaded_again(shard_size, tmp_path):
     enable_vsa(loaded, 0.5, tmp_path)
     assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
     assert_close(step(loaded), step(model))
+
+
+def test_gates_in_8_bits_take_the_models_dtype():
+    model, gates = wan().bfloat16(), {name: x.to(torch.float8_e4m3fn) for name, x in random_gates().items()}
+    enable_vsa(model, gates=gates | {f"{LAST}.scale_weight": torch.tensor(3.0)})
+    scaled = {name: (x.float() * (3 if name == f"{LAST}.weight" else 1)).bfloat16() for name, x in gates.items()}
+    assert_close(gates_of(model), scaled, rtol=0, atol=0)
+
+
+def test_gates_in_a_gguf_file_take_the_models_dtype(tmp_path):
+    model, writer = wan().bfloat16(), gguf.GGUFWriter(tmp_path / "model.gguf", "wan")
+    for name, x in random_gates().items():
+        writer.add_tensor(name, x.numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    enable_vsa(model, gates=tmp_path / "model.gguf")
+    assert_close(gates_of(model), {name: x.bfloat16() for name, x in random_gates().items()}, rtol=0, atol=0)
 
 
 def test_the_gate_is_the_module_that_the_block_holds_now():

@@ -1,15 +1,17 @@
 """`enable_vsa` on diffusers' real Wan class: what it computes, and how it is steered and undone."""
 
 import copy
+import io
 import subprocess
 import sys
+from unittest.mock import patch
 
 import pytest
 import torch
 from torch.testing import assert_close
 
 from support.wan import GRID, clip, diffusers, expected, gradients, random_gates, snapshot, step, wan
-from tileway.integrations.diffusers import enable_vsa
+from tileway.integrations.diffusers import enable_vsa, processor, vsa_handle
 
 
 @pytest.mark.parametrize("grid", [GRID, (1, 3, 2)])
@@ -97,13 +99,50 @@ def test_enabling_twice_is_refused_and_an_old_handle_has_no_power():
     assert_close(step(model), expected(wan(), clip(), (0.5, 0.5), random_gates()))
 
 
-def test_a_copy_is_a_model_of_its_own():
+def pickled(model):
+    torch.save(model, stream := io.BytesIO())
+    return torch.load(io.BytesIO(stream.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])
+def test_a_copy_is_a_model_of_its_own_with_a_handle_of_its_own(duplicate):
     model = wan()
     handle = enable_vsa(model, 0.5, random_gates())
-    out, twin = step(model), copy.deepcopy(model)
+    out, twin = step(model), duplicate(model)
     handle.sparsity = 0
     handle.disable()
+    assert vsa_handle(model) is None
     assert torch.equal(step(twin), out)
+
+    with pytest.raises(RuntimeError, match="vsa_handle gives its handle"):
+        enable_vsa(twin)
+    vsa_handle(twin).sparsity = 0.75
+    assert_close(step(twin), expected(wan(), clip(), (0.75, 0.75), random_gates()))
+    vsa_handle(twin).disable()
+    assert torch.equal(step(twin), step(model))
+    assert (twin.to_json_string(), twin.state_dict().keys()) == (model.to_json_string(), model.state_dict().keys())
+
+
+@pytest.mark.parametrize("sparsity", [0.7, 0.8, 0.9, 0.1, 1 / 3, 1e-20, 1])
+@torch.no_grad()
+def test_a_sparsity_takes_the_tiles_that_it_takes_in_vsa(sparsity):
+    model, inputs = wan(num_layers=1), clip((1, 20, 24))  # 30 tiles, where rounding decides the count
+    enable_vsa(model, sparsity)
+    assert_close(step(model, inputs), expected(wan(num_layers=1), inputs, [sparsity]))
+
+
+def test_precision_reaches_every_layer_and_is_for_inference_only():
+    model = wan()
+    handle = enable_vsa(model, 0, dense_layers=[0], precision="int8")
+    with pytest.raises(RuntimeError, match='precision="int8" is inference only'):
+        step(model)
+    with pytest.raises(ValueError, match="precision must be"):
+        handle.precision = "fp8"
+    with torch.no_grad(), patch.object(processor, "vsa", wraps=processor.vsa) as vsa:
+        step(model)
+    assert [call.kwargs["precision"] for call in vsa.call_args_list] == [handle.precision] * 2 == ["int8"] * 2
+    handle.precision = "full"
+    assert torch.equal(step(model), step(wan()))
 
 
 @pytest.mark.parametrize(
@@ -115,6 +154,8 @@ def test_a_copy_is_a_model_of_its_own():
         ({"dense_layers": [2]}, ValueError, "dense_layers must be below 2"),
         ({"dense_layers": [-3]}, ValueError, "dense_layers must be at least -2"),
         ({"dense_layers": 1}, TypeError, "dense_layers must be a collection"),
+        ({"precision": "fp8"}, ValueError, "precision must be 'full' or 'int8'"),
+        ({"gates": "auto"}, FileNotFoundError, "does not record where it was loaded from"),
         ({"gates": True}, TypeError, "gates must be a state dict"),
     ],
 )
@@ -129,7 +170,9 @@ def test_a_bad_argument_changes_nothing(arguments, error, message):
 def test_another_model_is_refused():
     with torch.device("meta"):
         vace = diffusers.WanVACETransformer3DModel(num_layers=1, vace_layers=[0])
-    with pytest.raises(TypeError, match=r"WanTransformer3DModel, got WanVACETransformer3DModel.*tileway\.vsa"):
+    with pytest.raises(
+        TypeError, match=r"WanTransformer3DModel, got WanVACETransformer3DModel.*enable_attention.*tileway\.vsa"
+    ):
         enable_vsa(vace)
 
 

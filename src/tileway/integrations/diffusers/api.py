@@ -2,93 +2,106 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from torch import nn
-
-from tileway.integrations.diffusers import host
-from tileway.integrations.diffusers.gates import GATE, Gates, gate_modules
+from tileway.integrations.diffusers import checkpoints, host, settings
+from tileway.integrations.diffusers.gates import Gates, find, gate_modules, warn_of_unused
 from tileway.integrations.diffusers.processor import RopeHook, VsaProcessor
+from tileway.integrations.gate_files import GATE, has_gates
 from tileway.ops import validate
-from tileway.ops.block_sparse.tiling import checked_tiling
 
 
 class VsaHandle:
-    """What `enable_vsa` did to a model. The model keeps working if this is dropped."""
+    """What `enable_vsa` did to a model or a pipeline. That keeps working if this is dropped."""
 
-    def __init__(self, rope: nn.Module, hook: RopeHook, gates: Mapping[int, nn.Module]) -> None:
-        self._hook = hook
-        self._registration = rope.register_forward_hook(hook)
-        for layer, processor in enumerate(hook.processors):
-            processor.block.attn1.set_processor(processor)
-            if layer in gates:
-                processor.block.add_module(GATE, gates[layer])
+    def __init__(self, hooks: Sequence[RopeHook]) -> None:
+        self._hooks = hooks
 
     @property
     def sparsity(self) -> float:
         """The share of tiles that a query tile skips. A new value holds from the model's next forward."""
-        return self._hook.sparsity
+        return self._hooks[0].settings.sparsity
 
     @sparsity.setter
     def sparsity(self, value: float) -> None:
-        self._hook.sparsity = _valid_sparsity(value)
+        sparsity = settings.valid_sparsity(value)
+        for hook in self._hooks:
+            hook.configure(hook.settings._replace(sparsity=sparsity))
+
+    @property
+    def precision(self) -> str:
+        """Either "full" or "int8". A new value holds from the model's next forward."""
+        return self._hooks[0].precision
+
+    @precision.setter
+    def precision(self, value: str) -> None:
+        validate.choice("precision", value, validate.PRECISIONS)
+        for hook in self._hooks:
+            hook.precision = value
 
     def disable(self) -> None:
         """Restore the model. That removes the gates, so save trained ones first. A second call does nothing."""
-        self._registration.remove()
-        while self._hook.processors:
-            processor = self._hook.processors.pop()
-            if processor.block.attn1.processor is processor:
-                processor.block.attn1.set_processor(processor.dense)
-            if processor.is_gated:
-                delattr(processor.block, GATE)
+        for hook in self._hooks:
+            hook.remove()
+
+    def __repr__(self) -> str:
+        return f"VsaHandle(sparsity={self.sparsity}, precision={self.precision!r})"
 
 
 def enable_vsa(
-    transformer: nn.Module,
-    sparsity: float = 0.8,
+    transformer: Any,
+    sparsity: float = settings.SPARSITY,
     gates: Gates | None = None,
-    tile: Sequence[int] = (4, 4, 4),
-    dense_layers: Iterable[int] = (),
+    tile: Sequence[int] = settings.TILE,
+    dense_layers: Iterable[int] = settings.DENSE_LAYERS,
+    *,
+    precision: str = "full",
 ) -> VsaHandle:
     """Make a Wan model's self-attention video sparse attention, in place. An error leaves the model as it was.
 
+    `sparsity`, `tile` and `dense_layers` are saved with the model. One that is left out takes the saved value, if any.
+
     Args:
-        transformer: A `diffusers.WanTransformer3DModel`, such as `pipe.transformer`.
+        transformer: A `diffusers.WanTransformer3DModel`, or a pipeline with one or two.
         sparsity: The share of tiles that a query tile skips, from 0 to 1.
-        gates: Where to find `blocks.N.to_gate_compress.{weight,bias}`: a state dict, a safetensors file or a folder of
-            shards. `"zeros"` makes new ones for a fine-tuning. Either way they become parameters of the model. With
-            `None` the gate is 0.
+        gates: Where to find `blocks.N.to_gate_compress.{weight,bias}`: "auto" for the checkpoint that the model was
+            loaded from, a state dict, a safetensors or GGUF file, a folder or a name on the Hub. "zeros" makes new ones
+            for a fine-tuning. Either way they become parameters of the model. With `None` the gate is 0.
         tile: A tile's extents, with a volume of 64, 128 or 256.
         dense_layers: The indices of blocks that skip no tile. They need no gate, but use one that `gates` holds.
+        precision: "full", or "int8" to allow 8-bit products, for inference only.
     """
-    model, blocks = host.wan_model(transformer)
-    sparsity = _valid_sparsity(sparsity)
-    tile = checked_tiling((1, 1, 1), tile, ()).box
-    dense = _valid_layers(dense_layers, len(blocks))
-    if any(isinstance(block.attn1.processor, VsaProcessor) or hasattr(block, GATE) for block in blocks):
-        raise RuntimeError("VSA is already enabled on this model: set sparsity on its handle, or call disable() first")
-    host.validate_processors(blocks)
-    modules = {} if gates is None else gate_modules(gates, blocks, dense)
-    processors = [
-        VsaProcessor(block, tile, is_gated=layer in modules, is_sparse=layer not in dense)
-        for layer, block in enumerate(blocks)
-    ]
-    return VsaHandle(model.rope, RopeHook(sparsity, processors), modules)
+    wans = host.wans(transformer)
+    validate.choice("precision", precision, validate.PRECISIONS)
+    layers = tuple(dense_layers) if isinstance(dense_layers, Iterator) else dense_layers  # Each model reads them.
+    given = {"sparsity": sparsity, "tile": tile, "dense_layers": layers}
+    for wan in wans:
+        settings.chosen(given, {}, blocks=len(wan.blocks), has_gates=False)  # Raises before any file is read.
+        if any(isinstance(block.attn1.processor, VsaProcessor) or hasattr(block, GATE) for block in wan.blocks):
+            raise RuntimeError(
+                "VSA is already enabled on this model: vsa_handle gives its handle, to set sparsity or call disable()"
+            )
+        host.validate_processors(wan.blocks)
+
+    prepared = []
+    for wan in wans:
+        stored, saved = find(gates, wan, is_alone=len(wans) == 1)
+        chosen = settings.chosen(given, saved, blocks=len(wan.blocks), has_gates=stored is not None)
+        modules = {} if stored is None else gate_modules(stored, wan, chosen.dense_layers)
+        warn_of_unused(gates, wan)
+        prepared.append((wan, chosen._replace(has_gates=bool(modules)), modules))
+    return VsaHandle([RopeHook(wan, chosen, precision, modules) for wan, chosen, modules in prepared])
 
 
-def _valid_sparsity(value: Any) -> float:
-    sparsity = validate.number("sparsity", value)
-    if not 0 <= sparsity <= 1:
-        raise ValueError(f"sparsity must lie in [0, 1], got {sparsity}")
-    return sparsity
+def vsa_handle(target: Any) -> VsaHandle | None:
+    """A handle of a model or pipeline on which VSA is enabled, such as a deep copy of one. Otherwise None."""
+    processors = [block.attn1.processor for wan in host.wans(target) for block in wan.blocks]
+    hooks = list(dict.fromkeys(each.hook for each in processors if isinstance(each, VsaProcessor)))
+    return VsaHandle(hooks) if hooks else None
 
 
-def _valid_layers(layers: Any, count: int) -> set[int]:
-    if not isinstance(layers, Iterable):
-        raise TypeError(f"dense_layers must be a collection of block indices, got {type(layers).__name__}")
-    indices = validate.integers("dense_layers", tuple(layers), least=-count)
-    if any(index >= count for index in indices):
-        raise ValueError(f"dense_layers must be below {count}, the model's number of blocks, got {indices}")
-    return {index % count for index in indices}
+def trained_for_vsa(target: Any) -> bool:
+    """Whether a model or pipeline was loaded from a checkpoint that has gates, or that was saved with VSA enabled."""
+    found = [checkpoints.loaded_from(wan.model) for wan in host.wans(target)]
+    return any(settings.saved(each.config) or has_gates(each.gate_files) for each in found)

@@ -1,48 +1,107 @@
-"""Reads a checkpoint's gates, which diffusers drops on loading, and makes modules of them."""
+"""Turns the `gates` argument into modules for one model."""
 
 from __future__ import annotations
 
-import json
 import os
-import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Any
+import warnings
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from tileway.integrations.diffusers import host
-from tileway.ops import validate
+from tileway.integrations.diffusers import checkpoints, host, settings
+from tileway.integrations.diffusers.host import Wan
+from tileway.integrations.gate_files import GATE, Stored, gate_weights, has_gates, read_gates
+
+__all__ = ["GATE", "Gates", "Source", "find", "gate_modules", "warn_of_unused"]
 
 Gates = Mapping[str, Tensor] | str | os.PathLike[str]
 
-GATE = "to_gate_compress"
-# A prefix is allowed: wrappers and trainers add their own to a state dict's names.
-_NAME = re.compile(rf"(?:^|\.)(blocks\.\d+\.{GATE}\.(?:weight|bias))$")
+_ORDINARY = "enable_attention speeds up a model that was not trained for VSA"
 
 
-def gate_modules(gates: Gates, blocks: Sequence[Any], dense_layers: Collection[int]) -> dict[int, nn.Linear]:
-    """Each layer's gate, not yet part of the model. Only a dense layer may be without one."""
-    for block in blocks:
-        host.validate_not_offloaded(block)
-    # Neither quantisation nor layerwise casting touches a norm, so its weight has the dtype that the block computes in.
-    likes = [block.attn1.norm_q.weight for block in blocks]
-    if isinstance(gates, str) and gates == "zeros":
-        return {layer: _zeros(like) for layer, like in enumerate(likes) if layer not in dense_layers}
-    if any(like.is_meta for like in likes):
+class Source(NamedTuple):
+    """What `gates` stands for."""
+
+    stored: Stored | None  # None for no gates, and empty for new ones
+    settings: Mapping[str, Any]  # those that were saved with them, or else with the model
+
+
+def find(gates: object, wan: Wan, *, is_alone: bool) -> Source:
+    """`is_alone` says that the target has no other transformer."""
+    own = settings.saved(wan.model.config)
+    if gates is None:
+        return Source(None, own)
+    if not isinstance(gates, (Mapping, str, os.PathLike)):
+        raise TypeError(
+            f"gates must be a state dict, a path, a Hub name, 'auto', 'zeros' or None, got {type(gates).__name__}"
+        )
+    host.validate_takes_parameters(wan)
+    if gates == "zeros":
+        return Source({}, own)
+    if any(like.is_meta for like in _likes(wan)):
         raise RuntimeError("the model is on the meta device, where gates would lose their values: load it first")
 
-    tensors = _read(gates)
+    if isinstance(gates, Mapping):
+        if not is_alone:
+            raise ValueError(
+                "a state dict holds one transformer's gates: call enable_vsa on each of the pipeline's two"
+            )
+        where, stored, beside = "gates", read_gates(gates), settings.saved({})
+    else:
+        if gates == "auto":
+            checkpoint = checkpoints.loaded_from(wan.model)
+        else:
+            checkpoint = checkpoints.named(gates, wan.model, wan.component, is_alone=is_alone)
+        where, stored = str(checkpoint.path), read_gates(checkpoint.gate_files)
+        beside = settings.saved(checkpoint.config)
+    if not stored and beside.get("has_gates", True):
+        raise ValueError(
+            f"{where} holds no blocks.0.{GATE}.weight, nor any other layer's: {_ORDINARY}, and gates='zeros' starts "
+            "to fine-tune one"
+        )
+    return Source(stored or None, beside or own)
+
+
+def gate_modules(stored: Stored, wan: Wan, dense_layers: Collection[int]) -> dict[int, nn.Linear]:
+    """Each layer's gate, not yet part of the model. Only a dense layer may be without one."""
+    likes = _likes(wan)
+    if not stored:
+        return {layer: _zeros(like) for layer, like in enumerate(likes) if layer not in dense_layers}
     modules = {}
-    for layer, like in enumerate(likes):
-        prefix = f"blocks.{layer}.{GATE}"
-        found = {part: tensors.pop(name) for part in ("weight", "bias") if (name := f"{prefix}.{part}") in tensors}
-        if found or layer not in dense_layers:
-            modules[layer] = _loaded(prefix, found, like)
-    if tensors:
-        raise ValueError(f"gates holds {min(tensors)}, but the model has {len(blocks)} blocks: is it another model's?")
+    for layer, weight, bias in gate_weights(stored, blocks=len(likes), width=len(likes[0]), optional=dense_layers):
+        modules[layer] = gate = _zeros(likes[layer])
+        with torch.no_grad():
+            gate.weight.copy_(weight)
+            gate.bias.copy_(bias)
     return modules
+
+
+def warn_of_unused(gates: object, wan: Wan) -> None:
+    """With `None` or "zeros", says when that is unlikely to be what the user wants."""
+    if gates is not None and gates != "zeros":
+        return
+    try:
+        is_gated = has_gates(checkpoints.loaded_from(wan.model).gate_files)
+    except (OSError, ValueError):
+        is_gated = None
+    name, adapters = wan.component or "model", getattr(wan.model, "peft_config", {}).values()
+    if any(GATE in (getattr(adapter, "modules_to_save", None) or ()) for adapter in adapters):
+        message = f"the {name} has an adapter that could not reach its gates: call enable_vsa first, and add it after"
+    elif is_gated:
+        message = f"the {name}'s checkpoint has trained gates, which gates={gates!r} leaves out: pass gates='auto'"
+    elif gates is None and settings.saved(wan.model.config).get("has_gates", True):
+        doubt = ". If this one was, pass its checkpoint as gates" if is_gated is None else ""
+        message = f"the {name} runs VSA without gates, and drops what the skipped tiles hold: {_ORDINARY}{doubt}"
+    else:
+        return
+    warnings.warn(message, stacklevel=3)
+
+
+def _likes(wan: Wan) -> list[Tensor]:
+    """Neither quantisation nor layerwise casting touches a norm, so its weight has the dtype that its block uses."""
+    return [block.attn1.norm_q.weight for block in wan.blocks]
 
 
 def _zeros(like: Tensor) -> nn.Linear:
@@ -51,67 +110,3 @@ def _zeros(like: Tensor) -> nn.Linear:
     nn.init.zeros_(gate.weight)
     nn.init.zeros_(gate.bias)
     return gate
-
-
-@torch.no_grad()
-def _loaded(prefix: str, found: Mapping[str, object], like: Tensor) -> nn.Linear:
-    gate = _zeros(like)
-    for part, parameter in gate.named_parameters():
-        name = f"{prefix}.{part}"
-        if part not in found:
-            raise ValueError(f"gates lacks {name}: each layer needs a weight and a bias, or a place in dense_layers")
-        tensor = validate.tensor(name, found[part], validate.FLOATS)
-        validate.shape(name, tensor, parameter.shape, "the model's width")
-        if tensor.is_meta:
-            raise ValueError(f"gates holds {name} on the meta device, without values: pass the checkpoint's folder")
-        parameter.copy_(tensor)
-    return gate
-
-
-def _read(gates: object) -> dict[str, object]:
-    entries: Iterator[tuple[str, object]]
-    if isinstance(gates, Mapping):
-        entries = iter(gates.items())
-    elif isinstance(gates, (str, os.PathLike)):
-        entries = _stored(Path(gates).expanduser())
-    else:
-        raise TypeError(f"gates must be a state dict, a path, 'zeros' or None, got {type(gates).__name__}")
-    tensors = {}
-    for key, tensor in entries:
-        if match := _NAME.search(str(key)):
-            if match[1] in tensors:
-                raise ValueError(f"gates holds {match[1]} twice: pass the weights of one model, in one variant")
-            tensors[match[1]] = tensor
-    if not tensors:
-        raise ValueError(
-            f"gates holds no blocks.0.{GATE}.weight, nor any other layer's: for a checkpoint that was not trained for "
-            "VSA, pass gates=None to run it or gates='zeros' to fine-tune it"
-        )
-    return tensors
-
-
-def _stored(path: Path) -> Iterator[tuple[str, Tensor]]:
-    """The gates in a file or folder. No other tensor is read."""
-    from safetensors import SafetensorError, safe_open
-
-    for file in _shards(path) if path.is_dir() else [path]:
-        if not file.is_file():
-            raise FileNotFoundError(f"gates: {file} does not exist. Pass a local safetensors file, or their folder")
-        try:
-            with safe_open(file, framework="pt") as shard:
-                yield from ((key, shard.get_tensor(key)) for key in filter(_NAME.search, shard.keys()))
-        except SafetensorError as error:
-            raise ValueError(f"gates: {file} is not a whole safetensors file ({error})") from error
-
-
-def _shards(folder: Path) -> list[Path]:
-    indices, files = list(folder.glob("*.safetensors.index.json")), sorted(folder.glob("*.safetensors"))
-    if len(indices) == 1:
-        try:
-            places = json.loads(indices[0].read_text(encoding="utf-8"))["weight_map"]
-            return sorted({folder / file for key, file in places.items() if _NAME.search(key)})
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise ValueError(f"gates: {indices[0]} is not JSON with a weight_map ({error})") from error
-    if not files:
-        raise FileNotFoundError(f"gates: {folder} has no .safetensors file. For a pipeline, pass its transformer/")
-    return files
