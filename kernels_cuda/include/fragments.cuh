@@ -58,18 +58,22 @@ __device__ inline Vector* row_start(const Rows& x, const RowPair& at, int row) {
   return reinterpret_cast<Vector*>(x.at<T>(at.batch, max(at.tokens[row], 0), at.head)) + fresh_thread() % 4;
 }
 
+// Loads a chunk of a token's row, or zeros for a token of -1. Each chunk is read once, so the load bypasses L1 and
+// leaves it to the index tables.
+__device__ inline uint4 ld_global_or_zeros(const uint4* from, int token) {
+  uint4 to = {};
+  asm("{.reg .pred p; setp.ge.s32 p, %5, 0; @p ld.global.nc.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];}"
+      : "+r"(to.x), "+r"(to.y), "+r"(to.z), "+r"(to.w)
+      : "l"(from), "r"(token));
+  return to;
+}
+
 // Loads 16-bit rows as they lie in memory: entry i is the 16-byte chunk 4 * (i / 2) + quad_lane() of row i % 2.
-// Each chunk is read once, so the loads bypass L1 and leave it to the index tables.
 template <int N>
 __device__ inline void load_chunks(uint4 (&chunks)[N], const Rows& x, const RowPair& at) {
   const uint4* rows[2] = {row_start<uint4, uint16_t>(x, at, 0), row_start<uint4, uint16_t>(x, at, 1)};
 #pragma unroll
-  for (int i = 0; i < N; ++i) {
-    uint4& to = chunks[i] = {};
-    asm("{.reg .pred p; setp.ge.s32 p, %5, 0; @p ld.global.nc.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];}"
-        : "+r"(to.x), "+r"(to.y), "+r"(to.z), "+r"(to.w)
-        : "l"(rows[i % 2] + i / 2 * 4), "r"(at.tokens[i % 2]));
-  }
+  for (int i = 0; i < N; ++i) chunks[i] = ld_global_or_zeros(rows[i % 2] + i / 2 * 4, at.tokens[i % 2]);
 }
 
 // Turns what `load_chunks` gave into an A operand.

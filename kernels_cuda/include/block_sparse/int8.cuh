@@ -24,6 +24,9 @@ struct PackedGroup {
   //
   // No kernel masks a single key. One that does not exist has zeros for its value and for its ones, and repeats
   // another key of the quarter, so that it raises no maximum.
+  //
+  // A summary's value is a mean, and so can be too small for INT8. It is then multiplied by a whole number, its boost,
+  // and so are its ones. The kernel divides its weight by the same.
   struct Values {
     CoreMatrix channels[D / 8], tail;
   };

@@ -12,8 +12,8 @@
 constexpr int kWarps = 8, kThreads = kWarps * kLanes;
 
 struct Params {
-  Rows k, v;
-  const int* tokens;    // [batch or 1, slots]: each slot's token, or -1
+  Rows k[2], v[2];      // the second of each holds the summaries, which fill the first `summary_quarters`
+  const int* tokens;    // [batch or 1, heads or 1, slots]: each slot's token, or -1
   const int* tiles;     // [slots / 16]: each quarter's tile, or -1
   const int* sizes;     // the tiles' sizes if only the GPU knows them, or null
   const int* choosers;  // [masks, tile_count]: how many query tiles select each tile, or null if all do
@@ -21,7 +21,8 @@ struct Params {
   void* groups;         // PackedGroup [batch, heads, slots / 64]
   void* channels;       // PackedChannels [batch, heads]
   int heads, parts, slots;  // each head has `parts` blocks
-  int tokens_batch, mask_batch, mask_head, tile_count, volume;
+  int summary_quarters;
+  int tokens_batch, tokens_head, mask_batch, mask_head, tile_count, volume;
 };
 
 template <int D>
@@ -61,7 +62,7 @@ struct Stretch {
   // This lane's two keys in a quarter. A key that is hidden in any way has the token -1, and is never read.
   __device__ RowPair keys(const Params& p, int quarter) const {
     if (quarter >= end) return {batch, head, {-1, -1}};
-    const int* tokens = p.tokens + int64_t(batch) * p.tokens_batch + 16 * quarter + lane_index() / 4;
+    const int* tokens = p.tokens + int64_t(batch) * p.tokens_batch + head * p.tokens_head + 16 * quarter + lane_index() / 4;
     RowPair at = {batch, head, {__ldg(tokens), __ldg(tokens + 8)}};
     const int tile = max(__ldg(p.tiles + quarter), 0);
     uint32_t size = p.sizes ? __ldg(p.sizes + tile) : p.volume;
@@ -99,7 +100,7 @@ __device__ void find_statistics(const Params& p) {
   int quarter = stretch.first;
   while (quarter < stretch.end && !existing(at)) at = stretch.keys(p, ++quarter);
   WideRows<D> keys;
-  keys.template load<T>(p.k, at);
+  keys.template load<T>(p.k[quarter < p.summary_quarters], at);
   const int sampled = __popc(existing(at));
   if (lane_index() == 0) own.sampled_keys = sampled;
 #pragma unroll
@@ -114,7 +115,7 @@ __device__ void find_statistics(const Params& p) {
   uint32_t maxima[D / 32][4] = {};
   for (; quarter < stretch.end; at = stretch.keys(p, ++quarter)) {
     uint4 chunks[D / 16];
-    load_chunks(chunks, p.v, at);
+    load_chunks(chunks, p.v[quarter < p.summary_quarters], at);
 #pragma unroll
     for (int i = 0; i < D / 4; ++i) {
       uint32_t& pair = maxima[i / 8][i % 4];
@@ -143,6 +144,37 @@ __device__ void find_statistics(const Params& p) {
   partial.value_maxima[threadIdx.x] = merged.value_max;
   if (threadIdx.x == 0) partial.sampled_keys = merged.sampled_keys;
   if (threadIdx.x == 0 && blockIdx.x % p.parts == 0) channels_of<D>(p).poison = 0;
+}
+
+// Multiplies each of a lane's four keys' values by as large a whole number as they have room for, and returns these
+// boosts as bytes. `pairs` are the transposed values, in which the lane holds channel 8 i + lane / 4.
+template <class T, class Values, int N>
+__device__ uint32_t boost(uint32_t (&pairs)[N], const float* factors) {
+  uint32_t bytes = 0;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    float largest[2] = {};
+#pragma unroll
+    for (int i = 0; i < N / 2; ++i) {
+      const float2 two = unpack<T>(pairs[2 * i + half]);
+      largest[0] = fmaxf(largest[0], fabsf(two.x) * factors[8 * i + lane_index() / 4]);
+      largest[1] = fmaxf(largest[1], fabsf(two.y) * factors[8 * i + lane_index() / 4]);
+    }
+    float boosts[2];
+#pragma unroll
+    for (int key = 0; key < 2; ++key) {
+      // One step is kept free for the rounding to T.
+      const float room = (Values::kLargest - 1) * rcp_approx(lanes_max_or_nan<4, kLanes>(largest[key]));
+      boosts[key] = fmaxf(fminf(floorf(room), Values::kMostBoost), 1);
+      bytes |= uint32_t(boosts[key]) << 8 * (2 * half + key);
+    }
+#pragma unroll
+    for (int i = 0; i < N / 2; ++i) {
+      const float2 two = unpack<T>(pairs[2 * i + half]);
+      pairs[2 * i + half] = pack<T>(two.x * boosts[0], two.y * boosts[1]);
+    }
+  }
+  return bytes;
 }
 
 // `Values::pack` rounds four products to bytes. They reach `Values::kLargest`, and `Values::kOne` is the byte of a one.
@@ -174,8 +206,9 @@ __device__ void pack_groups(const Params& p) {
     const auto or_last = [&](int token) { return token < 0 ? last : token; };
     uint4 value_chunks[D / 16];
     WideRows<D> keys;
-    load_chunks(value_chunks, p.v, at);
-    keys.template load<T>(p.k, {at.batch, at.head, {or_last(at.tokens[0]), or_last(at.tokens[1])}});
+    const bool summarizes = quarter < p.summary_quarters;
+    load_chunks(value_chunks, p.v[summarizes], at);
+    keys.template load<T>(p.k[summarizes], {at.batch, at.head, {or_last(at.tokens[0]), or_last(at.tokens[1])}});
     const RowPair next = stretch.keys(p, quarter + 1);
 
     // Centre the keys, and round all 16 on one scale.
@@ -193,29 +226,35 @@ __device__ void pack_groups(const Params& p) {
     uint32_t pairs[D / 4];
     fragment_of_chunks(pairs, value_chunks);
 #pragma unroll
+    for (uint32_t& pair : pairs) pair = transpose(pair);
+    uint32_t ones = Values::kOne * 0x01010101;
+    if (Values::kMostBoost > 1 && summarizes) ones = boost<T, Values>(pairs, value_factors);
+#pragma unroll
     for (int i = 0; i < D / 8; ++i) {
-      const float2 low = unpack<T>(transpose(pairs[2 * i]));
-      const float2 high = unpack<T>(transpose(pairs[2 * i + 1]));
+      const float2 low = unpack<T>(pairs[2 * i]);
+      const float2 high = unpack<T>(pairs[2 * i + 1]);
       const float four[4] = {low.x, low.y, high.x, high.y};
       values.channels[i].words[lane_index()] = Values::pack(four, value_factors[8 * i + lane_index() / 4]);
     }
 
     // Write the tail: a one for each of this lane's four keys that exists, and in row 1 the keys' scale.
     const uint32_t exists = existing(at) >> 2 * quad_lane();
-    const uint32_t ones = exists & 1 | (exists & 2) << 7 | (exists & 0x100) << 8 | (exists & 0x200) << 15;
+    ones &= 255 * (exists & 1 | (exists & 2) << 7 | (exists & 0x100) << 8 | (exists & 0x200) << 15);
     const float scale = lane_index() / 4 == 1 && last >= 0 ? key_scale : not_a_number();
-    values.tail.words[lane_index()] = lane_index() / 4 % 2 ? __float_as_uint(scale) : ones * Values::kOne;
+    values.tail.words[lane_index()] = lane_index() / 4 % 2 ? __float_as_uint(scale) : ones;
     at = next;
   }
 }
 
 // Defines the entry points NAME_statistics_T_D and NAME_pack_T_D, for the attention kernel NAME.
-#define TW_PACK_KERNEL(name, Values, T, D)                                                                  \
-  extern "C" __global__ __launch_bounds__(kThreads, 2) void name##_statistics_##T##_##D(const Params p) {   \
-    find_statistics<T, D>(p);                                                                               \
-  }                                                                                                         \
-  extern "C" __global__ __launch_bounds__(kThreads, 2) void name##_pack_##T##_##D(const Params p) {         \
-    pack_groups<T, D, Values>(p);                                                                           \
+#define TW_PACK_KERNEL(name, Values, T, D)                                                 \
+  extern "C" __global__ __launch_bounds__(kThreads, 2) void name##_statistics_##T##_##D(   \
+      const __grid_constant__ Params p) {                                                  \
+    find_statistics<T, D>(p);                                                              \
+  }                                                                                        \
+  extern "C" __global__ __launch_bounds__(kThreads, 2) void name##_pack_##T##_##D(         \
+      const __grid_constant__ Params p) {                                                  \
+    pack_groups<T, D, Values>(p);                                                          \
   }
 #define TW_PACK_KERNELS(name, Values)     \
   TW_PACK_KERNEL(name, Values, bf16, 64)  \

@@ -10,6 +10,7 @@
 #pragma once
 #include "block_sparse/forward.cuh"
 #include "block_sparse/int8.cuh"
+#include "block_sparse/summaries.cuh"
 #include "loads.cuh"
 
 // What the pack pass wrote.
@@ -33,6 +34,11 @@ struct Packed {
 constexpr float kOctave = 0x1p-15f;
 // A weight is computed as its byte times this. In fp16 it is then subnormal, and its bits are that byte.
 constexpr float kByteUnit = 0x1p-24f;
+
+// Turns a pair of biases in nats into exponents.
+__device__ inline half2 exponents_of(float2 nats) {
+  return __floats2half2_rn(nats.x * (kLog2e * kOctave), nats.y * (kLog2e * kOctave));
+}
 
 // `Weights::of` turns a pair of exponents into weights. Exponent 0 gives `Weights::kLargest`, and NaN gives 0.
 template <int D, class Weights>
@@ -63,14 +69,19 @@ class Int8Softmax {
   // A round calls `take_scores` for each step, `rescale` once, `quantize_weights` for each step, then `add_product`.
 
   // Scales a step's integer scores into exponents, and takes their maxima. A quarter whose scale is NaN is masked.
-  template <bool kOpensRound, class Score>
-  __device__ void take_scores(half2 (&exponents)[16], const Score (&scores)[32], const uint32_t (&key_scales)[4]) {
+  // With `kHasBiases`, lane i holds the biases of keys 2 i and 2 i + 1.
+  template <bool kOpensRound, bool kHasBiases, class Score>
+  __device__ void take_scores(half2 (&exponents)[16], const Score (&scores)[32], const uint32_t (&key_scales)[4],
+                              half2 lane_biases) {
+    half2 biases;
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
       const float factor = scale_[i % 2] * __uint_as_float(key_scales[i / 4]);
       asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;"
           : "=r"(reinterpret_cast<uint32_t&>(exponents[i]))
           : "f"(scores[2 * i + 1] * factor), "f"(scores[2 * i] * factor));
+      if (kHasBiases && i % 2 == 0) biases = __shfl_sync(kAllLanes, lane_biases, 2 * i + quad_lane());
+      if (kHasBiases) exponents[i] += biases;
       lane_maxima_[i % 2] = kOpensRound && i < 2 ? exponents[i] : __hmax2(lane_maxima_[i % 2], exponents[i]);
     }
   }

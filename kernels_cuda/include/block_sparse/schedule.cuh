@@ -24,7 +24,7 @@ struct alignas(16) Piece {
 // The portable kernels have no `counter`, `selected`, `pieces` or `wholes`: see portable/block_sparse/list.cuh.
 struct Schedule {
   uint32_t* counter;       // counts finished work tiles modulo `work_tiles`, so it is zero before and after a launch
-  const int* tokens;       // [groups, 64]: each stationary slot's token, or -1
+  const int* tokens;       // [batch * heads or 1, groups, 64]: each stationary slot's token, or -1
   const int* tiles;        // [groups, 4]: the tile of each warp's 16 slots, or -1
   const int* order;        // [masks, groups]: the order in which the groups run, or null for 0, 1, 2, …
   const uint32_t* bits;    // [masks, rows, words]: the streamed tiles that each stationary tile selects; null for all
@@ -34,7 +34,11 @@ struct Schedule {
   const int* sizes;        // the streamed tiles' sizes if only the GPU knows them, or null
   const float* stats;      // [batch * heads, slots, width]: row statistics that stream along (backward.cuh), or null
   const int* streamed;     // [batch or 1, slots]: each streamed slot's token, or -1; on Hopper, only with a key mask
+  const float* log_sizes;  // [batch, slots]: see summaries.cuh; only a forward has them, and otherwise this is null
   int work_tiles, heads, groups;
+  int tokens_head;                   // the stride from a head to its `tokens`, or 0 if all have the same
+  int summary_groups;                // so many streamed groups hold summaries
+  int first_summarized;              // the tile of the first summary's block
   int streamed_batch;                // the stride from a sample to its row of `streamed`
   int sharing_heads;                 // so many stationary heads in a row read the same streamed head
   int first_group, launch_groups;    // the stretch of `order` that this launch takes
@@ -46,6 +50,8 @@ struct Schedule {
   __device__ int group(int mask, int position) const {
     return order ? __ldg(order + int64_t(mask) * groups + first_group + position) : first_group + position;
   }
+
+  __device__ const int* tokens_of(int batch, int head) const { return tokens + uint32_t(batch * heads + head) * tokens_head; }
 };
 
 // What a block holds at a time: `size` groups of one head. That is a pair on Hopper, and one on the other chips.
@@ -78,8 +84,8 @@ struct LaneRows : RowPair {
 
   static __device__ LaneRows of(const Schedule& s, const WorkTile& work, int group, int quarter) {
     const int slot = 64 * group + 16 * quarter + fresh_thread() % 32 / 4;
-    return {{work.batch, work.head, {__ldg(s.tokens + slot), __ldg(s.tokens + slot + 8)}},
-            uniform(__ldg(s.tiles + 4 * group + quarter)), slot};
+    const int* tokens = s.tokens_of(work.batch, work.head) + slot;
+    return {{work.batch, work.head, {__ldg(tokens), __ldg(tokens + 8)}}, uniform(__ldg(s.tiles + 4 * group + quarter)), slot};
   }
 
   // On Hopper the consumers are warps 0 to 7, and each warp holds one quarter.

@@ -44,6 +44,9 @@ class OnlineSoftmax {
     row_sum_[1] += step_sum.y;
   }
 
+  // Returns what must be added to a score to add so many nats to its exponent.
+  __device__ float in_scores(float nats) const { return nats * (kLog2e * rcp_approx(scale_)); }
+
   // Makes both rows' results NaN.
   __device__ void poison() { row_sum_[0] = row_sum_[1] = not_a_number(); }
 

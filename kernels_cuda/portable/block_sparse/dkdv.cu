@@ -13,7 +13,7 @@ template <class T, int D, class Config>
 __device__ void dkdv(const Streams& streams, const Schedule& schedule, const Params& p) {
   constexpr int kHeld = Config::kHeld;
   constexpr int N = Config::kAtOnce / 2;  // a lane's scores in each quarter
-  Pipeline<D, Config, true> pipeline(streams, schedule);
+  Pipeline<D, Config, Extra::kStats> pipeline(streams, schedule);
 
   uint32_t k[kHeld][D / 4], v[kHeld][D / 4];
 #pragma unroll

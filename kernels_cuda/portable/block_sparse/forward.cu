@@ -12,7 +12,7 @@ template <class T, int D, class Config>
 __device__ void forward(const Streams& streams, const Schedule& schedule, const Params& p) {
   constexpr int kHeld = Config::kHeld;
   constexpr int N = Config::kAtOnce / 2;  // a lane's scores in each quarter
-  Pipeline<D, Config> pipeline(streams, schedule);
+  Pipeline<D, Config, Extra::kBiases> pipeline(streams, schedule);
 
   uint32_t q[kHeld][D / 4];
   OnlineSoftmax softmax[kHeld];
@@ -26,8 +26,14 @@ __device__ void forward(const Streams& streams, const Schedule& schedule, const 
   pipeline.run([&](const Stage<D>& stage, const uint32_t (&visible)[kHeld], bool is_masked) {
 #pragma unroll
     for (int first = 0; first < kStep; first += Config::kAtOnce) {
-      // Compute q · kᵀ.
+      // Compute q · kᵀ, on top of the keys' biases.
       float scores[kHeld][N] = {};
+#pragma unroll
+      for (int i = 0; i < N * is_masked; ++i) {
+        const int key = first + i / 4 * 8 + 2 * quad_lane() + i % 2;
+        scores[0][i] = i % 4 < 2 ? __shfl_sync(kAllLanes, softmax[0].in_scores(pipeline.bias()), key) : scores[0][i - 2];
+        scores[kHeld - 1][i] = scores[0][i];
+      }
       gemm_nt<T>(scores, q, stage.tiles[kKeys], first);
 #pragma unroll
       for (int held = 0; held < kHeld; ++held)
@@ -73,7 +79,7 @@ TW_PORTABLE_KERNELS(portable_forward, forward, 64, 2, 32, 6)
 #if __CUDA_ARCH__ == 1200  // SM120 never launches this kernel, and would spill with two quarters to a warp.
 TW_PORTABLE_KERNELS(portable_forward, forward, 128, 1, 32, 2, true)
 #else
-TW_PORTABLE_KERNELS(portable_forward, forward, 128, 2, 16, 4, __CUDA_ARCH__ == 1000)  // SM100 spills unless it hoists
+TW_PORTABLE_KERNELS(portable_forward, forward, 128, 2, 16, 4)
 #endif
 // Where shared memory holds only two blocks, four warps a block keep two on each scheduler.
 TW_PORTABLE_KERNELS(portable_forward_narrow, forward, 128, 1, 32, 2, true)

@@ -60,16 +60,29 @@ __device__ void gemm_int8(float* result, const uint32_t (&a)[K], uint32_t addres
   for (int i = 0; i < 4; ++i) result[i] = __uint_as_float(sums[i]) - kBias;
 }
 
+template <bool kValue>
+struct Flag {
+  static constexpr bool value = kValue;
+};
+
+// Returns the biases of a group of summaries as `take_scores` takes them. They undo each summary's boost, which is its
+// byte among the ones: see int8.cuh.
+template <int D, class List>
+__device__ half2 biases_of(const PackedGroup<D>& stage, const Schedule& s, const List& list, int group) {
+  const float2 biases = SummaryBiases(s, list.work.batch, list.work.head, list.group).of_group(s, group);
+  const uint32_t boosts = stage.values[lane_index() / 8].tail.words[quad_lane()] >> lane_index() / 4 % 2 * 16;
+  return exponents_of({biases.x - __logf(boosts & 255), biases.y - __logf(boosts >> 8 & 255)});
+}
+
 template <class T, int D, class Config>
 __device__ void forward(const Streams& streams, const Schedule& s, const Params& p) {
   __shared__ QuarterList<Config::kThreads, 0, 8> list;
   __shared__ PackedGroup<D> stages[2];
+  __shared__ const PackedGroup<D>* groups;  // the head's; in registers it would spill
   list.init(s);
+  if (threadIdx.x == 0) groups = streams.packed.groups_of<D>(list.work.batch, list.work.streamed_head(s));
   __syncthreads();
   const int warp = warp_index();
-  const int head = uniform(list.work.streamed_head(s));
-  const PackedGroup<D>* groups = streams.packed.groups_of<D>(uniform(list.work.batch), head);
-  if (__CUDA_ARCH__ == 900) asm("" : "+l"(groups));  // SM90 spills if it sees through this pointer, and SM80 if not
 
   Int8Softmax<D, Uint8Weights> softmax;
   uint32_t q[D / 8];
@@ -84,45 +97,56 @@ __device__ void forward(const Streams& streams, const Schedule& s, const Params&
     cp_async(stages[step % 2u].values[warp], group.values[quarter % 4]);
   };
 
+  // `summarizes` tells by its type whether the step is one of summaries.
+  const auto take_step = [&](int step, auto summarizes) {
+    // Wait for this step. Past the barrier every warp has left the step before, so start the next one in its stage.
+    cp_async_wait_all();
+    __syncthreads();
+    fetch(step + 1);
+    const PackedGroup<D>& stage = stages[step % 2u];
+
+    // Compute q · kᵀ.
+    float scores[32];
+    const uint32_t keys = lane_address(stage.keys, sizeof(CoreMatrix));
+#pragma unroll
+    for (int i = 0; i < 8; ++i) gemm_int8<false>(scores + 4 * i, q, keys + i * 8 * D);
+
+    // Mask the quarters that the warp does not select.
+    uint32_t key_scales[4];
+    const bool is_selected = list.entries[4 * step + lane_index() / 8].selectors() >> warp & 1;
+    ldmatrix(key_scales, __cvta_generic_to_shared(&stage) + stage.key_scales() + (is_selected ? 0 : stage.kToMasked));
+
+    // Turn the scores into weights.
+    uint32_t weights[8];
+    half2 exponents[16], biases;
+    if constexpr (summarizes.value) biases = biases_of(stage, s, list, list.entries[4 * step].first_slot() / 64);
+    softmax.template take_scores<true, summarizes.value>(exponents, scores, key_scales, biases);
+    softmax.rescale();
+    softmax.quantize_weights(weights, exponents);
+
+    // Add weights · v, eight channels at a time. Without the fences ptxas loads too far ahead, and spills.
+    const uint32_t values = lane_address(stage.values, sizeof(stage.values[0]));
+#pragma unroll
+    for (int i = 0; i <= D / 8; ++i) {
+      if (i % 6 == 5) pmevent_fence();
+      float product[4];
+      gemm_int8<true>(product, weights, values + i * sizeof(CoreMatrix));
+      softmax.add_product(i, product);
+    }
+  };
+
   for (int scanned = 0; scanned < s.piece_count / 4;) {
     list.scan(s, scanned);
     fetch(0);
+    int step = 0;
+    const auto is_listed = [&](uint32_t end_slot) {
+      const Listed entry = list.entries[4 * step];
+      return __any_sync(kAllLanes, entry.selectors() && entry.first_slot() < end_slot);
+    };
 #pragma unroll 1
-    for (int step = 0; __any_sync(kAllLanes, list.entries[4 * step].selectors()); ++step) {
-      // Wait for this step. Past the barrier every warp has left the step before, so start the next one in its stage.
-      cp_async_wait_all();
-      __syncthreads();
-      fetch(step + 1);
-      const PackedGroup<D>& stage = stages[step % 2u];
-
-      // Compute q · kᵀ.
-      float scores[32];
-      const uint32_t keys = lane_address(stage.keys, sizeof(CoreMatrix));
-#pragma unroll
-      for (int i = 0; i < 8; ++i) gemm_int8<false>(scores + 4 * i, q, keys + i * 8 * D);
-
-      // Mask the quarters that the warp does not select.
-      uint32_t key_scales[4];
-      const bool is_selected = list.entries[4 * step + lane_index() / 8].selectors() >> warp & 1;
-      ldmatrix(key_scales, __cvta_generic_to_shared(&stage) + stage.key_scales() + (is_selected ? 0 : stage.kToMasked));
-
-      // Turn the scores into weights.
-      uint32_t weights[8];
-      half2 exponents[16];
-      softmax.template take_scores<true>(exponents, scores, key_scales);
-      softmax.rescale();
-      softmax.quantize_weights(weights, exponents);
-
-      // Add weights · v, eight channels at a time. Without the fences ptxas loads too far ahead, and spills.
-      const uint32_t values = lane_address(stage.values, sizeof(stage.values[0]));
-#pragma unroll
-      for (int i = 0; i <= D / 8; ++i) {
-        if (i % 6 == 5) pmevent_fence();
-        float product[4];
-        gemm_int8<true>(product, weights, values + i * sizeof(CoreMatrix));
-        softmax.add_product(i, product);
-      }
-    }
+    for (; is_listed(64 * s.summary_groups); ++step) take_step(step, Flag<true>());
+#pragma unroll 1
+    for (; is_listed(~0u); ++step) take_step(step, Flag<false>());
     cp_async_wait_all();
   }
 

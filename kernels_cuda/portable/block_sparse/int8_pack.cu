@@ -4,6 +4,7 @@
 struct Int8Values {
   static constexpr float kLargest = 127;
   static constexpr uint32_t kOne = 1;
+  static constexpr float kMostBoost = 8;  // the mean of 64 independent values is so much smaller than they are
 
   static __device__ uint32_t pack(const float* x, float factor) { return pack_int8(x, factor); }
 };

@@ -6,6 +6,7 @@
 // Two stages keep a block under 40 KiB, so that two fit the 100 KiB of SM86, SM89 and SM120. Registers are as tight:
 // whatever the main loop does not need at every step lives in shared memory.
 #pragma once
+#include "block_sparse/summaries.cuh"
 #include "tile.cuh"
 
 // The two streamed tensors.
@@ -33,7 +34,10 @@ struct Stage {
   float2 stats[kStep / 2][2];  // see block_sparse/backward.cuh; only the dk/dv kernel streams them
 };
 
-template <int D, class Config, bool kHasStats = false>
+// What a kernel needs of the streamed side beside its rows.
+enum class Extra { kNothing, kStats, kBiases };
+
+template <int D, class Config, Extra kExtra = Extra::kNothing>
 class Pipeline {
   static constexpr int kHeld = Config::kHeld;
   static constexpr int kThreads = Config::kThreads;
@@ -47,6 +51,7 @@ class Pipeline {
       shared_.heads[0] = streams.tensors[0].at<uint16_t>(work.batch, 0, work.streamed_head(s_));
       shared_.heads[1] = streams.tensors[1].at<uint16_t>(work.batch, 0, work.streamed_head(s_));
       shared_.stats = s_.stats + 2 * int64_t(work.batch * s_.heads + work.head) * s_.slots;
+      if (kExtra == Extra::kBiases) shared_.summaries = SummaryBiases(s_, work.batch, work.head, shared_.list.group);
     }
     __syncthreads();
   }
@@ -60,7 +65,7 @@ class Pipeline {
   __device__ bool is_poisoned() const { return shared_.list.is_poisoned; }
 
   // Calls `consume(stage, visible, is_masked)` for each step in which the warp sees any row. `visible` is that of its
-  // quarters. Most steps hide no row, and get a copy of the code without masking.
+  // quarters. Most steps hide no row and have no biases, and get a copy of the code without masking.
   template <class Consume>
   __device__ void run(Consume consume) {
     for (int scanned = 0; scanned < s_.piece_count / 4;) {
@@ -85,12 +90,17 @@ class Pipeline {
         fetch_rows(step + 1);
         fetch_tokens(step + 2);
         const Stage<D>& stage = shared_.stages[step % 2u];
-        if ((visible[0] & visible[kHeld - 1]) == ~0u) consume(stage, visible, false);
+        const bool summarizes = kExtra == Extra::kBiases && __any_sync(kAllLanes, is_summary(step));
+        bias_ = summarizes && is_summary(step) ? shared_.summaries.of(s_, summary_in(step)) : 0;
+        if ((visible[0] & visible[kHeld - 1]) == ~0u && !summarizes) consume(stage, visible, false);
         else if (visible[0] | visible[kHeld - 1]) consume(stage, visible, true);
       }
       cp_async_wait_all();
     }
   }
+
+  // In a step with masking, lane i gets the bias of row i.
+  __device__ float bias() const { return bias_; }
 
  private:
   static constexpr int kRowsAtOnce = kThreads / 8;  // that the block's threads copy together
@@ -102,12 +112,14 @@ class Pipeline {
     int tokens[4][kStep];  // of the latest steps' rows, or -1
     const void* heads[2];  // the head's first row in each streamed tensor
     const float* stats;    // and its statistics
+    SummaryBiases summaries;
   };
 
   const Streams& streams_;
   const Schedule& s_;
   Shared& shared_;
   uint32_t thread_;  // threadIdx.x: see `run`
+  float bias_;
 
   static __device__ Shared& shared_memory() {
     __shared__ Shared shared;
@@ -118,6 +130,14 @@ class Pipeline {
 
   // In every warp, lane i looks after row i of a step.
   __device__ Listed entry_in(int step) const { return shared_.list.entries[2 * step + lane() / kQuarter]; }
+
+  // These tell of the lane's row.
+  __device__ uint32_t summary_in(int step) const {
+    return entry_in(step).first_slot() - kQuarter * shared_.list.first_quarter + lane() % kQuarter;
+  }
+  __device__ bool is_summary(int step) const {
+    return entry_in(step).selectors() && summary_in(step) < 64 * s_.summary_groups;
+  }
 
   // Returns a bit for each of a step's rows that a stationary quarter sees.
   __device__ uint32_t visible_to(int quarter, int step) const {
@@ -157,7 +177,7 @@ class Pipeline {
     }
 
     // Eight lanes of the second warp copy each quarter's statistics.
-    if (kHasStats && thread_ / kLanes == 1 && lane() % kQuarter < 8) {
+    if (kExtra == Extra::kStats && thread_ / kLanes == 1 && lane() % kQuarter < 8) {
       const Listed entry = entry_in(step);
       const uint32_t to = __cvta_generic_to_shared(stage.stats[lane() / kQuarter * 8 + chunk]);
       cp_async(to, shared_.stats + 2 * entry.first_slot() + 4 * chunk, entry.selectors() - 1);

@@ -16,7 +16,10 @@ constexpr int kStep = 16;  // keys of one iteration
 struct Params {
   Rows q, k;
   float* scores;  // contiguous [batch, heads, queries, pitch]
+  const float* biases;  // [batch, bias_batch]: what is added to each key's scores, or null
+  int bias_batch;
   int heads, queries, keys;
+  int sharing_heads;  // so many query heads in a row read the same head of k
   int pitch;  // `keys` rounded up to kStep; the padding repeats the last key
   float scale;
 };
@@ -38,6 +41,7 @@ __device__ void tile_scores(const Params& p) {
   const int first_query = kSide * peel(sample, ceil_div(p.queries, kSide)) + threadIdx.x / kLanes * kWarpQueries;
   const int head = peel(sample, p.heads);
   if (first_query >= p.queries) return;
+  const int kv_head = head / p.sharing_heads;
 
   // A lane holds `query`, and every eighth query after it.
   const int query = first_query + quad;
@@ -51,7 +55,9 @@ __device__ void tile_scores(const Params& p) {
     uint4 k[2][kChunks];
 #pragma unroll
     for (int n = 0; n < 2; ++n)
-      load_quarter(k[n], p.k.at<T>(sample, min(key + quad / 2 * 4 + 2 * n + quad % 2, p.keys - 1), head));
+      load_quarter(k[n], p.k.at<T>(sample, min(key + quad / 2 * 4 + 2 * n + quad % 2, p.keys - 1), kv_head));
+    const float4* biases = reinterpret_cast<const float4*>(p.biases + sample * p.bias_batch + key) + lane_index() % 4;
+    const float4 bias = p.biases ? __ldg(biases) : float4{};
 
     // S = Q K^T.
     float acc[2][2][4] = {};
@@ -67,12 +73,13 @@ __device__ void tile_scores(const Params& p) {
           mma<T>(acc[m][n], {upper.z, lower.z, upper.w, lower.w}, {k[n][i].z, k[n][i].w});
         }
 
-    // Scale, and store four scores of each query.
+    // Scale, add the biases, and store four scores of each query.
 #pragma unroll
     for (int m = 0; m < 4; ++m) {
       const float* left = acc[m / 2][0] + m % 2 * 2;
       const float* right = acc[m / 2][1] + m % 2 * 2;
-      const float4 four = {p.scale * left[0], p.scale * left[1], p.scale * right[0], p.scale * right[1]};
+      const float4 four = {fmaf(p.scale, left[0], bias.x), fmaf(p.scale, left[1], bias.y),
+                           fmaf(p.scale, right[0], bias.z), fmaf(p.scale, right[1], bias.w)};
       if (query + 8 * m < p.queries) *reinterpret_cast<float4*>(scores + int64_t{8 * m} * p.pitch + key) = four;
     }
   }

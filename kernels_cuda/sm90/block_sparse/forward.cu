@@ -5,6 +5,7 @@
 // L2 and the chip's power limit bound it, so speed comes from loading less: no padding, and only one copy of a tile
 // that both consumers select. A step's online softmax runs while the tensor cores add the step before it.
 #include "block_sparse/forward.cuh"
+#include "block_sparse/summaries.cuh"
 #include "streams.cuh"
 
 constexpr int kStages = 7;
@@ -14,9 +15,27 @@ template <class T, int D, class Pipeline>
 __device__ void forward_work_tile(Consumer<Pipeline>& consumer, int work_index, const Schedule& schedule,
                                   const Params& p) {
   uint32_t q[D / 4];
-  load_queries(q, p, LaneRows::of(schedule, work_index));
+  const LaneRows queries = LaneRows::of(schedule, work_index);
+  load_queries(q, p, queries);
   wgmma::fence_operand(q);
   OnlineSoftmax softmax = softmax_of(p);
+
+  // Masks a step's scores. If it is one of summaries, it also adds their biases, and loads those of the next step.
+  const SummaryBiases summaries(schedule, queries.batch, queries.head, max(queries.tile, 0));
+  float2 biases = schedule.summary_groups ? summaries.of_group(schedule, 0) : float2{};
+  int step = 0;
+  const auto adjust = [&](float (&scores)[32]) {
+    consumer.apply_mask(scores, -infinity());
+    if (__builtin_expect(step++ >= schedule.summary_groups, true)) return;
+    const float pair[2] = {softmax.in_scores(biases.x), softmax.in_scores(biases.y)};
+    biases = summaries.of_group(schedule, min(step, schedule.summary_groups - 1));
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const float bias = __shfl_sync(kAllLanes, pair[i % 2], i / 2 * 4 + quad_lane());
+      scores[i / 2 * 4 + i % 2] += bias;
+      scores[i / 2 * 4 + i % 2 + 2] += bias;
+    }
+  };
 
   // Each round of the outer loop takes a run of steps that lie near enough in the pipeline to overlap.
   float acc[D / 2] = {};
@@ -28,7 +47,7 @@ __device__ void forward_work_tile(Consumer<Pipeline>& consumer, int work_index, 
     wgmma::gemm_nt<T>(scores, q, consumer.tile(kKeys));
     consumer.read_info();
     wgmma::wait_group(scores);
-    consumer.apply_mask(scores, -infinity());
+    adjust(scores);
     softmax.update(weights, scores, acc, [] {});
     pack_fragment<T>(packed_weights, weights);
 
@@ -41,7 +60,7 @@ __device__ void forward_work_tile(Consumer<Pipeline>& consumer, int work_index, 
 
       // Run this step's softmax while the second matmul is in flight. Only a rescale has to wait for it.
       wgmma::wait_group<1>(scores);
-      consumer.apply_mask(scores, -infinity());
+      adjust(scores);
       softmax.update(weights, scores, acc, [&] { wgmma::wait_group(acc); });
 
       // When that matmul ends, the previous step's stage and its weights' registers are free.

@@ -42,25 +42,27 @@ struct Streams {
 };
 
 // A consumer's main loop. It takes its steps in rounds of two, which share a maximum and a pass over the accumulator.
-// If no second step is near, a masked repeat of the first stands in.
-template <int D, class Pipeline>
+// If no second step is near, a masked repeat of the first stands in. With `kSummarizes` it takes only the steps of
+// summaries, which come first.
+template <int D, class Pipeline, bool kSummarizes>
 class Rounds {
  public:
-  __device__ Rounds(Consumer<Pipeline>& consumer, Int8Softmax<D, Fp8Weights<D>>& softmax, uint32_t (&q)[D / 8])
-      : consumer_(consumer), softmax_(softmax), q_(q), stages_(consumer.stage(0)) {
+  __device__ Rounds(Consumer<Pipeline>& consumer, Int8Softmax<D, Fp8Weights<D>>& softmax, uint32_t (&q)[D / 8],
+                    const Schedule& schedule, const SummaryBiases& summaries)
+      : consumer_(consumer), softmax_(softmax), q_(q), stages_(consumer.stage(0)), s_(schedule), summaries_(summaries) {
     // After a shuffle ptxas keeps these in registers. Otherwise it derives them again for each step.
     scales_ = __shfl_sync(kAllLanes, shared_address(&stages_) + stages_.key_scales(), lane_index() & 24);
     own_quarter_ = __shfl_sync(kAllLanes, 1 << lane_index() / 8, lane_index() & 24);
   }
 
   __device__ void run() {
-    while (consumer_.wait_step()) {
+    while (may_go_on() && consumer_.wait_step()) {
       // Fill the loop's pipeline with a round's scores.
       issue_scores(first_);
-      issue_scores(second_, consumer_.wait_step_if_near());
+      issue_scores(second_, may_go_on() && consumer_.wait_step_if_near());
       take_scores();
 
-      while (consumer_.is_next_near()) {
+      while (is_next_near()) {
         // Turn the round's exponents into weights, and multiply by its values.
         const bool is_first_full = consumer_.is_next_full();
         issue_product();
@@ -76,7 +78,7 @@ class Rounds {
         wgmma::wait_group<1>(product_, second_.weights);
         consumer_.release(second_.held);
         add_product();
-        issue_scores(second_, consumer_.wait_step_if(consumer_.is_next_near(), is_second_full));
+        issue_scores(second_, consumer_.wait_step_if(is_next_near(), is_second_full));
         take_scores();
       }
 
@@ -94,7 +96,7 @@ class Rounds {
   struct Step {
     uint32_t held, key_scales[4], weights[8];
     int scores[32];
-    half2 exponents[16];
+    half2 exponents[16], biases;
 
     __device__ uint32_t offset() const { return Link::stage(held) * sizeof(PackedGroup<D>); }
   };
@@ -103,10 +105,16 @@ class Rounds {
   Int8Softmax<D, Fp8Weights<D>>& softmax_;
   uint32_t (&q_)[D / 8];
   const PackedGroup<D>& stages_;
+  const Schedule& s_;
+  const SummaryBiases& summaries_;
+  int steps_ = 0;                  // that have been issued
   uint32_t scales_, own_quarter_;  // this lane's address for the first stage's scales, and the bit of that quarter
   uint32_t links_ = 0;             // the flags of all steps so far
   Step first_, second_;
   float product_[D / 2 + 4];
+
+  __device__ bool may_go_on() const { return !kSummarizes || steps_ < s_.summary_groups; }
+  __device__ bool is_next_near() const { return may_go_on() & consumer_.is_next_near(); }
 
   // Issues q · kᵀ for the current step, and meanwhile loads its scales.
   __device__ void issue_scores(Step& step, bool exists = true) {
@@ -116,15 +124,18 @@ class Rounds {
     links_ |= consumer_.link();
     const bool is_selected = exists & bool(consumer_.selected_quarters() & own_quarter_);
     ldmatrix(step.key_scales, scales_ + step.offset() + (is_selected ? 0 : stages_.kToMasked));
+    steps_ += exists;
+    if (kSummarizes) step.biases = exponents_of(summaries_.of_group(s_, steps_ - 1));
   }
 
   // The first step's scores are taken while the second's matmul runs. Without the fence ptxas would wait for both.
   __device__ void take_scores() {
     wgmma::wait_group<1>(first_.scores);
-    softmax_.template take_scores<true>(first_.exponents, first_.scores, first_.key_scales);
+    softmax_.template take_scores<true, kSummarizes>(first_.exponents, first_.scores, first_.key_scales, first_.biases);
     pmevent_fence();
     wgmma::wait_group(second_.scores);
-    softmax_.template take_scores<false>(second_.exponents, second_.scores, second_.key_scales);
+    softmax_.template take_scores<false, kSummarizes>(second_.exponents, second_.scores, second_.key_scales,
+                                                      second_.biases);
   }
 
   // Issues weights · v as a group for each step. All weights come first, so that the four matmuls run without a gap.
@@ -152,7 +163,9 @@ __device__ void forward_work_tile(Consumer<Pipeline>& consumer, int work_index, 
   const LaneRows queries = LaneRows::of(schedule, work_index);
   softmax.template load_queries<T>(q, packed.channels_of<D>(schedule, queries), p, queries);
 
-  Rounds<D, Pipeline>(consumer, softmax, q).run();
+  const SummaryBiases summaries(schedule, queries.batch, queries.head, queries.tile);
+  Rounds<D, Pipeline, true>(consumer, softmax, q, schedule, summaries).run();
+  Rounds<D, Pipeline, false>(consumer, softmax, q, schedule, summaries).run();
 
   const LaneRows at = LaneRows::recomputed(schedule, work_index);
   if (at.tile >= 0) softmax.template epilogue<T>(packed.channels_of<D>(schedule, at), p, at);

@@ -4,6 +4,7 @@
 struct Fp8Values {
   static constexpr float kLargest = 448;
   static constexpr uint32_t kOne = 0x38;
+  static constexpr float kMostBoost = 1;  // FP8 holds small values as well as large ones
 
   static __device__ uint32_t pack(const float* x, float factor) {
     uint32_t word;

@@ -66,7 +66,7 @@ class Producer {
   template <class... Stationary>
   __device__ void prefetch(const WorkTile& work, const Stationary&... stationary) const {
     const int slot = threadIdx.x % kWarpgroup;
-    const int token = __ldg(s_.tokens + 64 * work.group(s_, slot / 64) + slot % 64);
+    const int token = __ldg(s_.tokens_of(work.batch, work.head) + 64 * work.group(s_, slot / 64) + slot % 64);
     const auto prefetch_row = [&](const Rows& x) {
 #pragma unroll
       for (int channel = 0; channel < Pipeline::Stage::kHeadDim; channel += 64)

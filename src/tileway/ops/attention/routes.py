@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tileway.ops.attention import arguments, reference
+from tileway.ops.attention import arguments, cubin, reference
 from tileway.ops.attention.interface import Operands, Run, Sparsity, Steps
 from tileway.ops.block_sparse import routes as engine
 from tileway.ops.block_sparse.slots import GROUP
@@ -28,15 +28,20 @@ class Call(NamedTuple):
 
 
 def facts(call: arguments.Attention, copies: tuple[str, ...] = ()) -> Call:
-    """The kernels number the keys of all rows of a key mask in one sequence, each row padded to a pair of groups."""
-    queries, keys, rows = call.q.shape[1], call.k.shape[1], 1 if call.key_mask is None else len(call.key_mask)
+    """The kernels number the keys of all rows of a key mask in one sequence, each row padded to a pair of groups.
+
+    Regrouped keys have such a row for each sample.
+    """
+    queries, keys, is_sparse = call.q.shape[1], call.k.shape[1], call.sparsity > 0
+    rows = len(call.k) if is_sparse else 1 if call.key_mask is None else len(call.key_mask)
     dense = engine.facts(call.q, max(queries, rows * (keys + -keys % (2 * GROUP))), call.precision)
-    is_sparse = call.sparsity > 0
     return Call(dense._replace(copies=copies), is_sparse, is_sparse and max(queries, keys) > MAX_SPARSE_TOKENS)
 
 
 def prepare_sparse(route: str, tensors: Operands, sparsity: Sparsity) -> Run:
     """A route's own module has the engine's steps, which the cubin routes also build on here."""
+    if route.startswith("cubin"):
+        return cubin.prepare_sparse(ATTENTION.steps(route, tensors.q.device), tensors, sparsity)
     steps: Steps = _TRITON.steps() if route == "triton" else reference
     return steps.prepare_sparse(tensors, sparsity)
 
@@ -65,5 +70,5 @@ def _is_tuned(call: Call) -> bool:
     return engine.is_tuned(call.dense) and not call.is_sparse
 
 
-_ROUTES = tuple(map(_with_sparsity, engine.routes()))
+_ROUTES = tuple(map(_with_sparsity, engine.routes(*cubin.CUBINS)))
 ATTENTION = register(Operation("attention", _ROUTES, _describe, CASES, is_tuned=_is_tuned))

@@ -12,7 +12,7 @@ from tileway.ops.block_sparse import mask_kernels, tables
 from tileway.ops.block_sparse.interface import Mask
 from tileway.ops.block_sparse.masks import words
 from tileway.ops.block_sparse.schedule import Entry, Stationary, Streamed
-from tileway.ops.block_sparse.slots import GROUP
+from tileway.ops.block_sparse.slots import GROUP, QUARTER
 from tileway.ops.operands import Output
 from tileway.runtime.launch import PER_CALL, Launch, addresses, rows
 
@@ -33,15 +33,20 @@ def prepare(entry: Entry, stationary: Stationary, streamed: Streamed) -> Pack:
     (batch, _, heads, dim), table = k.shape, tables.schedule(tiling, k.device)
     groups = len(table.tokens)
     parts = min(-(-groups // _GROUPS_PER_PART), _MOST_PARTS)
+    summary_groups = streamed.summaries.groups if streamed.summaries else 0
+    summaries = Output(k, (batch, summary_groups * GROUP, heads, dim)).meta
+    tokens_head = groups * GROUP if streamed.summaries else 0
     params = {
-        "k": rows(k),
-        "v": rows(v),
+        "k": (rows(k), rows(summaries)),
+        "v": (rows(v), rows(summaries)),
         **dict.fromkeys(("tokens", "sizes", "choosers", "partials", "groups", "channels"), PER_CALL),
         "tiles": table.tiles,
         "heads": heads,
         "parts": parts,
         "slots": groups * GROUP,
-        "tokens_batch": groups * GROUP if streamed.key_masks > 1 else 0,
+        "summary_quarters": summary_groups * GROUP // QUARTER,
+        "tokens_batch": (heads * tokens_head or groups * GROUP) if streamed.key_masks > 1 else 0,
+        "tokens_head": tokens_head,
         **stationary.mask_strides,
         "tile_count": tiling.num_tiles,
         "volume": tiling.volume,
@@ -52,7 +57,7 @@ def prepare(entry: Entry, stationary: Stationary, streamed: Streamed) -> Pack:
     new_groups = Output(k, (batch, heads, groups, 2 * GROUP * dim + _TAIL_BYTES), torch.uint8).new
     new_channels = Output(k, (batch, heads, 2 * dim + 4), torch.float32).new
     transpose = None
-    if stationary.masks is not None:
+    if stationary.masks is not None and not streamed.summaries:
         shape = *stationary.masks, stationary.tiling.num_tiles, words(tiling.num_tiles)
         transpose = mask_kernels.prepare_transpose(k.new_empty(shape, dtype=torch.int32), tiling.num_tiles)
 
@@ -60,7 +65,8 @@ def prepare(entry: Entry, stationary: Stationary, streamed: Streamed) -> Pack:
         # A tile that no query selects may hold anything, so it must enter no mean and no scale.
         choosers = transpose(mask.bits)[1] if transpose and mask.bits is not None else None
         partials, packed, channels = new_partials(), new_groups(), new_channels()
-        operands = addresses(k, v, tokens, mask.sizes, choosers, partials, packed, channels)
+        k_means, v_means = (None, None) if mask.regrouped is None else mask.regrouped.summaries
+        operands = addresses(k, k_means, v, v_means, tokens, mask.sizes, choosers, partials, packed, channels)
         measure(*operands)
         pack(*operands)
         return packed, channels

@@ -11,6 +11,26 @@ from torch import Tensor
 from tileway.ops.block_sparse.tiling import Tiling
 
 
+class Regrouped(NamedTuple):
+    """Blocks that differ from head to head, with summaries of the key blocks: see summaries.cuh. Only cubins take them.
+
+    Both tilings are whole blocks of slots, and the first key blocks hold the summaries. An 8-bit forward gathers k and
+    v through `keys`. A 16-bit forward takes copies of them that are in the order of the slots, summaries included.
+    """
+
+    queries: Tensor  # int32 [B, H, slots]: each slot's token, or -1
+    keys: Tensor  # In 8 bits, int32 [B, KV heads, slots], likewise. In 16, [B, slots]: each slot's own number, or -1.
+    log_sizes: Tensor  # fp32 [B, slots]: of each summary's block
+    summaries: tuple[Tensor, Tensor]  # of k and of v; in 8 bits, each is contiguous [B, summaries, KV heads, D]
+
+
+class Summaries(NamedTuple):
+    """What a plan knows of `Regrouped`."""
+
+    groups: int  # of 64 summaries
+    first_tile: int  # that of the first summary's block
+
+
 class Mask(NamedTuple):
     """Which keys each query sees. With no `bits`, that is all of them."""
 
@@ -18,6 +38,7 @@ class Mask(NamedTuple):
     sizes: Tensor | None = None  # int32 [key tiles]: only so many keys of each tile exist. It needs `bits`.
     counts: Tensor | None = None  # int32, of the bits in each row; given when some rows are far longer than others
     keys: Tensor | None = None  # bool [B or 1, keys]: a false key does not exist. Only for a forward without `bits`.
+    regrouped: Regrouped | None = None  # Only for a forward with `bits`.
 
 
 class Settings(NamedTuple):
@@ -27,12 +48,14 @@ class Settings(NamedTuple):
     gate_number: float = 0.0  # It stands for a gate that is None.
     ungated: torch.dtype | None = None  # With a dtype, the forward also gives the output without the gated term.
     allows_int8: bool = False  # A route that has 8-bit products uses them in the forward.
+    summaries: Summaries | None = None  # It goes with `Mask.regrouped`.
 
 
 class Forward(NamedTuple):
     """With `coarse`, the output gains the term `gate · coarse`, in which a token reads its tile's row.
 
-    Without a mask's `bits`, k and v may have fewer heads than q, each of which serves a run of query heads.
+    k and v may have fewer heads than q, each of which serves a run of query heads, unless a mask has `bits` and is not
+    `regrouped`.
     """
 
     q: Tensor

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tileway.ops.block_sparse import mask_kernels, tables
-from tileway.ops.block_sparse.interface import Mask
+from tileway.ops.block_sparse.interface import Mask, Summaries
 from tileway.ops.block_sparse.masks import words
 from tileway.ops.block_sparse.tiling import Tiling
 from tileway.runtime.kernel import TYPE_NAMES, Kernel, kernel
+from tileway.runtime.launch import PER_CALL, addresses
 
 
 class Entry(NamedTuple):
@@ -61,7 +62,8 @@ class Streamed(NamedTuple):
     second: Tensor
     tiling: Tiling
     has_sizes: bool = False
-    key_masks: int = 0  # The rows of `Mask.keys`, if there is one.
+    key_masks: int = 0  # The rows of `Mask.keys`, if there is one. Regrouped keys have one for each sample.
+    summaries: Summaries | None = None
 
 
 Run = Callable[[Tensor, Tensor, Mask, Tensor | None, list[int]], None]
@@ -71,8 +73,12 @@ Run = Callable[[Tensor, Tensor, Mask, Tensor | None, list[int]], None]
 def schedule_fields(stationary: Stationary, streamed: Streamed, other: tables.Schedule) -> dict[str, object]:
     """The fields of `Schedule` (schedule.cuh) that are the same on every chip. `other` is the streamed side's."""
     own = tables.schedule(stationary.tiling, streamed.first.device)
+    summaries = streamed.summaries or Summaries(0, 0)
+    regrouped = {"tokens": PER_CALL, "log_sizes": PER_CALL, "tokens_head": own.tokens.numel()}
     return {
-        "tokens": own.tokens,
+        **(regrouped if streamed.summaries else {"tokens": own.tokens, "log_sizes": None, "tokens_head": 0}),
+        "summary_groups": summaries.groups,
+        "first_summarized": summaries.first_tile,
         "tiles": own.tiles,
         "heads": stationary.heads,
         "sharing_heads": stationary.heads // streamed.first.shape[2],
@@ -87,6 +93,13 @@ def schedule_fields(stationary: Stationary, streamed: Streamed, other: tables.Sc
     }
 
 
-def visible_tokens(tokens: Tensor, keys: Tensor) -> Tensor:
-    """A table of tokens for each row of a key mask, in which a hidden key is -1, as padding is."""
-    return tokens.where(keys[:, tokens], -1).contiguous()
+def regrouped_fields(mask: Mask) -> Sequence[int]:
+    """A call's values for `schedule_fields`."""
+    return () if mask.regrouped is None else addresses(mask.regrouped.queries, mask.regrouped.log_sizes)
+
+
+def streamed_tokens(tokens: Tensor, mask: Mask) -> Tensor:
+    """The streamed slots' tokens in a call, given those of the tiling. A hidden key is -1, as padding is."""
+    if mask.regrouped is not None:
+        return mask.regrouped.keys
+    return tokens if mask.keys is None else tokens.where(mask.keys[:, tokens], -1).contiguous()

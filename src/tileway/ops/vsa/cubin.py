@@ -7,21 +7,17 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from tileway.ops.block_sparse import tables
-from tileway.ops.block_sparse.masks import WORD, words
+from tileway.ops.block_sparse import choice_kernels, tables
 from tileway.ops.block_sparse.tiling import Tiling
 from tileway.ops.operands import Output, reader
 from tileway.ops.vsa.interface import Choice, Gate, Gated, Tiled, Top, padded_choice
-from tileway.runtime.kernel import LANES, TYPE_NAMES, kernel
+from tileway.runtime.kernel import TYPE_NAMES, kernel
 from tileway.runtime.launch import PER_CALL, Launch, addresses, rows
 
 MEAN, MEAN_BACKWARD = "portable/tiles/mean", "portable/tiles/mean_backward"
-SCORES, TOPK, GATE_BACKWARD = "portable/tiles/scores", "portable/tiles/topk", "portable/tiles/gate_backward"
+GATE_BACKWARD = "portable/tiles/gate_backward"
 
 _COLUMN, _TURNS = 8, 4  # The values in a column, and the threads that share it: see columns.cuh.
-_SIDE, _STEP = 128, 16  # A block's queries and keys, and the keys of one store: see scores.cu.
-# The words of a row that a warp of each topk kernel keeps in registers. The warps of a block share a longer row.
-_HELD, _LONG_HELD = (8, 24, 48, 96), 48
 
 
 def prepare_mean(tensors: Tiled, tiling: Tiling) -> Callable[[Tiled], Tensor]:
@@ -96,8 +92,8 @@ def _by_columns(
 def prepare_topk(scores: Tensor, k: int) -> Callable[[Tensor], Tensor]:
     length, new_mask = scores.shape[-1], Output(scores, scores.shape, torch.bool).new
     bit_rows = dict.fromkeys(("heads", "queries", "batch_stride", "head_stride", "query_stride"))
-    name = f"topk_bools_{TYPE_NAMES[scores.dtype]}"
-    launch = _topk(name, scores.device, scores.numel() // length, length, 0, pitch=length, k=min(k, length), **bit_rows)
+    name, count = f"topk_bools_{TYPE_NAMES[scores.dtype]}", scores.numel() // length
+    launch = choice_kernels.topk(name, scores.device, count, length, 0, pitch=length, k=min(k, length), **bit_rows)
 
     def run(each: Tensor) -> Tensor:
         dense, mask = each.contiguous(), new_mask()
@@ -111,42 +107,12 @@ def prepare_topk(scores: Tensor, k: int) -> Callable[[Tensor], Tensor]:
 def prepare_choice(tensors: Choice, top: Top) -> Callable[[Choice], None]:
     means, bits = tensors
     q_mean, k_mean, into = top.views(means, bits)
-    (batch, queries, heads, dim), keys, device = q_mean.shape, k_mean.shape[1], means.device
-    pitch = -(-keys // _STEP) * _STEP
-    new_scores = Output(means, (batch, heads, queries, pitch), torch.float32).new
-    score = Launch(
-        kernel(SCORES, f"tile_scores_{TYPE_NAMES[means.dtype]}_{dim}", device),
-        batch * heads * -(-queries // _SIDE) * -(-keys // _SIDE),
-        q=rows(q_mean),
-        k=rows(k_mean),
-        scores=PER_CALL,
-        heads=heads,
-        queries=queries,
-        keys=keys,
-        pitch=pitch,
-        scale=top.scale,
-    )
-    strides = dict(zip(("batch_stride", "head_stride", "query_stride"), into.stride(), strict=False))
-    layout = {"pitch": pitch, "k": min(top.k, keys), "heads": heads, "queries": queries, **strides}
-    select = _topk("topk_bits_fp32", device, batch * heads * queries, keys, top.always, **layout)
+    choose = choice_kernels.prepare(q_mean, k_mean, into, top.always, top.k, top.scale)
     q_offset, k_offset = q_mean.data_ptr() - means.data_ptr(), k_mean.data_ptr() - means.data_ptr()
     into_offset = into.data_ptr() - bits.data_ptr()
 
     def run(each: Choice) -> None:
-        start, scores = each[0].data_ptr(), new_scores()
-        score(start + q_offset, start + k_offset, scores.data_ptr())
-        select(scores.data_ptr(), each[1].data_ptr() + into_offset)
+        start = each[0].data_ptr()
+        choose(start + q_offset, start + k_offset, 0, each[1].data_ptr() + into_offset)
 
     return run
-
-
-def _topk(name: str, device: torch.device, count: int, length: int, always: int, /, **params: object) -> Launch:
-    """A launch over `count` rows of `length` scores, which takes the addresses of the scores and of the result."""
-    needed = words(always % WORD + length)
-    size = next((held for held in _HELD if held >= needed), "long")
-    function = kernel(TOPK, f"{name}_{size}", device)
-    if size == "long":
-        function, blocks = function._replace(threads=min(-(-needed // _LONG_HELD) * LANES, function.threads)), count
-    else:
-        blocks = function.blocks(count * LANES)
-    return Launch(function, blocks, scores=PER_CALL, out=PER_CALL, rows=count, length=length, always=always, **params)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tileway.ops.block_sparse import choice_kernels
 from tileway.ops.block_sparse import routes as engine
 from tileway.ops.block_sparse.routes import MAX_TOKENS, Call, facts
 from tileway.ops.block_sparse.tiling import Tiling
@@ -82,7 +83,7 @@ def _describe_topk(*args: Any, **kwargs: Any) -> tuple[Call, torch.device]:
 BLOCK_MEAN = register(
     Operation("block_mean", _routes(_mean_refusals, cubin.MEAN, cubin.MEAN_BACKWARD), _describe_mean, CASES)
 )
-TOPK_MASK = register(Operation("topk_mask", _routes(_topk_refusals, cubin.TOPK, cubin.SCORES), _describe_topk, CASES))
+TOPK_MASK = register(Operation("topk_mask", _routes(_topk_refusals, *choice_kernels.CUBINS), _describe_topk, CASES))
 BLOCK_SPARSE_ATTENTION = register(
     Operation("block_sparse_attention", engine.routes(), _describe_attention, CASES, is_tuned=engine.is_tuned)
 )

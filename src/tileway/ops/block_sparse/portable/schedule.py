@@ -7,7 +7,15 @@ from torch import Tensor
 
 from tileway.ops.block_sparse import int8, tables
 from tileway.ops.block_sparse.interface import Mask
-from tileway.ops.block_sparse.schedule import Entry, Run, Stationary, Streamed, schedule_fields, visible_tokens
+from tileway.ops.block_sparse.schedule import (
+    Entry,
+    Run,
+    Stationary,
+    Streamed,
+    regrouped_fields,
+    schedule_fields,
+    streamed_tokens,
+)
 from tileway.runtime.launch import PER_CALL, Launch, addresses, rows
 
 SMALL_CHIPS = {(8, 6), (8, 9), (12, 0), (12, 1)}  # A multiprocessor has 100 KiB of shared memory.
@@ -41,11 +49,13 @@ def prepare(entry: Entry, stationary: Stationary, streamed: Streamed, params: di
     order_of = stationary.prepare_order(device)
 
     def run(first: Tensor, second: Tensor, mask: Mask, stats: Tensor | None, operands: list[int]) -> None:
-        tokens = other.tokens if mask.keys is None else visible_tokens(other.tokens, mask.keys)
+        tokens = streamed_tokens(other.tokens, mask)
         if pack:
             first, second = pack.run(first, second, mask, tokens)
         order = order_of(mask)
-        launch(*addresses(first, second, order, mask.bits, mask.sizes, stats, tokens), *operands)
+        launch(
+            *addresses(first, second, order, mask.bits, mask.sizes, stats, tokens), *regrouped_fields(mask), *operands
+        )
 
     return run
 

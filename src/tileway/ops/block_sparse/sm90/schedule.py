@@ -11,7 +11,15 @@ from torch import Tensor
 from tileway.ops.block_sparse import int8, tables
 from tileway.ops.block_sparse.interface import Mask
 from tileway.ops.block_sparse.masks import WORD
-from tileway.ops.block_sparse.schedule import Entry, Run, Stationary, Streamed, schedule_fields, visible_tokens
+from tileway.ops.block_sparse.schedule import (
+    Entry,
+    Run,
+    Stationary,
+    Streamed,
+    regrouped_fields,
+    schedule_fields,
+    streamed_tokens,
+)
 from tileway.ops.block_sparse.slots import GROUP
 from tileway.ops.block_sparse.sm90.tensor_maps import TensorMaps
 from tileway.ops.operands import Output
@@ -61,12 +69,13 @@ def prepare(entry: Entry, stationary: Stationary, streamed: Streamed, params: di
     order_of, index = stationary.prepare_order(device), device.index
 
     def run(first: Tensor, second: Tensor, mask: Mask, stats: Tensor | None, operands: list[int]) -> None:
-        tokens = None if mask.keys is None else visible_tokens(other.tokens, mask.keys)
+        tokens = streamed_tokens(other.tokens, mask)
         if pack:
-            first, second = pack.run(first, second, mask, other.tokens if tokens is None else tokens)
+            first, second = pack.run(first, second, mask, tokens)
         order, selected = order_of(mask), new_selected() if new_selected else None
         of_streams = streams_of(first, second)
-        of_schedule = counters.address(index, 1), *addresses(order, mask.bits, selected, mask.sizes, stats, tokens)
+        tensors = order, mask.bits, selected, mask.sizes, stats, tokens if streamed.key_masks else None
+        of_schedule = counters.address(index, 1), *addresses(*tensors), *regrouped_fields(mask)
         for select, attend in launches:
             if select:
                 select(*of_schedule)
