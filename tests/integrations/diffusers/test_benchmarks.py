@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tileway.integrations.diffusers import processor
-from tileway.measure.suites.diffusers import SUITE
+from tileway.measure.suites.diffusers import vsa as suite
 
 pytest.importorskip("diffusers")
 CPU = torch.device("cpu")
@@ -12,7 +12,7 @@ CPU = torch.device("cpu")
 
 @torch.no_grad()
 def test_the_check_passes_a_right_step_and_fails_wrong_ones(monkeypatch):
-    (benchmark,) = SUITE.benchmarks(CPU)
+    (benchmark,) = suite.benchmarks(CPU)
     workload = benchmark.prepare(CPU)
     out, dense = workload.call(**workload.inputs), benchmark.peers[0].call(**workload.inputs)
     assert workload.check(out).ok
