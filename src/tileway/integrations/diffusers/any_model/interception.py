@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from tileway.integrations import takeover
 from tileway.integrations.diffusers.any_model import compiled
-from tileway.integrations.diffusers.any_model.state import Layer, by_name
+from tileway.integrations.diffusers.any_model.state import NO_SDPA, Layer, by_name
 from tileway.integrations.diffusers.any_model.text import UNLISTED
 from tileway.integrations.diffusers.processor import VsaProcessor
 from tileway.integrations.takeover.calls import PROMPT_TOKENS
@@ -27,7 +27,6 @@ from tileway.ops.validate import under_autocast
 
 _LAYER = "_tileway_layer"
 _SDPA_PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
-_NO_SDPA = "no call of SDPA: another attention backend ran, or a cache"
 
 
 def layer_of(module: nn.Module) -> Layer | None:
@@ -64,7 +63,7 @@ def _watched(base: Any) -> Any:
             with mode:
                 out = super().__call__(*args, **kwargs)
             if not mode.has_attended:
-                _leave(layer, _NO_SDPA)
+                _leave(layer, NO_SDPA)
             return out
 
         def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
@@ -110,7 +109,11 @@ class _Mode(TorchFunctionMode):
             out = _without_query_mask(func, args)
         else:
             out = None
-        return func(*args, **kwargs) if out is None else out
+        if out is not None:
+            return out
+        if is_dynamo_compiling() and func is Tensor.unflatten:  # Dynamo would step into this wrapper, and fail there.
+            func = torch.unflatten
+        return func(*args, **kwargs)
 
     def _attend(self, given: dict[str, Any]) -> Tensor | None:
         """The result in SDPA's layout, or None if the call stays with the host."""

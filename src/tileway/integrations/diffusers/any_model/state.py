@@ -19,6 +19,7 @@ from tileway.integrations.diffusers.any_model.text import text_of
 from tileway.routing import RouteWarning
 
 NAME = "enable_attention"
+NO_SDPA = "no call of SDPA: another attention backend ran, or a cache"
 _NO_CALL = "the pipeline ran no layer that was enabled, so its transformer may have been replaced"
 _NO_STEPS = (
     "the model was called outside the steps of the pipeline that was enabled, so dense_until does not hold. "
@@ -80,6 +81,7 @@ class Model(compiled.Addressed):
         self.addresses: list[Tensor] = []  # its layers'
         # It is a tensor, since torch.compile would make a graph for each value of an integer.
         self.marker: Tensor | None = None
+        self.has_used_cache = False  # in this forward
         self._latest_end: tuple[Tensor, int] | None = None
         self._parameters = _parameters_of(module)
         self._hooks = [module.register_forward_hook(self._after)]
@@ -104,8 +106,9 @@ class Model(compiled.Addressed):
 
     def end_forward(self) -> None:
         self.control.was_called = True
-        if self.control.run is None:
+        if self.control.run is None and not self.has_used_cache:
             self.control.report.warn_if_unused(NAME)
+        self.has_used_cache = False
 
     def text_tokens(self, marker: Tensor | None) -> int:
         """How many tokens of text the layers get as part of their one input."""
@@ -126,6 +129,8 @@ class Layer(compiled.Addressed):
 
     def leave(self, reason: str) -> None:
         self.tally.leave(reason)
+        if reason == NO_SDPA and self.tally.taken:
+            self.model.has_used_cache = True
 
     def attend(self, call: takeover.Call, joined: int, marker: Tensor | None, is_scattered: bool) -> Tensor:
         """`joined` is how many tokens of text the layer itself has added to its input."""

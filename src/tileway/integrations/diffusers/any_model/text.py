@@ -11,7 +11,8 @@ from torch import nn
 
 
 class Text(NamedTuple):
-    """
+    """One class's text.
+
     Attributes:
         is_first: The text may be at the start.
         is_last: The text may be at the end.
