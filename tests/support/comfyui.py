@@ -65,6 +65,7 @@ def saved(name, weights):
     return name
 
 
+@torch.inference_mode()  # ComfyUI runs every node so.
 def loaded(name, weight_dtype="default"):
     return nodes.UNETLoader().load_unet(name, weight_dtype)[0]
 

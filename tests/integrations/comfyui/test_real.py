@@ -1,7 +1,9 @@
 """Both nodes in the real ComfyUI, whose sampler runs a tiny random Wan."""
 
 import asyncio
+import gc
 import logging
+import weakref
 from functools import partial
 from importlib import import_module
 from unittest.mock import Mock, patch
@@ -183,6 +185,38 @@ def test_fp8_weights_give_the_video_of_their_values(weights, node):
     assert_same_video(video(node(in_fp8, **gates[0])), video(node(loaded(files[1]), **gates[1])))
 
 
+def test_a_scaled_fp8_checkpoint_gives_the_values_of_its_gates(weights):
+    small, wide = weights | {"scaled_fp8": torch.zeros(0, dtype=torch.float8_e4m3fn)}, dict(weights)
+    for name in [name for name, x in weights.items() if x.dim() == 2]:
+        small[name] = (weights[name] * 64).to(torch.float8_e4m3fn)
+        small[name.replace("weight", "scale_weight")] = torch.tensor(1 / 64)
+        wide[name] = small[name].float() / 64
+    files = saved("scaled.safetensors", small), saved("unscaled.safetensors", wide)
+    scaled = loaded(files[0])
+    assert torch.equal(*(video(vsa(scaled, file)) for file in files))
+
+
+@both
+def test_a_16_bit_compute_dtype_holds_on_either_side_of_the_node(model, node):
+    def in_bf16(patcher):
+        clone = patcher.clone()
+        clone.set_model_compute_dtype(torch.bfloat16)
+        return clone
+
+    before = video(node(in_bf16(model)), steps=2)
+    assert torch.equal(video(in_bf16(node(model)), steps=2), before)
+    assert_other_video(video(node(model), steps=2), before)
+
+
+def test_the_gates_are_freed_with_the_clone(model):
+    patched = vsa(model)
+    gates = weakref.ref(patched.get_additional_models()[0].model)
+    video(patched, steps=1)
+    del patched
+    gc.collect()
+    assert gates() is None
+
+
 @both
 def test_a_lora_holds_on_either_side_of_the_node(model, node):
     def with_lora(patcher):
@@ -303,6 +337,8 @@ def image_model(request):
     if params := getattr(import_module(kind.__module__), f"{name}Params", None):  # Releases differ in these.
         config = {key: value for key, value in config.items() if key in params.__annotations__}
     network = randomized(kind(**config, dtype=torch.float32, operations=comfy.ops.disable_weight_init))
+    if request.param == "mochi":  # Otherwise the pooled prompt would change the video's keys too.
+        network.t5_y_embedder.to_out.weight.zero_()
     x = torch.randn(shape)
     text = torch.randn(1, 5, 192 if request.param == "sd3" else 8)
     return network, [x, torch.randn(1, 4, 2, 3)] if request.param == "minimax" else x, {"context": text, **inputs}

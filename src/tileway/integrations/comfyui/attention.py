@@ -97,7 +97,8 @@ class Override(Patch):
         return int((starts - sigmas.flatten()[0].to(starts)).abs().argmin()) / len(starts)
 
 
-@torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
+# Dynamo skips this frame, which differs for each block, and still compiles the block's own.
+@torch.compiler.disable(recursive=False)  # type: ignore[no-untyped-call, untyped-decorator]
 def _in_block(
     position: _Position,
     index: int,

@@ -57,7 +57,7 @@ def read_request(
         q, k, v = (x.flatten(2) for x in (q, k, v))  # SD3 passes v with its heads apart.
         dim = q.shape[2] // heads
         if dim and not any(x.shape[2] % dim for x in (q, k, v)):  # Others stay whole, and `obstacle` refuses them.
-            q, k, v = (x.unflatten(2, (-1, dim)) for x in (q, k, v))
+            q, k, v = (torch.unflatten(x, 2, (-1, dim)) for x in (q, k, v))
     if mask is not None and mask.dim() == 3:  # Its first axis is the batch, where SDPA would read heads.
         mask = mask[:, None]
     obstacle = None

@@ -25,7 +25,7 @@ def with_vsa(model: Any, gates: str, sparsity: float, precision: str) -> Any:
         raise ValueError(f"sparsity must lie in [0, 1], got {sparsity}")
     network = uncompiled(model.get_model_object("diffusion_model"))
     patcher = gate_models.load(gates, model, blocks=len(_self_attentions(network)), width=network.dim)
-    clone = _Vsa(patcher.model, sparsity, precision).clone(model)
+    clone = _Vsa(patcher, sparsity, precision).clone(model)
     clone.set_additional_models(_Vsa.NAME, [patcher])
     return clone
 
@@ -44,9 +44,9 @@ class _Vsa(Patch):
     NAME = "TilewayVSA"
     WHY_NO_CALL = "another node runs the model without the self-attention of its blocks"
 
-    def __init__(self, gates: nn.ModuleList, sparsity: float, precision: str) -> None:
+    def __init__(self, gates: Any, sparsity: float, precision: str) -> None:
         super().__init__()
-        self.gates = gates
+        self.gates = gates  # The patcher: ComfyUI reports a leak if the modules outlive it.
         self.sparsity = sparsity
         self.precision = precision
 
@@ -57,7 +57,7 @@ class _Vsa(Patch):
         for layer, module in enumerate(_self_attentions(wan)):
             changes.enter_context(intercepted(module, partial(self._self_attention, layer, grid)))
 
-    @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
+    @torch.compiler.disable(recursive=False)  # type: ignore[no-untyped-call, untyped-decorator]
     def _self_attention(
         self,
         layer: int,
@@ -96,7 +96,7 @@ class _Vsa(Patch):
                 f"TilewayVSA: blocks.{layer}.self_attn has {k.shape[1]} tokens, but the video's grid {tuple(grid)} has "
                 f"{math.prod(grid)}. VSA cannot place other tokens, such as a reference image's: use TilewayAttention"
             )
-        gate = self.gates[layer](inputs.pop()).view(q.shape)
+        gate = self.gates.model[layer](inputs.pop()).view(q.shape)
         out = vsa(q, k, v, grid=tuple(grid), sparsity=self.sparsity, gate=gate, scale=scale, precision=self.precision)
         self.report.tally(f"blocks.{layer}").take(is_sparse=self.sparsity > 0)
         return request.answer(out)
