@@ -120,7 +120,7 @@ def _is_misfilled(sizes, exact):
 
 
 def _is_outranked(sample, blocks, taken, skipped):
-    """Whether each ordinary query block skips a block whose summary scores clearly more than one that it takes."""
+    """Whether each ordinary query block skips a block that ranks clearly higher than one that it takes."""
     if not taken.numel():
         return taken.any(3)
     (q, k, _), (exact, *_), scale = sample.inputs.values(), _counts(sample), sample.options.get("scale")
@@ -129,7 +129,12 @@ def _is_outranked(sample, blocks, taken, skipped):
     queries = means[0][:, :, exact:] * (q.shape[3] ** -0.5 if scale is None else scale)
     of_keys = means[1], _sizes(*sides[1][1:])
     keys, sizes = (x[:, :, exact:].repeat_interleave(q.shape[2] // k.shape[2], dim=1) for x in of_keys)
-    scores = queries @ keys.mT + sizes.log()[:, :, None]
+    squares = _sums(k.transpose(1, 2).double().square().mean(3, keepdim=True), *sides[1][1:])[..., 0]
+    squares = squares[:, :, exact:].repeat_interleave(q.shape[2] // k.shape[2], dim=1) / sizes.clamp(min=1)
+    deviations = (squares - keys.square().mean(3)).clamp(min=0).sqrt()[:, :, None]
+    scores = queries @ keys.mT + sizes.log()[:, :, None] + 3 * queries.norm(dim=3, keepdim=True) * deviations
     lead = scores.masked_fill(~skipped, -math.inf).amax(3) - scores.masked_fill(~taken, math.inf).amin(3)
     # A route may round both means of both scores to bf16, and adds ln n in fp32.
-    return lead > 2**-7 * queries.norm(dim=3) * keys.norm(dim=3).amax(2, keepdim=True) + 1e-5
+    return (
+        lead > 2**-7 * queries.norm(dim=3) * (keys.norm(dim=3) + 3 * deviations[:, :, 0]).amax(2, keepdim=True) + 1e-5
+    )

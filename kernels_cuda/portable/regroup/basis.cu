@@ -38,12 +38,6 @@ __device__ uint32_t hash(uint32_t x) {
   return (x ^ x >> 15) * 0x85ebca6bu;
 }
 
-__device__ float warp_sum(float x) {
-#pragma unroll
-  for (int distance = 1; distance < kLanes; distance *= 2) x += __shfl_xor_sync(kAllLanes, x, distance);
-  return x;
-}
-
 // Loads one token from each of kSamples equal stretches, with the query heads taking turns. Hidden keys are zeros.
 template <int D>
 __device__ void load_sample(Shared<D>& shared, const Side& side, int batch, int kv_head, int kv_heads) {

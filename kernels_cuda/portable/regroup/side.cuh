@@ -6,6 +6,7 @@
 //   summarize.cu  takes the means of the finished blocks
 #pragma once
 #include "rows.cuh"
+#include "warps.cuh"
 
 constexpr int kBlock = 64;  // slots
 constexpr int kFeatures = 16;
@@ -35,3 +36,9 @@ struct Basis {
   uint4 directions[kFeatures][D / 8];  // in the rows' own type
   float offsets[kFeatures];
 };
+
+__device__ inline float warp_sum(float x) {
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2) x += __shfl_xor_sync(kAllLanes, x, distance);
+  return x;
+}

@@ -1,4 +1,4 @@
-// The mean of each ordinary block of regrouped queries, keys and values, and the size of each block of keys.
+// The mean of each ordinary block of regrouped queries, keys and values, and each key block's size and radius.
 //
 // The 16-bit attention kernels stream whole blocks, so for them it also copies k and v into the order of their slots.
 // A warp owns one block of one tensor, and uses no shared memory. Gathering the rows bounds its speed, so every lane
@@ -24,6 +24,7 @@ struct Summarized {
 // The keys' slots before `first_exact` are the summaries'. In the table, each gets its own number unless it is empty.
 struct Params {
   Summarized tensors[3];  // keys, values, queries
+  float* radii;           // [batch, heads, summaries]: the root mean square distance of a block's keys from their mean
   // Hidden keys leave the same slots empty in every head, so these two have no heads.
   float* log_sizes;  // [batch, slots]: for each summary, the natural logarithm of its block's size
   int* copied;       // [batch, slots]: each slot's own number, or -1 if it is empty
@@ -57,7 +58,7 @@ __device__ void summarize(const Params& params) {
   const uint4* from = chunk_of(p.x, 0);
   const int64_t token_chunks = p.x.strides.token / 8;
   uint4* copy = p.copy.data ? chunk_of(p.copy, first_slot) : nullptr;
-  float mean[8] = {};
+  float mean[8] = {}, squares = 0;
   const float share = 1.f / max(size, 1);
 #pragma unroll 1
   for (int first = 0; first < (has_slots ? kBlock : 0); first += kLoadsInFlight * kRowsAtOnce) {
@@ -74,7 +75,10 @@ __device__ void summarize(const Params& params) {
       float values[8];
       unpack8<T>(loaded[i], values);
 #pragma unroll
-      for (int j = 0; j < 8; ++j) mean[j] = fmaf(values[j], share, mean[j]);
+      for (int j = 0; j < 8; ++j) {
+        mean[j] = fmaf(values[j], share, mean[j]);
+        squares = fmaf(values[j], values[j], squares);
+      }
     }
   }
 #pragma unroll
@@ -83,10 +87,19 @@ __device__ void summarize(const Params& params) {
     for (float& x : mean) x += __shfl_xor_sync(kAllLanes, x, distance);
   if (block >= 0 && lane_index() < D / 8) *chunk_of(p.means, block) = pack8<T>(mean);
 
-  // Say which slots the keys and their summaries fill.
+  // The mean square less the square of the mean, which kRowsAtOnce lanes each hold a copy of.
   if (tensor > 0) return;
+  float variance = squares * share;
+#pragma unroll
+  for (float x : mean) variance = fmaf(x, x * (-1.f / kRowsAtOnce), variance);
+  const float radius = sqrtf(fmaxf(warp_sum(variance), 0));
+
+  // Say which slots the keys and their summaries fill.
   const int summary = size ? block : -1;
-  if (block >= 0 && lane_index() == 0) table[block] = summary;
+  if (block >= 0 && lane_index() == 0) {
+    table[block] = summary;
+    params.radii[(batch * p.heads + head) * p.summaries + block] = radius;
+  }
   if (head > 0) return;
   const int64_t sample = batch * p.slots.count;
   if (block >= 0 && lane_index() == 0) {

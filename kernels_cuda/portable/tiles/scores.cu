@@ -16,8 +16,11 @@ constexpr int kStep = 16;  // keys of one iteration
 struct Params {
   Rows q, k;
   float* scores;  // contiguous [batch, heads, queries, pitch]
-  const float* biases;  // [batch, bias_batch]: what is added to each key's scores, or null
-  int bias_batch;
+  // Unless they are null, a score gains its key's bias, and `reach` times its key's radius times its query's length.
+  const float* biases;  // [batch, bias_batch]
+  const float* radii;   // [batch, k's heads, radii_head]
+  float reach;
+  int bias_batch, radii_head;
   int heads, queries, keys;
   int sharing_heads;  // so many query heads in a row read the same head of k
   int pitch;  // `keys` rounded up to kStep; the padding repeats the last key
@@ -29,6 +32,20 @@ template <class T, int kChunks>
 __device__ void load_quarter(uint4 (&chunks)[kChunks], const T* row) {
 #pragma unroll
   for (int i = 0; i < kChunks; ++i) chunks[i] = __ldg(reinterpret_cast<const uint4*>(row) + 4 * i + lane_index() % 4);
+}
+
+// Returns the length of the row that a quad holds.
+template <class T, int kChunks>
+__device__ float length(const uint4 (&chunks)[kChunks]) {
+  float squares = 0;
+#pragma unroll
+  for (const uint4& chunk : chunks) {
+    float values[8];
+    unpack8<T>(chunk, values);
+#pragma unroll
+    for (float x : values) squares = fmaf(x, x, squares);
+  }
+  return sqrtf(quad_sum(squares));
 }
 
 template <class T, int kDim>
@@ -49,6 +66,11 @@ __device__ void tile_scores(const Params& p) {
 #pragma unroll
   for (int m = 0; m < 4; ++m) load_quarter(q[m], p.q.at<T>(sample, min(query + 8 * m, p.queries - 1), head));
   float* scores = p.scores + ((sample * p.heads + head) * p.queries + query) * p.pitch + lane_index() % 4 * 4;
+  float reaches[4] = {};
+#pragma unroll
+  for (int m = 0; m < 4 && p.radii; ++m) reaches[m] = p.reach * length<T>(q[m]);
+  const float* biases = p.biases + sample * p.bias_batch + lane_index() % 4 * 4;
+  const float* radii = p.radii + (sample * (p.heads / p.sharing_heads) + kv_head) * p.radii_head + lane_index() % 4 * 4;
 
   for (int key = first_key; key < min(first_key + kSide, p.keys); key += kStep) {
     // Load K. The two mma tiles take alternate pairs of keys, which leaves each lane with four consecutive scores.
@@ -56,8 +78,8 @@ __device__ void tile_scores(const Params& p) {
 #pragma unroll
     for (int n = 0; n < 2; ++n)
       load_quarter(k[n], p.k.at<T>(sample, min(key + quad / 2 * 4 + 2 * n + quad % 2, p.keys - 1), kv_head));
-    const float4* biases = reinterpret_cast<const float4*>(p.biases + sample * p.bias_batch + key) + lane_index() % 4;
-    const float4 bias = p.biases ? __ldg(biases) : float4{};
+    const float4 bias = p.radii ? __ldg(reinterpret_cast<const float4*>(biases + key)) : float4{};
+    const float4 radius = p.radii ? __ldg(reinterpret_cast<const float4*>(radii + key)) : float4{};
 
     // S = Q K^T.
     float acc[2][2][4] = {};
@@ -78,8 +100,9 @@ __device__ void tile_scores(const Params& p) {
     for (int m = 0; m < 4; ++m) {
       const float* left = acc[m / 2][0] + m % 2 * 2;
       const float* right = acc[m / 2][1] + m % 2 * 2;
-      const float4 four = {fmaf(p.scale, left[0], bias.x), fmaf(p.scale, left[1], bias.y),
-                           fmaf(p.scale, right[0], bias.z), fmaf(p.scale, right[1], bias.w)};
+      const auto score = [&](float dot, float b, float r) { return fmaf(p.scale, dot, fmaf(reaches[m], r, b)); };
+      const float4 four = {score(left[0], bias.x, radius.x), score(left[1], bias.y, radius.y),
+                           score(right[0], bias.z, radius.z), score(right[1], bias.w, radius.w)};
       if (query + 8 * m < p.queries) *reinterpret_cast<float4*>(scores + int64_t{8 * m} * p.pitch + key) = four;
     }
   }

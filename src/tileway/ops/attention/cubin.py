@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
 from tileway.ops.attention import regroup_kernels
-from tileway.ops.attention.interface import BLOCK, Choice, Operands, Run, Sparsity
+from tileway.ops.attention.interface import BLOCK, REACH, Choice, Operands, Run, Sparsity
 from tileway.ops.attention.regroup_kernels import Slots, Summarized
 from tileway.ops.block_sparse import choice_kernels, masks, padding
 from tileway.ops.block_sparse import interface as engine
@@ -20,7 +22,11 @@ from tileway.runtime.launch import addresses
 
 CUBINS = (*regroup_kernels.CUBINS, *choice_kernels.CUBINS)
 
-_LEAST_SCORE_BYTES = 16 << 20  # The block scores are taken in chunks of half the output's size, but of no less.
+# The regrouped k and v may take this share of the output's memory, or so many bytes. Past both, the heads run in
+# several parts. Each part costs about 0.15 ms on an H100, since the first steps of regrouping cannot fill the chip.
+COPY_SHARE, COPY_BYTES = 0.8, 256 << 20
+# The block scores are taken in chunks of half the output's size, but of no less than this.
+SCORE_BYTES = 16 << 20
 
 
 def prepare_sparse(steps: engine.Steps, tensors: Operands, sparsity: Sparsity) -> Run:
@@ -33,72 +39,109 @@ def prepare_sparse(steps: engine.Steps, tensors: Operands, sparsity: Sparsity) -
 
 def _prepare(steps: engine.Steps, tensors: Operands, sparsity: Sparsity) -> Run:
     (q, k, v), read = reader(tensors[:3])
-    x, groups = Operands(q, k, v, tensors.key_mask), -(-sparsity.keys.ordinary_blocks // BLOCK)
-    queries, keys = Slots(sparsity.queries), Slots(sparsity.keys, groups)
-    group = regroup_kernels.prepare_grouping(x, queries, keys)
+    kv_heads, out = k.shape[2], Output(q, q.shape)
+    copy_bytes = k.nbytes * (1 if sparsity.allows_int8 else 2)
+    count = min(math.ceil(copy_bytes / max(COPY_SHARE * q.nbytes, COPY_BYTES)), kv_heads)
+    ranges = list(pairwise(kv_heads * part // count for part in range(count + 1)))
+
+    def parts(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, out: Tensor) -> list[tuple[Operands, Tensor]]:
+        if count == 1:
+            return [(Operands(q, k, v, key_mask), out)]
+        cut = [[_heads(x, *each, kv_heads) for x in (q, k, v, out)] for each in ranges]
+        return [(Operands(q, k, v, key_mask), out) for q, k, v, out in cut]
+
+    plans = [_prepare_part(steps, *part, sparsity) for part in parts(q, k, v, tensors.key_mask, out.meta)]
+
+    def run(each: Operands) -> tuple[Tensor, Choice | None]:
+        (q, k, v), result = read(each[:3]), out.new()
+        choices = [plan(*part) for plan, part in zip(plans, parts(q, k, v, each.key_mask, result), strict=True)]
+        if not sparsity.returns_choice:
+            return result, None
+        return result, Choice(*(torch.cat(of_parts, dim=1) for of_parts in zip(*choices, strict=True)))
+
+    return run
+
+
+def _heads(x: Tensor, start: int, stop: int, kv_heads: int) -> Tensor:
+    """The heads that belong to a range of the KV heads."""
+    sharing = x.shape[2] // kv_heads
+    return x[:, :, start * sharing : stop * sharing]
+
+
+def _prepare_part(
+    steps: engine.Steps, x: Operands, out: Tensor, sparsity: Sparsity
+) -> Callable[[Operands, Tensor], tuple[Tensor, ...]]:
+    """What it returns fills `out`, and gives the members of `Choice` if they are wanted."""
+    (q, k, v, _), groups = x, -(-sparsity.keys.ordinary_blocks // BLOCK)
+    queries, keys, summaries = Slots(sparsity.queries), Slots(sparsity.keys, groups), groups * BLOCK
+    regroup = regroup_kernels.prepare_grouping(x, queries, keys)
 
     # In 16 bits the engine streams copies of k and v, whose first rows are the summaries. In 8 it packs them itself.
     (batch, _, kv_heads, dim), is_copied = k.shape, not sparsity.allows_int8
-    copy = Output(
-        k, (batch, kv_heads, keys.blocks * BLOCK, dim) if is_copied else (batch, groups * BLOCK, kv_heads, dim)
-    )
+    rows = Output(k, (batch, kv_heads, keys.blocks * BLOCK, dim) if is_copied else (batch, summaries, kv_heads, dim))
 
     def new_rows() -> Tensor:
-        return copy.new().transpose(1, 2) if is_copied else copy.new()
+        return rows.new().transpose(1, 2) if is_copied else rows.new()
 
-    k_rows = new_rows()
-    of_keys = Summarized(k_rows[:, : groups * BLOCK], k_rows if is_copied else None)
-    q_means = Output(q, (batch, queries.layout.ordinary_blocks, q.shape[2], dim))
+    k_rows, q_means = new_rows(), Output(q, (batch, queries.layout.ordinary_blocks, q.shape[2], dim))
+    of_keys = Summarized(k_rows[:, :summaries], k_rows if is_copied else None)
     summarize = regroup_kernels.prepare_summaries(x, queries, keys, of_keys, of_keys, Summarized(q_means.meta))
+    new_radii = Output(k, (batch, kv_heads, summaries), torch.float32).new
     new_log_sizes, new_copied = (Output(k, (batch, keys.count), kind).new for kind in (torch.float32, torch.int32))
 
     bits = Output(q, (batch, q.shape[2], queries.blocks, masks.words(keys.blocks)), torch.int32)
     choose = _prepare_choice(q_means.new(), of_keys.means, bits, queries, keys, sparsity)
-    tilings = (Tiling.blocks(slots.blocks * BLOCK, BLOCK) for slots in (queries, keys))
-    summaries = Summaries(groups, keys.first_ordinary)
-    settings = Settings(*tilings, sparsity.scale, allows_int8=sparsity.allows_int8, summaries=summaries)
-    attend = steps.prepare_forward(Forward(q, *((k_rows, k_rows) if is_copied else (k, v)), Mask(bits.meta)), settings)
+    tilings = [Tiling.blocks(slots.blocks * BLOCK, BLOCK) for slots in (queries, keys)]
+    settings = Settings(tilings[0], tilings[1], sparsity.scale, allows_int8=sparsity.allows_int8)
+    attend = steps.prepare_forward(
+        Forward(q, k_rows if is_copied else k, k_rows if is_copied else v, Mask(bits.meta), out=out),
+        settings._replace(summaries=Summaries(groups, keys.first_ordinary)),
+    )
 
-    def run(each: Operands) -> tuple[Tensor, Choice | None]:
-        q, k, v = read(each[:3])
-        q_table, k_table = group(Operands(q, k, v, each.key_mask))
-        k_rows, v_rows, q_mean, log_sizes, copied = new_rows(), new_rows(), q_means.new(), new_log_sizes(), new_copied()
+    def run(each: Operands, out: Tensor) -> tuple[Tensor, ...]:
+        (q, k, v, _), (q_table, k_table) = each, regroup(each)
+        k_rows, v_rows, q_mean = new_rows(), new_rows(), q_means.new()
+        radii, log_sizes, copied = new_radii(), new_log_sizes(), new_copied()
         k_copy, v_copy = (k_rows, v_rows) if is_copied else (None, None)
         tensors = k, k_rows, k_copy, k_table, v, v_rows, v_copy, k_table, q, q_mean, None, q_table
-        summarize(*addresses(*tensors, log_sizes, copied))
-        chosen = choose(q_mean, k_rows, log_sizes)
-        regrouped = Regrouped(q_table, copied if is_copied else k_table, log_sizes, (k_rows, v_rows))
-        out = attend(Forward(q, *((k_rows, v_rows) if is_copied else (k, v)), Mask(chosen, regrouped=regrouped))).out
+        summarize(*addresses(*tensors, radii, log_sizes, copied))
+
+        chosen = choose(q_mean, k_rows, log_sizes, radii)
+        mask = Mask(chosen, regrouped=Regrouped(q_table, copied if is_copied else k_table, log_sizes, (k_rows, v_rows)))
+        attend(Forward(q, k_rows if is_copied else k, v_rows if is_copied else v, mask, out=out))
         if not sparsity.returns_choice:
-            return out, None
-        mask = masks.unpack(chosen, keys.blocks)[..., groups:]
-        return out, Choice(
-            q_table[..., : queries.blocks * BLOCK], k_table[..., groups * BLOCK : keys.blocks * BLOCK], mask
-        )
+            return ()
+        slots = q_table[..., : queries.blocks * BLOCK], k_table[..., summaries : keys.blocks * BLOCK]
+        return *slots, masks.unpack(chosen, keys.blocks)[..., groups:]
 
     return run
 
 
 def _prepare_choice(
     q_mean: Tensor, k_mean: Tensor, bits: Output, queries: Slots, keys: Slots, sparsity: Sparsity
-) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
-    """From both means and the keys' `log_sizes` to the bit rows, whose first bits are those of the summaries."""
+) -> Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]:
+    """From both means and the keys' log sizes and radii to the bit rows, which start with the summaries' bits."""
     (batch, rows, heads, dim), columns = q_mean.shape, keys.layout.ordinary_blocks
+    bonus = choice_kernels.Bonus(REACH * abs(sparsity.scale) / math.sqrt(dim), keys.count, k_mean.shape[1])
     chunks = []
     if sparsity.taken < columns:
-        step = max(
-            queries.layout.tokens * dim // (4 * columns), _LEAST_SCORE_BYTES // (4 * batch * heads * columns), 64
-        )
-        top = keys.first_ordinary, sparsity.taken, sparsity.scale, keys.count
+        room = max(queries.layout.tokens * dim, SCORE_BYTES // (batch * heads))  # for each head
+        step = max(room // (4 * columns), BLOCK)
         for start in range(0, rows, step):
             means, into = q_mean[:, start : start + step], bits.meta[:, :, queries.first_ordinary + start :]
-            choose = choice_kernels.prepare(means, k_mean[:, :columns], into, *top)
+            top = keys.first_ordinary, sparsity.taken, sparsity.scale
+            choose = choice_kernels.prepare(means, k_mean[:, :columns], into, *top, bonus)
             chunks.append((choose, *(x.storage_offset() * x.element_size() for x in (means, into))))
 
-    def run(q_mean: Tensor, k_mean: Tensor, log_sizes: Tensor) -> Tensor:
+    def run(q_mean: Tensor, k_mean: Tensor, log_sizes: Tensor, radii: Tensor) -> Tensor:
         chosen = bits.new().fill_(-1)
         for choose, q_offset, offset in chunks:
-            choose(q_mean.data_ptr() + q_offset, k_mean.data_ptr(), log_sizes.data_ptr(), chosen.data_ptr() + offset)
+            choose(
+                q_mean.data_ptr() + q_offset,
+                k_mean.data_ptr(),
+                chosen.data_ptr() + offset,
+                *addresses(log_sizes, radii),
+            )
         return chosen
 
     return run

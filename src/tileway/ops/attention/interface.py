@@ -10,6 +10,13 @@ from torch import Tensor
 BLOCK = 64
 """The most queries, and the most keys, in a block."""
 
+REACH = 3.0
+"""A key block is ranked by the score of its summary plus so many standard deviations of its keys' scores.
+
+A summary underrates a block whose keys lie far apart, since its best keys take most of the weight. The deviation is
+taken as if the keys spread evenly in all directions: `scale · |mean(q)| · radius / √dim`.
+"""
+
 
 class Operands(NamedTuple):
     q: Tensor

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tileway.ops.attention import grouping
-from tileway.ops.attention.interface import BLOCK, Operands, Sparsity
+from tileway.ops.attention.interface import BLOCK, REACH, Operands, Sparsity
 from tileway.ops.operands import wide
 
 
@@ -37,26 +37,35 @@ def summaries(x: Operands, keys: Tensor) -> Summaries:
     return Summaries(_means(x.k, keys), _means(x.v, keys), _sizes(keys).to(wide(x.k.dtype)).log())
 
 
-def rankings(q: Tensor, queries: Tensor, keys: Summaries, sparsity: Sparsity) -> Iterator[Ranking]:
+def rankings(x: Operands, queries: Tensor, slots: Tensor, keys: Summaries, sparsity: Sparsity) -> Iterator[Ranking]:
     """Covers all query blocks, in runs whose scores and their sort take about half the memory of a 16-bit output."""
-    means, step = _means(q, queries), 2 * q.shape[3]
+    means, step = _means(x.q, queries), 2 * x.q.shape[3]
+    deviations = (_means(x.k, slots, _mean_square)[..., 0] - _mean_square(keys.k)[..., 0]).clamp(min=0).sqrt()
     always, everything = sparsity.keys.exact_blocks, sparsity.keys.blocks
     for start, stop, exact in ((0, always, everything), (always, sparsity.queries.blocks, always + sparsity.taken)):
         for first in range(start, stop, step):
-            yield Ranking(first, _order(means[:, :, first : min(first + step, stop)], keys, sparsity), exact)
+            yield Ranking(
+                first, _order(means[:, :, first : min(first + step, stop)], keys, deviations, sparsity), exact
+            )
 
 
-def _order(means: Tensor, keys: Summaries, sparsity: Sparsity) -> Tensor:
-    """Prefix and suffix blocks come first and empty ones last. The others go by the score of their summary."""
+def _order(means: Tensor, keys: Summaries, deviations: Tensor, sparsity: Sparsity) -> Tensor:
+    """Prefix and suffix blocks come first and empty ones last. The others go as `REACH` says."""
     by_kv_head, log_size = means.reshape(*keys.k.shape[:2], -1, means.shape[3]), keys.log_size[:, :, None]
     scores = (by_kv_head @ keys.k.mT).mul_(sparsity.scale).add_(log_size)
+    reaches = torch.linalg.vector_norm(by_kv_head, dim=3, keepdim=True) * (REACH * abs(sparsity.scale))
+    scores.addcmul_(reaches, deviations[:, :, None])
     scores.nan_to_num_().masked_fill_(log_size.isneginf(), -math.inf)
     scores[..., : sparsity.keys.exact_blocks].fill_(math.inf)
     return scores.argsort(dim=3, descending=True, stable=True).view(*means.shape[:3], -1)
 
 
-def _means(x: Tensor, slots: Tensor) -> Tensor:
-    blocks = (grouping.rows(x, slots[..., run]) for run in grouping.chunks(slots.shape[2]))
+def _mean_square(x: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=wide(x.dtype)).square() / x.shape[-1]
+
+
+def _means(x: Tensor, slots: Tensor, of_rows: Callable[[Tensor], Tensor] = Tensor.detach) -> Tensor:
+    blocks = (of_rows(grouping.rows(x, slots[..., run])) for run in grouping.chunks(slots.shape[2]))
     sums = [torch.unflatten(each, 2, (-1, BLOCK)).sum(3, dtype=wide(x.dtype)) for each in blocks]
     return torch.cat(sums, dim=2) / _sizes(slots).clamp(min=1)[..., None]
 

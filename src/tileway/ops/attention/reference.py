@@ -34,7 +34,7 @@ def sparse(x: Operands, sparsity: Sparsity) -> tuple[Tensor, Choice | None]:
 
     # Choose and attend, for a few query blocks at a time.
     out, masks = torch.empty_like(q), []
-    for chosen in ranking.rankings(x.q, queries, summaries, sparsity):
+    for chosen in ranking.rankings(x, queries, keys, summaries, sparsity):
         scores_per_block = q.shape[:2].numel() * BLOCK * (chosen.exact * BLOCK + sparsity.keys.blocks)
         step = max(CHUNK // scores_per_block, 1)
         for start in range(0, chosen.order.shape[2], step):

@@ -103,7 +103,7 @@ def prepare_grouping(x: Operands, queries: Slots, keys: Slots) -> Callable[[Oper
 def prepare_summaries(x: Operands, queries: Slots, keys: Slots, *into: Summarized) -> Launch:
     """For k, v and q in turn, the launch takes the tensor, its means, its copy and its table.
 
-    After these it takes `log_sizes` and `copied`.
+    After these it takes `radii`, `log_sizes` and `copied`.
     """
     tensors, warps = [], 0
     for y, slots, (means, copy) in zip((x.k, x.v, x.q), (keys, keys, queries), into, strict=True):
@@ -112,7 +112,8 @@ def prepare_summaries(x: Operands, queries: Slots, keys: Slots, *into: Summarize
         tensors.append((rows(y), rows(means), rows(copy), PER_CALL, slots.fields, heads, blocks, summaries, own))
         warps += own
     function = _kernel("summarize", x.k)
-    return Launch(function, function.blocks(warps * LANES), tensors=tensors, log_sizes=PER_CALL, copied=PER_CALL)
+    of_keys = dict.fromkeys(("radii", "log_sizes", "copied"), PER_CALL)
+    return Launch(function, function.blocks(warps * LANES), tensors=tensors, **of_keys)
 
 
 def _kernel(name: str, x: Tensor, shared: int = 0) -> Kernel:

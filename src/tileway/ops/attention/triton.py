@@ -24,7 +24,7 @@ def sparse(x: Operands, sparsity: Sparsity) -> tuple[Tensor, Choice | None]:
     tensors = *(strided(readable(each)) for each in (x.q, x.k, x.v, out, *means)), summaries.log_size, queries, keys
     counts = heads, x.k.shape[2], sparsity.queries.blocks, sparsity.keys.blocks
     options = {"DIM": dim, "num_warps": SCHEDULE.warps, "num_stages": SCHEDULE.stages}
-    for chosen in ranking.rankings(x.q, queries, summaries, sparsity):
+    for chosen in ranking.rankings(x, queries, keys, summaries, sparsity):
         rows = chosen.order.shape[2]
         arguments = *tensors, chosen.order, sparsity.scale, chosen.first, rows, chosen.exact, *counts
         launch(summarised_forward, out.device, batch * heads * rows, *arguments, **options)

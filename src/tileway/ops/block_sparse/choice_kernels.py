@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,13 +20,20 @@ _SIDE, _STEP = 128, 16  # A block's queries and keys, and the keys of one store:
 _HELD, _LONG_HELD = (8, 24, 48, 96), 48
 
 
+class Bonus(NamedTuple):
+    """What a score gains beside the product of two means, as in scores.cu."""
+
+    reach: float = 0.0
+    bias_batch: int = 0
+    radii_head: int = 0
+
+
 def prepare(
-    q_mean: Tensor, k_mean: Tensor, bits: Tensor, always: int, k: int, scale: float, bias_batch: int = 0
-) -> Callable[[int, int, int, int], None]:
+    q_mean: Tensor, k_mean: Tensor, bits: Tensor, always: int, k: int, scale: float, bonus: Bonus | None = None
+) -> Callable[..., None]:
     """Sets the bits of each query tile's `k` best key tiles, which follow the first `always` bits of its row.
 
-    What it returns takes the addresses of both means, of the biases or 0, and of the bit rows. The biases are fp32
-    `[B, bias_batch]`, and are added to each key tile's scores.
+    What it returns takes the addresses of both means and of the bit rows, and with `bonus` of the biases and the radii.
     """
     (batch, queries, heads, dim), keys, device = q_mean.shape, k_mean.shape[1], q_mean.device
     pitch = -(-keys // _STEP) * _STEP
@@ -36,8 +44,9 @@ def prepare(
         q=rows(q_mean),
         k=rows(k_mean),
         biases=PER_CALL,
+        radii=PER_CALL,
         scores=PER_CALL,
-        bias_batch=bias_batch,
+        **(bonus or Bonus())._asdict(),
         heads=heads,
         sharing_heads=heads // k_mean.shape[2],
         queries=queries,
@@ -49,9 +58,9 @@ def prepare(
     layout = {"pitch": pitch, "k": min(k, keys), "heads": heads, "queries": queries, **strides}
     select = topk("topk_bits_fp32", device, batch * heads * queries, keys, always, **layout)
 
-    def run(q_address: int, k_address: int, bias_address: int, bits_address: int) -> None:
+    def run(q_address: int, k_address: int, bits_address: int, biases: int = 0, radii: int = 0) -> None:
         scores = new_scores()
-        score(q_address, k_address, bias_address, scores.data_ptr())
+        score(q_address, k_address, biases, radii, scores.data_ptr())
         select(scores.data_ptr(), bits_address)
 
     return run

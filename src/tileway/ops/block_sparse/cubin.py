@@ -25,7 +25,7 @@ def prepare_forward(full: Entry, int8: Entry, x: Forward, settings: Settings) ->
         q=rows(q),
         gate=rows(gate),
         coarse=rows(x.coarse),
-        out=rows(out.meta),
+        out=rows(out.meta if x.out is None else x.out),
         lse=rows(lse.meta),
         ungated=rows(ungated.meta if ungated else None),
         scale=settings.scale,
@@ -35,7 +35,7 @@ def prepare_forward(full: Entry, int8: Entry, x: Forward, settings: Settings) ->
 
     def run(each: Forward) -> Attended:
         q, k, v, gate = read((each.q, each.k, each.v, each.gate))
-        result = Attended(out.new(), lse.new(), ungated.new() if ungated else None)
+        result = Attended(out.new() if each.out is None else each.out, lse.new(), ungated.new() if ungated else None)
         attend(k, v, each.mask, None, addresses(q, gate, each.coarse, *result))
         return result
 

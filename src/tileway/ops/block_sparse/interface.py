@@ -64,6 +64,7 @@ class Forward(NamedTuple):
     mask: Mask = Mask()
     gate: Tensor | None = None
     coarse: Tensor | None = None  # contiguous fp32 [B, tiles, H, D]
+    out: Tensor | None = None  # What to fill instead of a new tensor. Only with `Mask.regrouped`.
 
 
 class Attended(NamedTuple):

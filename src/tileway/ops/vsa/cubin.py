@@ -113,6 +113,6 @@ def prepare_choice(tensors: Choice, top: Top) -> Callable[[Choice], None]:
 
     def run(each: Choice) -> None:
         start = each[0].data_ptr()
-        choose(start + q_offset, start + k_offset, 0, each[1].data_ptr() + into_offset)
+        choose(start + q_offset, start + k_offset, each[1].data_ptr() + into_offset)
 
     return run
