@@ -32,7 +32,7 @@ MODULES = {
     "tileway.vdn": ("vdn",),
     "tileway.distributed": ("distributed",),
     "tileway.integrations.comfyui": ("comfyui",),
-    "tileway.integrations.diffusers": ("diffusers",),
+    "tileway.integrations.diffusers": ("diffusers", "diffusers-attention"),
     "tileway.integrations.fastvideo": ("fastvideo",),
     "tileway.integrations.sglang": ("vdn",),
     "tileway.integrations.transformers": ("transformers",),

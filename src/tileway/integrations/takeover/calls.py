@@ -37,7 +37,6 @@ class Call(NamedTuple):
     dropout: float = 0.0
     is_causal: bool = False
 
-    @property
     def key_mask(self) -> Tensor | None:
         """A view of the mask as `[batch or 1, keys]`, for a call that has no `obstacle`."""
         return None if self.mask is None else _with_four_axes(self.mask)[:, 0, 0]
@@ -80,7 +79,7 @@ def attend(call: Call, settings: Settings, tally: Tally, sparsity: float, prefix
         k,
         v,
         scale=call.scale,
-        key_mask=call.key_mask,
+        key_mask=call.key_mask(),
         precision=settings.precision,
         sparsity=sparsity,
         prefix=prefix,
@@ -136,7 +135,7 @@ def _autocast_dtype(x: Tensor) -> torch.dtype:
 
 def _errors(call: Call, out: Tensor) -> Tensor:
     """The relative L2 error of some rows against SDPA's: over all heads, and in the worst one."""
-    queries, key_mask = out.shape[1], call.key_mask
+    queries, key_mask = out.shape[1], call.key_mask()
     rows = torch.arange(min(queries, MEASURED_ROWS), device=out.device)
     if queries > MEASURED_ROWS:  # An even spacing could meet the same pixel of every frame.
         rows = (rows * _GOLDEN % 1 * queries).long()

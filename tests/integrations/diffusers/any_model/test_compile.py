@@ -87,6 +87,18 @@ def test_a_functionalised_graph_counts_for_its_own_copy_and_warns():
     assert counts(handle, "host") == {}
 
 
+@pytest.mark.usefixtures("graphs")
+def test_checkpointed_training_compiles_and_stays_with_the_host():
+    model, inputs = tiny(num_layers=1)
+    model.enable_gradient_checkpointing()
+    weight = model.blocks[0].attn1.to_q.weight
+    own = torch.autograd.grad(model(**inputs).sample.sum(), weight)
+    enable_attention(model, sparsity=0.7, **EVERYWHERE)
+    with pytest.warns(RouteWarning, match="gradients"):
+        out = torch.compile(model, fullgraph=True, backend="eager")(**inputs).sample
+    torch.testing.assert_close(torch.autograd.grad(out.sum(), weight), own)
+
+
 def test_enabling_and_disabling_reach_blocks_that_have_already_run_compiled(graphs):
     model, inputs = tiny(num_layers=1)
     model.compile_repeated_blocks(fullgraph=True, backend=graphs)

@@ -36,7 +36,8 @@ def layer_of(module: nn.Module) -> Layer | None:
 def watch(module: nn.Module, layer: Layer) -> None:
     setattr(module, _LAYER, layer)
     if not hasattr(module, "_tileway_base"):
-        module.__class__ = _watched(type(module))
+        base: Any = type(module)
+        module.__class__ = _watched(base)
 
 
 def unwatch(module: nn.Module) -> None:
@@ -55,8 +56,8 @@ def _watched(base: Any) -> Any:
             layer, processor = self._tileway_layer, getattr(self, "processor", None)
             if layer is None:
                 return super().__call__(*args, **kwargs)
-            if isinstance(processor, VsaProcessor):
-                _leave(layer, "enable_vsa runs this layer")
+            if (reason := _obstacle_to_watching(processor)) is not None:
+                _leave(layer, reason)
                 return super().__call__(*args, **kwargs)
             is_sharded = getattr(processor, "_parallel_config", None) is not None
             mode = _Mode(layer, by_name(layer.parameters, args, kwargs), is_sharded)
@@ -75,6 +76,13 @@ def _watched(base: Any) -> Any:
 
 def _new_watched(base: Any) -> Any:
     return object.__new__(_watched(base))
+
+
+def _obstacle_to_watching(processor: object) -> str | None:
+    if isinstance(processor, VsaProcessor):
+        return "enable_vsa runs this layer"
+    # Dynamo cannot enter a mode inside a checkpointed block.
+    return "gradients" if is_dynamo_compiling() and torch.is_grad_enabled() else None
 
 
 def _leave(layer: Layer, reason: str) -> None:
@@ -131,12 +139,12 @@ class _Mode(TorchFunctionMode):
 
         q, k, v = under_autocast(q, k, v)
         is_joined = self.tokens is not None and self.text is not None
-        joined = max(q.shape[1] - self.tokens, 0) if is_joined else 0  # type: ignore[operator]
+        joined = max(q.shape[1] - self.tokens, 0) if is_joined else 0
         is_scattered = self.is_sharded and (is_joined or bool(layer.model.text.length_from))
         marker = layer.model.marker
         out: Tensor
         if is_dynamo_compiling():
-            out = compiled.attend(q, k, v, call.key_mask, marker, layer.address, call.scale, joined, is_scattered)
+            out = compiled.attend(q, k, v, call.key_mask(), marker, layer.address, call.scale, joined, is_scattered)
         else:
             out = layer.attend(call._replace(q=q, k=k, v=v), joined, marker, is_scattered)
         return out.transpose(1, 2)

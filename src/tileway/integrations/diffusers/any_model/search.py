@@ -67,10 +67,11 @@ def _is_pipeline(target: object) -> bool:
 def _unwrapped(module: nn.Module) -> nn.Module:
     """The model inside the wrappers of torch.compile, PEFT and the like, which have one child."""
     inner = module
-    while not isinstance(inner, _diffusers().ModelMixin):
+    while _diffusers().ModelMixin not in type(inner).__mro__:
         children = list(inner.children())
         if len(children) != 1:
-            return getattr(module, "_orig_mod", module)
+            inner = getattr(module, "_orig_mod", module)
+            break
         inner = children[0]
     return inner
 

@@ -106,7 +106,7 @@ def _judged(call: Call, out: Tensor, handle: AttentionHandle, suffix: int) -> De
     if handle.sparsity:
         _, (query, key, mask) = tileway.attention(
             *call[:3],
-            key_mask=call.key_mask,
+            key_mask=call.key_mask(),
             precision=handle.precision,
             sparsity=handle.sparsity,
             suffix=suffix,
@@ -114,5 +114,5 @@ def _judged(call: Call, out: Tensor, handle: AttentionHandle, suffix: int) -> De
         )
         truth = oracle.sparse_attention(head[0], head[1], head[2], (query[:, -1:, rows], key[:, -1:], mask[:, -1:]))
     else:
-        truth = oracle.attention(*head, key_mask=call.key_mask)
+        truth = oracle.attention(*head, key_mask=call.key_mask())
     return against_truth("the first block's attention", out[:, rows, -1:], truth, INT8_ON_HARD_INPUTS)
