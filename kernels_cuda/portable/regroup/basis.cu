@@ -149,6 +149,7 @@ template <class T, int D>
 __device__ void find_basis(const Params& p) {
   extern __shared__ __align__(16) char bytes[];
   Shared<D>& shared = *reinterpret_cast<Shared<D>*>(bytes);
+  const int feature = warp_index();
   griddepcontrol_launch_and_wait();
 
 #pragma unroll 1
@@ -167,7 +168,7 @@ __device__ void find_basis(const Params& p) {
     for (int i = 0; i < kOwn; ++i) {
       const int row = lane_index() + i * kLanes;
       is_visible[i] = shared.is_visible[row];
-      own[i] = round > 0 ? shared.scores[warp_index()][row] : int(hash(threadIdx.x * kOwn + i)) * 0x1p-31f;
+      own[i] = round > 0 ? shared.scores[feature][row] : int(hash(threadIdx.x * kOwn + i)) * 0x1p-31f;
       sum += own[i] * is_visible[i];
       count += is_visible[i];
     }
@@ -180,7 +181,7 @@ __device__ void find_basis(const Params& p) {
       if (is_keys) own[i] = centred;  // softmax ignores what all keys share, but not what all queries share
     }
     deviation = warp_sum(deviation) * share;
-    if (lane_index() == 0) shared.deviations[warp_index()] = deviation;
+    if (lane_index() == 0) shared.deviations[feature] = deviation;
     __syncthreads();
 
     if (round >= kRounds - 2) write_basis<T>(static_cast<Basis<D>*>(p.bases)[2 * blockIdx.x + is_keys], shared, mean);
