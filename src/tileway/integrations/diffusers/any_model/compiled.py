@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from tileway.integrations.takeover import Call
+from tileway.ops import library
 
 _objects: WeakValueDictionary[int, Any] = WeakValueDictionary()
 _TAGS = (torch.Tag.cudagraph_unsafe,)  # A replay would repeat the settings of the step that was captured.
@@ -66,9 +67,12 @@ def _(q: Tensor, *_: object) -> Tensor:
     return q.new_empty(q.shape)
 
 
-@torch.library.custom_op("tileway::layer_leave", mutates_args=("layer",), tags=_TAGS)
-def leave(layer: Tensor, reason: str) -> None:
+def _leave(layer: Tensor, reason: str) -> None:
     _at(layer).leave(reason)
+
+
+# `custom_op` would advance the tensor's version, which spoils the backward of a checkpointed block that holds it.
+leave = library.define("layer_leave(Tensor(a!) layer, str reason) -> ()", _leave, lambda *_: None)
 
 
 @torch.library.custom_op("tileway::layers_done", mutates_args=("model",), tags=_TAGS)
