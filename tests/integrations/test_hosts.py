@@ -7,8 +7,8 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 import tileway
-from tileway.integrations import transformers
 from tileway.integrations.fastvideo.kernel import block_sparse_attn_sm100a
+from tileway.integrations.transformers import decode
 from tileway.routing import hosts
 
 BF16 = torch.bfloat16
@@ -32,7 +32,7 @@ def decode_call(empty, dim):
     ],
 )
 def test_which_steps_transformers_gives_to_decode_attention(dtype, dim, width, expected):
-    assert transformers._has_fast_route(dtype, dim, width) is expected
+    assert decode.has_fast_route(dtype, 1, dim, width) is expected
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import torch
 import tileway
 from support.routes import DEVICE, only
 from support.tensors import indices, noise
-from tileway.integrations import transformers_masks as masks
+from tileway.integrations.transformers import attention, masks, pages
 from tileway.measure.accuracy import against_truth, assert_accurate, relative_error
 from tileway.ops.decode import decode_attention
 
@@ -102,9 +102,124 @@ def test_every_step_is_decoded_and_equals_eager(kind, padding, cache, decode):
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
-@pytest.mark.parametrize("kind", ["mistral", "gemma2", "gpt_oss"])
-def test_steps_of_several_tokens(kind, cache):
-    assert_close(*(logits(model, PADDINGS["left"], cache, chunk=3) for model in pair(kind)))
+@pytest.mark.parametrize("padding", ["none", "right_and_holes"])
+@pytest.mark.parametrize("kind", ["mistral", "gemma2", "gpt_oss", "llama4_text"])
+def test_steps_of_several_tokens(kind, padding, cache, decode):
+    assert_close(*(logits(model, PADDINGS[padding], cache, chunk=3) for model in pair(kind)))
+    assert decode.call_count == LAYERS * STEPS // 3
+    if kind != "llama4_text":  # Neither chunks nor padding can be told to one call with three tokens a sequence.
+        assert {call.args[0].shape[:2] for call in decode.call_args_list} == {(3, 3) if padding == "none" else (9, 1)}
+
+
+@pytest.mark.parametrize("kind", ["mistral", "gpt_oss"])
+@torch.no_grad()
+def test_new_tokens_may_be_padding(kind, decode):
+    def draft(model):
+        model(tokens(PROMPT), None, None, cache := transformers.DynamicCache(config=model.config))
+        return model(tokens(3), mask, None, cache).logits
+
+    mask = torch.tensor([[1] * PROMPT + new for new in ([1, 0, 1], [0, 1, 1], [1, 0, 0])])
+    assert_close(*map(draft, pair(kind)))
+    assert decode.call_count == LAYERS
+
+
+def generated_logits(model, ids, **options):
+    output = model.generate(ids, max_new_tokens=STEPS, output_logits=True, return_dict_in_generate=True, **options)
+    return torch.stack(output.logits)
+
+
+@pytest.mark.parametrize("drafter", ["prompt_lookup_num_tokens", "assistant_model"])
+def test_generate_checks_drafts_on_decode_attention(drafter, decode):
+    ids, assistant = torch.arange(2, 70)[None] % 62 + 2, pair("llama", initializer_range=0.3)[1]
+    assistant.generation_config.assistant_confidence_threshold = 0
+    option = {drafter: assistant if drafter == "assistant_model" else 3}
+    assert_close(*(generated_logits(model, ids, **option) for model in pair("gemma2")))
+    assert max(call.args[0].shape[:2].numel() for call in decode.call_args_list) > 1
+
+
+@pytest.mark.parametrize("cache", [{"prompt_lookup_num_tokens": 3}, {"cache_implementation": "static"}], ids=str)
+def test_a_model_that_drops_queries_unless_its_attention_is_named_sdpa(cache):
+    """Gemma 4 runs the layers that share a cache on the last tokens alone."""
+    sizes = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "layer_types": HYBRID["layer_types"] * 2}
+    sizes |= {"vocab_size_per_layer_input": 64, "hidden_size_per_layer_input": 8, "global_head_dim": 16, "head_dim": 16}
+    ids = torch.tensor([[5, 6, 7, 8, 9, 5, 6]])
+    assert_close(*(generated_logits(model, ids, **cache) for model in pair("gemma4_text", **sizes)))
+
+
+def mask_for(kind, queries, keys, **arguments):
+    arguments = {
+        "mask_function": transformers.masking_utils.causal_mask_function,
+        "q_offset": keys - queries,
+    } | arguments
+    config = transformers.AutoModelForCausalLM._model_mapping[transformers.CONFIG_MAPPING[kind]].config_class()
+    return masks.create(config=config, batch_size=1, q_length=queries, kv_length=keys, **arguments)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma4_text", "gpt_oss"])
+def test_sdpa_gets_no_mask_for_a_prompt_without_padding(kind):
+    x = torch.randn(1, 2, 5, 8)
+    sdpa = torch.nn.functional.scaled_dot_product_attention
+    with patch.object(torch.nn.functional, "scaled_dot_product_attention", wraps=sdpa) as spy:
+        attention(torch.nn.Identity(), x, x, x, mask_for(kind, 5, 5))
+    assert (spy.call_args.kwargs["attn_mask"], spy.call_args.kwargs["is_causal"]) == (None, True)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("kind", ["llama", "gpt_oss"])
+def test_a_causal_mask_that_is_rewritten_is_taken_for_what_it_holds(kind, mode):
+    q, k = torch.randn(1, 2, 3, 8), torch.randn(1, 2, 9, 8)
+    with mode():
+        mask = mask_for(kind, 3, 9)
+        assert masks.causal_note(mask) == masks.Causal()
+        mask[..., 2] = False if kind == "llama" else -1.5
+        expected = torch.nn.functional.scaled_dot_product_attention(q, k, k, mask).transpose(1, 2)
+        assert_close(attention(torch.nn.Identity(), q, k, k, mask)[0], expected)
+
+
+@pytest.mark.parametrize("is_static", [False, True])
+@pytest.mark.parametrize("is_padded", [False, True])
+@pytest.mark.parametrize(("drafted", "dim", "expected"), [(4, 64, [4]), (33, 64, []), (4, 4, [])])
+def test_a_draft_on_a_gpu_reads_no_value_and_takes_a_fast_route(drafted, dim, expected, is_padded, is_static, decode):
+    """A meta tensor has no values. These stand for a GPU's."""
+    padding = torch.ones(1, 50, dtype=torch.bool, device="meta") if is_padded else None
+    offset = torch.tensor(50 - drafted, device="meta") if is_static else 50 - drafted
+    # With a static cache, transformers' own test of whether to skip the mask reads the offset, as it does for SDPA.
+    options = {"attention_mask": padding, "q_offset": offset, "allow_is_causal_skip": not is_static, "device": "meta"}
+    q, k = (torch.empty(1, 2, length, dim, dtype=torch.bfloat16, device="meta") for length in (drafted, 50))
+    decode.side_effect = lambda q, *_, **__: torch.empty_like(q)
+    with patch.object(torch.Tensor, "is_cuda", True):
+        out, _ = attention(torch.nn.Identity(), q, k, k, mask_for("llama", drafted, 50, **options))
+    assert out.shape == (1, drafted, 2, dim)
+    assert [call.args[0].shape[0 if is_padded else 1] for call in decode.call_args_list] == expected
+
+
+@pytest.mark.parametrize("mask", [None, "gpt_oss"])
+@pytest.mark.parametrize("has_autocast", [False, True])
+@pytest.mark.parametrize(
+    "option", [{"s_aux": torch.zeros(2).half()}, {"output_attentions": True}], ids=["sinks", "weights"]
+)
+def test_products_beyond_fp16(option, has_autocast, mask):
+    """Later keys score more than the least fp16 could take away, and are still hidden."""
+    q, k, v = torch.full((1, 2, 4, 64), 35.0), torch.full((1, 2, 4, 64), 35.0), torch.randn(1, 2, 4, 64).half().float()
+    k[:, :, 3] = 500
+    mask = mask and mask_for(mask, 4, 4, dtype=torch.float16).clone()
+    with torch.autocast("cpu", torch.float16, enabled=has_autocast):
+        out, _ = attention(torch.nn.Identity(), *(x if has_autocast else x.half() for x in (q, k, v)), mask, **option)
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2)
+    assert_accurate([against_truth("out", out, expected, torch.finfo(torch.float16).eps)])
+
+
+def test_an_exported_prompt_may_have_any_length():
+    class Layer(torch.nn.Module):
+        def forward(self, q, k, mask):
+            return attention(self, q, k, k, mask)[0]
+
+    def inputs(length):
+        return torch.randn(1, 2, length, 8), torch.randn(1, 2, 80, 8), torch.rand(1, 1, length, 80) < 0.9
+
+    length = {2: torch.export.Dim("length", min=2, max=70)}
+    program, longer = torch.export.export(Layer(), inputs(4), dynamic_shapes=(length, None, length)), inputs(60)
+    assert_close(program.module()(*longer), Layer()(*longer))
 
 
 @pytest.mark.parametrize("options", [{}, {"cache_implementation": "static"}, {"num_beams": 2}], ids=str)
@@ -142,8 +257,8 @@ def test_a_step_reads_no_value_on_the_host(kind):
         device="meta",
         attention_mask=torch.ones(2, 9, dtype=torch.bool, device="meta"),
     )
-    assert masks.selects_keys(mask, 2, 9)
-    assert masks.visible_keys(mask, 2, 18, 0).page_table.shape == (2, 9)
+    assert masks.only_hides(mask)
+    assert pages.visible_keys(mask, 2, 18, 0).page_table.shape == (2, 9)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -217,6 +332,20 @@ def test_a_model_with_attention_of_its_own_gets_the_mask_that_it_expects(padded)
     assert torch.equal(*(model(tokens(PROMPT), attention_mask=mask).logits for model in models))
 
 
+@torch.no_grad()
+def test_a_model_that_picks_its_attention_class_by_name_keeps_its_own(decode):
+    sizes = {"vocab_size": 64, "hidden_size": 32, "num_layers": 2, "attention_types": [[["global", "local"], 1]]}
+    mask = torch.tensor(PADDINGS["left"])
+    assert torch.equal(*(model(tokens(PROMPT), attention_mask=mask).logits for model in pair("gpt_neo", sizes=sizes)))
+    assert not decode.called
+
+
+def test_registering_again_wraps_nothing_again():
+    check = transformers.PreTrainedModel.get_correct_attn_implementation
+    tileway.integrations.transformers.register()
+    assert transformers.PreTrainedModel.get_correct_attn_implementation is check
+
+
 def test_autocast_leaves_the_cache_a_view(decode):
     ours, eager = pair("llama")
     truth = logits(eager, PADDINGS["left"], "dynamic")
@@ -270,11 +399,11 @@ def no_sync():
         torch.cuda.set_sync_debug_mode("default")
 
 
-def assert_as_accurate_as_eager(kind, padding, cache, dtype, **changes):
+def assert_as_accurate_as_eager(kind, padding, cache, dtype, chunk=1, **changes):
     """The accuracy rule, for a whole model on the GPU. The truth is fp32: in fp64, eager's mask gives padding NaN."""
     ours, eager = pair(kind, **changes)
-    truth = logits(eager.to(dtype).float(), padding, cache)
-    got, yardstick = (logits(model.to(DEVICE, dtype), padding, cache) for model in (ours, eager))
+    truth = logits(eager.to(dtype).float(), padding, cache, chunk)
+    got, yardstick = (logits(model.to(DEVICE, dtype), padding, cache, chunk) for model in (ours, eager))
     assert_accurate([against_truth("logits", got, truth, max(2 * relative_error(yardstick, truth), 1e-5))])
 
 
@@ -289,6 +418,15 @@ def test_on_the_gpu(kind, padding, cache, route, decode):
     assert decode.call_count == LAYERS * STEPS
     args, kwargs = decode.call_args
     assert tileway.explain(decode_attention, *args, **kwargs).notes == ()  # no copy
+
+
+@pytest.mark.gpu
+@only("cubin")
+@pytest.mark.parametrize(("padding", "cache"), [("left", "dynamic"), ("none", "static"), ("none", "dynamic")])
+@pytest.mark.parametrize("kind", ["llama", "gpt_oss"])
+def test_drafts_on_the_gpu(kind, padding, cache, route, decode):
+    assert_as_accurate_as_eager(kind, PADDINGS[padding], cache, torch.bfloat16, chunk=3)
+    assert decode.call_count == LAYERS * STEPS // 3
 
 
 @pytest.mark.gpu

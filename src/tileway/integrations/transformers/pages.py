@@ -1,0 +1,61 @@
+"""Turns any mask that only hides keys into `decode_attention`'s indices, with each query as a sequence of its own.
+
+Only a sync could tell left padding from a mask with holes. So the indices are those that serve both: `starts` and
+`lengths` over a table of one-key pages, in which the visible keys close ranks.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tileway.runtime import torch_compat
+
+_MEMO = "_tileway_memo"
+
+
+class Keys(NamedTuple):
+    """What each query sees, with the queries of a sequence next to each other."""
+
+    starts: Tensor
+    lengths: Tensor
+    page_table: Tensor
+
+
+def view(cache: Tensor) -> tuple[Tensor, int] | tuple[None, None]:
+    """A `[batch, heads, keys, dim]` cache as pages, where key j of sequence b is page `b * spacing + j`, and `spacing`.
+
+    No table names the pages in between. There is no such view unless sequences are a whole number of keys apart.
+    """
+    (batch, heads, keys, dim), (sequence, head, key, channel) = cache.shape, cache.stride()
+    if not key or (batch > 1 and sequence % key):
+        return None, None
+    spacing = sequence // key if batch > 1 else 0
+    return cache.as_strided(((batch - 1) * spacing + keys, 1, heads, dim), (key, key, head, channel)), spacing
+
+
+def visible_keys(mask: Tensor, batch: int, spacing: int, layer: int | None) -> Keys:
+    """The indices into such a view. A step's layers share them."""
+    if not isinstance(layer, int) or torch.compiler.is_compiling():
+        return _derive(mask, batch, spacing)
+    facts = batch, spacing, None if mask.is_inference() else torch_compat.version(mask)
+    known, first_layer, keys = getattr(mask, _MEMO, (None, 0, None))
+    # Coming back to a layer is a new step, and in inference mode nothing else shows that the mask was rewritten.
+    if keys is None or known != facts or layer <= first_layer:
+        keys = _derive(mask, batch, spacing)
+        setattr(mask, _MEMO, (facts, layer, keys))
+    return keys
+
+
+def _derive(mask: Tensor, batch: int, spacing: int) -> Keys:
+    _, _, tokens, keys = mask.shape
+    is_visible = (mask if mask.dtype == torch.bool else mask == 0).expand(batch, 1, tokens, keys)
+    ranks = is_visible.reshape(batch * tokens, keys).cumsum(1)
+    starts = (ranks == 0).sum(1)
+    table = torch.searchsorted(ranks, torch.arange(1, keys + 1, device=mask.device) - starts[:, None])
+    if batch > 1:
+        firsts = torch.arange(batch, device=mask.device)[:, None, None] * spacing
+        table = (table.view(batch, tokens, keys) + firsts).view(batch * tokens, keys)
+    return Keys(starts, starts + ranks[:, -1], table)
