@@ -1,14 +1,18 @@
 """SGLang's names for the VDN stages. Fake CUDA tensors show what the predicates do on a machine with no GPU."""
 
+import inspect
+from unittest.mock import patch
+
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
 import tileway
-from support.routes import HAS_GPU, only
+from support.routes import DEVICE, HAS_GPU, only
 from support.tensors import assert_same, noise
 from tileway import vdn
 from tileway.integrations import sglang
+from tileway.measure.accuracy import against_truth, assert_accurate
 
 F, S, H = 3, 5, 2
 D = 32
@@ -115,3 +119,119 @@ def test_each_function_gives_its_stage_s_bits(route, monkeypatch):
         sglang.vdn_linear_epilogue(readout, weight, torch.ones_like(readout), 1e-6)
     with pytest.raises(ValueError, match="per_frame must divide"):
         sglang.vdn_silu_l2norm(key, True, per_frame=S + 1)
+
+
+def test_every_name_that_sglang_s_model_imports_has_its_keywords():
+    """As of SGLang 1.0.1."""
+    gather = "before_idx after_idx has_before has_after bridge_before bridge_after bridge out_dtype"
+    keywords = {
+        "delta_factors": ("device dtype head_dim", "A B alpha"),
+        "frame_stats_prep": ("key value", "key value beta num_frames tokens_per_frame"),
+        "gather_linear_state": ("prefix", f"prefix suffix alpha text_state {gather}"),
+        "linear_epilogue": ("readout", "readout norm_weight gate eps"),
+        "silu_l2norm": ("tokens", "tokens l2norm per_frame"),
+        "temporal_conv_act": ("x heads head_dim", "x w heads head_dim l2norm frame_major"),
+    }
+    for stage, expected in keywords.items():
+        functions = getattr(sglang, f"can_use_vdn_{stage}"), getattr(sglang, f"vdn_{stage}")
+        assert tuple(" ".join(inspect.signature(each).parameters) for each in functions) == expected
+
+
+def statistics():
+    k = noise(F, H, S, D, dtype=torch.float32) / D**0.5
+    return k.mT @ k, noise(F, H, D, D, dtype=torch.float32), noise(F, H, D, dtype=torch.float32).sigmoid()
+
+
+@pytest.mark.parametrize("has_autocast", [False, True])
+def test_the_delta_factors_are_those_of_float64(has_autocast):
+    a, b, alpha = statistics()
+    inverse = torch.linalg.inv(a.double() + torch.eye(D, device=DEVICE))
+    with torch.autocast(a.device.type, enabled=has_autocast):
+        transition, injection = sglang.vdn_delta_factors(A=a, B=b, alpha=alpha)
+    assert_accurate(
+        [
+            against_truth("transition", transition, alpha.double().diag_embed() @ inverse, 1e-5),
+            against_truth("injection", injection, b.double() @ inverse, 1e-5),
+        ]
+    )
+    assert transition.is_contiguous()  # SGLang takes views of both.
+    assert injection.is_contiguous()
+
+
+def test_a_matrix_that_is_not_positive_definite_gives_nan_alone():
+    a, b, alpha = statistics()
+    a[1, 0] = -2 * torch.eye(D)
+    for x in sglang.vdn_delta_factors(a, b, alpha):
+        assert x[1, 0].isnan().all()
+        assert x.isnan().sum() == D * D
+
+
+def test_what_the_delta_factors_take():
+    holds, (a, b, alpha) = sglang.can_use_vdn_delta_factors, statistics()
+    assert holds(torch.device("cuda", 0), torch.float32, 128)
+    assert not holds(torch.device("cpu"), torch.float32, 128)
+    assert not holds(torch.device("cuda"), torch.bfloat16, 128)
+    with pytest.raises(TypeError, match="B must be a float32 tensor"):
+        sglang.vdn_delta_factors(a, b.bfloat16(), alpha)
+    with pytest.raises(ValueError, match=r"alpha \[\.\.\., d\]"):
+        sglang.vdn_delta_factors(a, b, alpha[0])
+
+
+def gather_indices(bounds):
+    lo, hi = torch.tensor(bounds, device=DEVICE).unbind(1)
+    first, end = lo.clamp(min=0), (hi + 1).clamp(max=len(bounds))
+    return {
+        "before_idx": (first - 1).clamp(min=0),
+        "after_idx": end.clamp(max=len(bounds) - 1),
+        "has_before": first > 0,
+        "has_after": end < len(bounds),
+        "bridge_before": first,
+        "bridge_after": end,
+    }
+
+
+def states(frames):
+    prefix, suffix = noise(2, frames, H, D, D, dtype=torch.float32)
+    return prefix, suffix, noise(frames, H, D, dtype=torch.float32).sigmoid()
+
+
+@pytest.mark.parametrize(("bridge", "has_text"), [(True, True), (True, False), (False, True)])
+@pytest.mark.parametrize(("chunk", "radius"), [(2, 1), (0, 0), (5, 1)])
+def test_the_gather_by_indices_gives_the_stage_s_bits(chunk, radius, bridge, has_text):
+    bounds, tensors = vdn.window_bounds(7, chunk, radius), states(7)
+    options = {"text_state": noise(H, D, D, dtype=torch.float32) if has_text else None, "out_dtype": torch.bfloat16}
+    assert_same(
+        sglang.vdn_gather_linear_state(*tensors, **gather_indices(bounds), bridge=bridge, **options),
+        vdn.gather_linear_state(*tensors, bounds, bridge="alpha" if bridge else "none", **options),
+    )
+
+
+def test_the_gather_reads_its_indices_again_only_if_they_change():
+    def gather():
+        return sglang.vdn_gather_linear_state(*tensors, None, **indices, bridge=True, out_dtype=torch.float32)
+
+    tensors, narrow, wide = states(7), vdn.window_bounds(7, 0, 0), vdn.window_bounds(7, 0, 2)
+    indices = gather_indices(narrow)
+    expected = gather()
+    indices["bridge_before"] = indices["bridge_before"].clone()  # SGLang makes it anew for each call.
+    with patch.object(torch.Tensor, "tolist", side_effect=AssertionError("a sync")):
+        assert_same(gather(), expected)
+    for name, x in gather_indices(wide).items():
+        indices[name].copy_(x)
+    assert_same(gather(), vdn.gather_linear_state(*tensors, wide))
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("bridge_after", lambda x: x - 1, "one window a frame.* frame 0 of 7"),
+        ("before_idx", lambda x: x + 1, "one window a frame.* frame 1 of 7"),
+        ("has_after", lambda x: x[1:], r"has_after must be \[F\] integers"),
+        ("before_idx", lambda x: x.tolist(), "before_idx must be .* got list"),
+    ],
+)
+def test_the_gather_refuses_indices_that_are_no_windows(name, change, message):
+    indices = gather_indices(vdn.window_bounds(7, 0, 0))
+    indices[name] = change(indices[name])
+    with pytest.raises(ValueError, match=message):
+        sglang.vdn_gather_linear_state(*states(7), None, **indices, bridge=True, out_dtype=torch.float32)
