@@ -66,6 +66,54 @@ def test_a_mask_of_keys_is_taken(shape):
     assert_close(hook_of(patched())(None, *qkv(), 4, mask, None, True, True), expected)
 
 
+def forward_with(masks, monkeypatch):
+    """Checks one forward whose calls have these masks. Gives how often it waited for a value."""
+    model, waits = Model(blocks=[Block]), []
+
+    def forward(*args):
+        options = args[-1]
+        results = [
+            options[HOOK](sdpa, *qkv(), 4, each, None, True, True, transformer_options=options) for each in masks
+        ]
+        return torch.stack(results)
+
+    def sdpa(q, k, v, _heads, mask, *_, **__):
+        return F.scaled_dot_product_attention(q, k, v, mask[:, None])
+
+    model.network.forward = forward
+    monkeypatch.setattr(torch.Tensor, "__bool__", lambda x: waits.append(x) or bool(x.item()))
+    (out,) = patched(model).sample()
+    count = len(waits)
+    assert_close(out, torch.stack([sdpa(*qkv(), 4, each) for each in masks]))
+    return count
+
+
+def padding(value, samples=1):
+    return torch.zeros(samples, 1, 20).masked_fill(
+        torch.arange(20) < torch.arange(3, 3 + samples)[:, None, None], value
+    )
+
+
+@pytest.mark.parametrize("samples", [1, 4])
+@pytest.mark.parametrize("value", [torch.finfo(torch.float16).min, torch.finfo(torch.float32).min, -torch.inf])
+def test_a_float_mask_that_only_hides_keys_is_taken_and_read_once(taken, monkeypatch, value, samples):
+    assert forward_with([padding(value, samples)] * 3, monkeypatch) == 1
+    assert len(taken) == 3
+
+
+@pytest.mark.parametrize(
+    "mask", [padding(-2.0), padding(0.5), torch.full((1, 1, 20), -65504.0), torch.zeros(1, 20, 20)], ids=range(4)
+)
+def test_any_other_float_mask_stays(monkeypatch, mask):
+    with pytest.warns(tileway.RouteWarning, match="a float mask"):
+        assert forward_with([mask] * 3, monkeypatch) <= 1
+
+
+def test_a_second_float_mask_is_not_taken_on_trust(taken, monkeypatch):
+    assert forward_with([padding(-torch.inf), padding(-2.0)], monkeypatch) == 1
+    assert len(taken) == 1
+
+
 @pytest.mark.parametrize("min_tokens", [0, 4096])
 def test_containers_are_opened(min_tokens):
     given = [merged(x) for x in qkv()]

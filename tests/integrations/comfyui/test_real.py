@@ -344,6 +344,30 @@ def image_model(request):
     return network, [x, torch.randn(1, 4, 2, 3)] if request.param == "minimax" else x, {"context": text, **inputs}
 
 
+def one_step(model, network, x, inputs, **settings):
+    """The network's result with the node, as if it were the model's, or with no settings on its own."""
+
+    def forward(_x, t, _concat, _context, _control, options):
+        return network(x, t, **inputs, transformer_options=options)
+
+    if not settings:
+        return forward(None, torch.ones(1), None, None, None, {})[0]
+    model.model.diffusion_model = network
+    patched = attention(model, min_tokens=100, **settings)
+    (wrapper,) = patched.get_wrappers("apply_model", "TilewayAttention")
+    executor = Mock(class_obj=model.model, side_effect=forward)
+    return wrapper(executor, None, torch.ones(1), None, None, None, patched.model_options["transformer_options"])[0]
+
+
+@pytest.mark.parametrize("image_model", ["hunyuan", "qwen"], indirect=True)
+@torch.inference_mode()
+def test_a_padded_prompt_reaches_tileway_in_every_block(model, image_model, taken):
+    network, x, inputs = image_model
+    step = partial(one_step, model, network, x, inputs | {"attention_mask": torch.tensor([[1, 1, 1, 0, 0]])})
+    assert_same_video(step(sparsity=0.0), step())
+    assert len(taken) == 3
+
+
 @pytest.mark.parametrize(
     "image_model", ["flux", "hunyuan", "qwen", "mochi", "sd3", "cogvideo", "minimax"], indirect=True
 )
@@ -357,22 +381,13 @@ def test_joint_attention_keeps_its_text_exact(model, image_model, monkeypatch):
         seen.append((k.clone(), keywords))
         return tileway.attention(q, k, v, **keywords)
 
-    def forward(x, t, _concat, context, _control, options):
-        return network(x, t, **inputs | {"context": context}, transformer_options=options)
-
     def step(context, **settings):
         seen.clear()
-        patched = attention(model, min_tokens=100, **settings)
-        (wrapper,) = patched.get_wrappers("apply_model", "TilewayAttention")
-        options = patched.model_options["transformer_options"]
-        inner = partial(forward, x)
-        executor = Mock(class_obj=model.model, side_effect=lambda _, *args: inner(*args))
-        return wrapper(executor, None, torch.ones(1), None, context, None, options)[0]
+        return one_step(model, network, x, inputs | {"context": context}, **settings)
 
     monkeypatch.setattr(calls, "attention", spy)
-    model.model.diffusion_model = network
     context = inputs["context"]
-    assert_same_video(step(context), forward(x, torch.ones(1), None, context, None, {})[0])
+    assert_same_video(step(context, sparsity=0.0), step(context))
     step(context.flip(1, 2), sparsity=0.5, dense_layers="")
     other_keys = seen[0][0]
     step(context, sparsity=0.5, dense_layers="-2")

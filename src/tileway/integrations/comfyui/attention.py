@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,9 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from tileway.integrations.comfyui.hook import HOOK, Options, read_request, unboxed
-from tileway.integrations.comfyui.models import blocks_of, text_tokens
+from tileway.integrations.comfyui.models import blocks_of, mask_source, text_tokens
+from tileway.integrations.comfyui.padding import Padding
 from tileway.integrations.comfyui.patch import Patch, intercepted
-from tileway.integrations.takeover import Settings, attend, obstacle
+from tileway.integrations.takeover import FLOAT_MASK, Settings, attend, obstacle
 
 _POSITION = "tileway_position"
 _NO_BLOCK = "other"
@@ -43,7 +44,9 @@ class _Position:
     """Where one forward is. ComfyUI's own `block_index` is missing in some models, and starts anew in each list."""
 
     progress: float | None
-    blocks: int
+    blocks: int = 0
+    padding: Padding | None = None
+    mask_source: Tensor | None = None
     block: int | None = None
     layer: str = _NO_BLOCK
     text: tuple[int, int] = (0, 0)
@@ -66,27 +69,31 @@ class Override(Patch):
         args = unboxed(args)
         request = read_request(*args, **kwargs)
         at = self._position(request.options)
-        tally = self.report.tally(at.layer)
-        if reason := obstacle(request.call, self.settings.min_tokens) or request.obstacle:
+        call, tally = request.call, self.report.tally(at.layer)
+        reason = obstacle(call, self.settings.min_tokens)
+        if reason == FLOAT_MASK and at.padding and not request.obstacle:
+            call = at.padding.with_bool_mask(call, at.mask_source)
+            reason = obstacle(call, self.settings.min_tokens)
+        if reason := reason or request.obstacle:
             tally.leave(reason)
             return func(*args, **kwargs) if self.previous is None else self.previous(func, *args, **kwargs)
         sparsity = self.settings.sparsity_at(at.progress, at.block, at.blocks)
-        return request.answer(attend(request.call, self.settings, tally, sparsity, *at.text))
+        return request.answer(attend(call, self.settings, tally, sparsity, *at.text))
 
     def enter(self, network: nn.Module, latent: Tensor, options: Options, changes: ExitStack) -> None:
-        if blocks := blocks_of(network):
-            position = options[_POSITION] = _Position(self._progress(options), len(blocks))
-            for index, (name, block) in enumerate(blocks.items()):
-                changes.enter_context(intercepted(block, partial(_in_block, position, index, name, block)))
+        blocks = blocks_of(network)
+        position = options[_POSITION] = _Position(self._progress(options), len(blocks), Padding())
+        for index, (name, block) in enumerate(blocks.items()):
+            changes.enter_context(intercepted(block, partial(_in_block, position, index, name, block)))
 
     def _position(self, options: Options) -> _Position:
-        """A ControlNet, and a model whose blocks were not found, have only what ComfyUI says."""
-        if _POSITION in options:
-            position: _Position = options[_POSITION]
+        """A model whose blocks were not found, and a call from outside a forward, have only what ComfyUI says."""
+        position: _Position = options.get(_POSITION) or _Position(self._progress(options))
+        if position.blocks:
             return position
         block = None if options.get("block_type") == "single" else options.get("block_index")
         layer = _NO_BLOCK if block is None else f"block {block}"
-        return _Position(self._progress(options), options.get("total_blocks", 0), block, layer)
+        return replace(position, blocks=options.get("total_blocks", 0), block=block, layer=layer)
 
     def _progress(self, options: Options) -> float | None:
         """The share of the sampler's steps that are done. It waits for the GPU, so it is found only if it matters."""
@@ -113,12 +120,12 @@ def _in_block(
     try:
         return forward(*args, **kwargs)
     finally:
-        position.block, position.layer = None, _NO_BLOCK
+        position.block, position.layer, position.mask_source = None, _NO_BLOCK, None
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _enter_block(
     position: _Position, index: int, name: str, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> None:
-    position.block, position.layer = index, name
+    position.block, position.layer, position.mask_source = index, name, mask_source(block, args, kwargs)
     position.text = text_tokens(block, args, kwargs) or position.text

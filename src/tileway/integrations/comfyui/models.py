@@ -1,11 +1,11 @@
-"""All that is known of ComfyUI's models: where their blocks are, and where joint attention has its text tokens."""
+"""All that is known of ComfyUI's models: where their blocks are, and where joint attention has its text and mask."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 # The lists of blocks that a model runs its image or video through. Those of refiners and adapters have other names.
 _STACKS = {
@@ -49,3 +49,11 @@ def text_tokens(block: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
         case "minimax.model", "DiTBlock":  # Text, references and audio precede the video, which is the last segment.
             return argument(2, "mod_segments")[-1][0], 0
     return None
+
+
+def mask_source(block: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor | None:
+    """The argument from which this block makes a mask of its own. Other blocks share the model's."""
+    if type(block).__name__ != "QwenImageTransformerBlock":
+        return None
+    source: Tensor | None = args[2] if len(args) > 2 else kwargs.get("encoder_hidden_states_mask")
+    return source

@@ -5,8 +5,8 @@ is one, the host runs the call and notes that with `Tally.leave`, and otherwise 
 `Report.warn_if_unused`.
 """
 
-from tileway.integrations.takeover.calls import Call, attend, obstacle
+from tileway.integrations.takeover.calls import FLOAT_MASK, Call, attend, obstacle
 from tileway.integrations.takeover.report import Report, Row, Tally
 from tileway.integrations.takeover.settings import Settings
 
-__all__ = ["Call", "Report", "Row", "Settings", "Tally", "attend", "obstacle"]
+__all__ = ["FLOAT_MASK", "Call", "Report", "Row", "Settings", "Tally", "attend", "obstacle"]

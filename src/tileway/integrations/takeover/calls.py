@@ -18,6 +18,7 @@ from tileway.routing.hosts import fast_route_predicate
 # A prompt is shorter than this. Among so few keys one often takes most of the weight, and INT8 errs most there.
 PROMPT_TOKENS = 4096
 MEASURED_ROWS = 128
+FLOAT_MASK = "a float mask"
 _GOLDEN = (5**0.5 - 1) / 2
 
 _has_fast_route = fast_route_predicate("attention", lambda empty, dim: [empty(1, 1, 1, dim)] * 3)
@@ -103,7 +104,7 @@ def _mask_obstacle(call: Call) -> str | None:
     if call.mask is None:
         return None
     if call.mask.dtype != torch.bool:
-        return "a float mask"
+        return FLOAT_MASK
     mask = _with_four_axes(call.mask)
     (batch, queries, heads, _), keys = call.q.shape, call.k.shape[1]
     if mask.dim() == 4 and mask.shape[3] == keys and (mask.shape[0] == 1 or mask.shape[0] == batch):
