@@ -14,8 +14,6 @@ from tileway.integrations.diffusers import checkpoints, host, settings
 from tileway.integrations.diffusers.host import Wan
 from tileway.integrations.gate_files import GATE, Stored, gate_weights, has_gates, read_gates
 
-__all__ = ["GATE", "Gates", "Source", "find", "gate_modules", "warn_of_unused"]
-
 Gates = Mapping[str, Tensor] | str | os.PathLike[str]
 
 _ORDINARY = "enable_attention speeds up a model that was not trained for VSA"

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from tileway.integrations.takeover.settings import valid_share
 from tileway.ops import validate
 from tileway.ops.block_sparse.tiling import checked_tiling
 
@@ -43,7 +44,8 @@ def chosen(given: Mapping[str, Any], stored: Mapping[str, Any], *, blocks: int, 
         for name, value in given.items()
     }
     tile = checked_tiling((1, 1, 1), values["tile"], ()).box
-    return Settings(valid_sparsity(values["sparsity"]), tile, _valid_layers(values["dense_layers"], blocks), has_gates)
+    sparsity = valid_share("sparsity", values["sparsity"])
+    return Settings(sparsity, tile, _valid_layers(values["dense_layers"], blocks), has_gates)
 
 
 def write(model: Any, entry: Mapping[str, Any]) -> None:
@@ -51,13 +53,6 @@ def write(model: Any, entry: Mapping[str, Any]) -> None:
     model.register_to_config(**{KEY: entry})
     if not entry:  # diffusers has no public way to remove a key.
         model._internal_dict = type(model.config)({key: x for key, x in model.config.items() if key != KEY})
-
-
-def valid_sparsity(value: Any) -> float:
-    sparsity = validate.number("sparsity", value)
-    if not 0 <= sparsity <= 1:
-        raise ValueError(f"sparsity must lie in [0, 1], got {sparsity}")
-    return sparsity
 
 
 def _valid_layers(layers: Any, count: int) -> tuple[int, ...]:

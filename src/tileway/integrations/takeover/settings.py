@@ -33,7 +33,7 @@ class Settings:
         checked = {
             "precision": validate.choice("precision", self.precision, validate.PRECISIONS),
             "sparsity": _sparsity(self.sparsity),
-            "dense_until": _share("dense_until", self.dense_until),
+            "dense_until": valid_share("dense_until", self.dense_until),
             "dense_layers": _indices("dense_layers", self.dense_layers),
             "min_tokens": validate.integer("min_tokens", self.min_tokens, least=0),
             "measure": validate.flag("measure", self.measure),
@@ -69,7 +69,7 @@ def _sparsity(value: Any) -> float:
     return sparsity
 
 
-def _share(name: str, value: Any) -> float:
+def valid_share(name: str, value: Any) -> float:
     share = validate.number(name, value)
     if not 0 <= share <= 1:
         raise ValueError(f"{name} must lie in [0, 1], got {share}")
