@@ -14,6 +14,7 @@ from support.diffusion_models import (
     VIDEO,
     WORDS,
     counts,
+    diffusers,
     spy,
     state_of,
     step,
@@ -128,6 +129,13 @@ def test_dense_layers_count_the_main_blocks_in_order(name, dense_layers, sparse)
     handle = enable_attention(model, sparsity=0.5, dense_layers=dense_layers, min_tokens=64)
     step(model, inputs)
     assert list(counts(handle, "sparse")) == sparse
+
+
+def test_blocks_of_the_text_alone_have_no_index():
+    with torch.device("meta"):
+        model = diffusers.Kandinsky5Transformer3DModel(num_text_blocks=1, num_visual_blocks=2)
+    with pytest.raises(ValueError, match="has 2 blocks"):
+        enable_attention(model, dense_layers=(2,))
 
 
 @pytest.mark.parametrize("prompt", [TEXT, VIDEO, VIDEO + 1])

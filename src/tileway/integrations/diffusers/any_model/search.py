@@ -9,7 +9,8 @@ from torch import nn
 
 from tileway.integrations.diffusers.host import INSTALL
 
-_SIDE_STACKS = ("refiner", "vace")  # Lists of blocks with such a name feed the main stack, and are not counted in it.
+# Lists of blocks with such a word in their name feed the main stack, and are not counted in it.
+_SIDE_STACKS = ("refiner", "vace", "text", "txt", "audio")
 
 
 class Transformer(NamedTuple):
