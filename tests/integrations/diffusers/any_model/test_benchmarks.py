@@ -1,13 +1,13 @@
 """The benchmarks of `enable_attention` have their targets, and their check tells a right step from a wrong one."""
 
 import pickle
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
 
 from tileway.integrations.takeover import calls
-from tileway.measure.suites.diffusers import SUITE, attention
+from tileway.measure.suites.diffusers import SUITE, attention, models
 
 pytest.importorskip("diffusers")
 CPU = torch.device("cpu")
@@ -30,8 +30,18 @@ def test_the_check_passes_a_right_step_and_fails_wrong_ones(benchmark, monkeypat
         assert "0 of 2 blocks" in str(workload.check(out))
 
 
+@torch.no_grad()
+def test_hunyuanvideo_also_runs_without_its_mask_and_gives_the_same_step(monkeypatch):
+    inputs, (masked, unmasked) = models.SMALL_HUNYUAN.inputs(CPU), models.dense_peers(models.SMALL_HUNYUAN)
+    expected, sdpa = masked.call(**inputs), Mock(wraps=torch.nn.functional.scaled_dot_product_attention)
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", sdpa)
+    torch.testing.assert_close(unmasked.call(**unmasked.arrange(**inputs)), expected)
+    assert [call.kwargs["attn_mask"] for call in sdpa.call_args_list[-2:]] == [None, None]
+
+
 def test_on_an_h100_each_has_a_name_of_its_own_and_targets_of_speed_and_memory():
     with patch("torch.cuda.get_device_name", return_value="NVIDIA H100"):
         sent = pickle.loads(pickle.dumps(SUITE.benchmarks(torch.device("cuda"))))
     assert len({(each.shape, each.values) for each in sent}) == len(sent) == 8
     assert all({target.memory for target in each.targets} == {False, True} for each in sent)
+    assert all(target.peers == tuple(peer.name for peer in each.peers) for each in sent for target in each.targets)

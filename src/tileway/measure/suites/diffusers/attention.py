@@ -16,12 +16,12 @@ from tileway.integrations.diffusers.any_model.interception import layer_of
 from tileway.integrations.diffusers.any_model.state import Layer
 from tileway.integrations.takeover import Call
 from tileway.measure.accuracy import INT8_ON_HARD_INPUTS, Deviation, against_truth
-from tileway.measure.cases import Benchmark, Mode, Target, Workload, bar_and_goal
+from tileway.measure.cases import Benchmark, Mode, Workload, bar_and_goal
 from tileway.measure.families.attention import oracle
 from tileway.measure.families.attention.sparse import SAMPLED_ROWS, sample
 from tileway.measure.site import has_targets
 from tileway.measure.suites.diffusers import models
-from tileway.measure.suites.diffusers.models import DENSE, Config
+from tileway.measure.suites.diffusers.models import Config
 
 # The bar and the goal of the speed over the dense model's, by model, whether both are compiled, and sparsity.
 SPEEDS: dict[tuple[Config, bool, float], tuple[float, float]] = {
@@ -33,10 +33,7 @@ SPEEDS: dict[tuple[Config, bool, float], tuple[float, float]] = {
     (models.HUNYUAN, False, 0.9): (2.1, 2.3),
     (models.HUNYUAN, True, 0.9): (2.4, 2.7),
 }
-MEMORY = (
-    Target("bar", "cubin", Mode.INT8, 1.15, (DENSE,), memory=True),
-    Target("goal", "cubin", Mode.INT8, 1.0, (DENSE,), memory=True),
-)
+MEMORY = 1.15, 1.0  # the bar and the goal of the peak memory over the dense model's
 SMALL = ((models.SMALL_WAN, False, 0.0), (models.SMALL_WAN, False, 0.8), (models.SMALL_HUNYUAN, False, 0.8))
 
 
@@ -44,12 +41,9 @@ def benchmarks(device: torch.device) -> list[Benchmark]:
     """Wan 1.3B at 480p and a few blocks of Wan 14B and HunyuanVideo at 720p on a GPU, and something small on a CPU."""
     if device.type != "cuda":
         return [benchmark(*each) for each in SMALL]
-    return [
-        replace(benchmark(*each), targets=(*bar_and_goal("cubin", Mode.INT8, *speeds, (DENSE,)), *MEMORY))
-        if has_targets(device)
-        else benchmark(*each)
-        for each, speeds in SPEEDS.items()
-    ]
+    if not has_targets(device):
+        return [benchmark(*each) for each in SPEEDS]
+    return [_with_targets(benchmark(*each), speeds) for each, speeds in SPEEDS.items()]
 
 
 def benchmark(config: Config, is_compiled: bool, sparsity: float) -> Benchmark:
@@ -57,9 +51,16 @@ def benchmark(config: Config, is_compiled: bool, sparsity: float) -> Benchmark:
         f"{config.shape.name} {'compiled' if is_compiled else 'eager'}",
         f"sparsity {sparsity:g}",
         partial(_prepare, config, is_compiled, sparsity),
-        [models.dense_peer(config, is_compiled=is_compiled)],
+        models.dense_peers(config, is_compiled=is_compiled),
         modes=(Mode.INT8,),
     )
+
+
+def _with_targets(plain: Benchmark, speeds: tuple[float, float]) -> Benchmark:
+    """Speed and memory are each held to the best of the peers."""
+    peers = tuple(peer.name for peer in plain.peers)
+    memory = [replace(each, memory=True) for each in bar_and_goal("cubin", Mode.INT8, *MEMORY, peers)]
+    return replace(plain, targets=(*bar_and_goal("cubin", Mode.INT8, *speeds, peers), *memory))
 
 
 def _prepare(config: Config, is_compiled: bool, sparsity: float, device: torch.device) -> Workload:

@@ -14,6 +14,7 @@ from tileway.measure.cases import Peer
 from tileway.measure.families.vsa import shapes
 
 DENSE = "diffusers dense"
+UNMASKED = "diffusers dense, no mask"
 CHANNELS = 16
 
 
@@ -135,13 +136,35 @@ def step(model: Any, **inputs: Tensor) -> Tensor:
     return noise
 
 
-def dense_peer(config: Config, *, is_compiled: bool = False) -> Peer:
-    """The same model on its default attention."""
-    return Peer(DENSE, partial(_dense_step, config, is_compiled), yardstick=True)
+def dense_peers(config: Config, *, is_compiled: bool = False) -> list[Peer]:
+    """The same model on its default attention.
+
+    HunyuanVideo always gives SDPA a mask, which bars its fastest kernels. So it also runs with the padding cut off the
+    prompt and with no mask, which gives the same result.
+    """
+    dense = partial(_dense_step, config, is_compiled)
+    peers = [Peer(DENSE, partial(dense, is_masked=True), yardstick=True)]
+    if isinstance(config, Hunyuan):
+        peers.append(Peer(UNMASKED, partial(dense, is_masked=False), yardstick=True, arrange=_without_padding))
+    return peers
 
 
-_dense_model = lru_cache(maxsize=1)(model_of)
+@lru_cache(maxsize=1)
+def _dense_model(config: Config, device: torch.device, is_compiled: bool, is_masked: bool) -> Any:
+    model = model_of(config, device, is_compiled=is_compiled)
+    for block in () if is_masked else config.blocks(model):
+        block.attn.register_forward_pre_hook(_without_mask, with_kwargs=True)
+    return model
 
 
-def _dense_step(config: Config, is_compiled: bool, **inputs: Tensor) -> Tensor:
-    return step(_dense_model(config, inputs["timestep"].device, is_compiled=is_compiled), **inputs)
+def _dense_step(config: Config, is_compiled: bool, is_masked: bool, **inputs: Tensor) -> Tensor:
+    return step(_dense_model(config, inputs["timestep"].device, is_compiled, is_masked), **inputs)
+
+
+def _without_mask(_: object, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    return args, kwargs | {"attention_mask": None}
+
+
+def _without_padding(**inputs: Tensor) -> dict[str, Tensor]:
+    words = int(inputs["encoder_attention_mask"].count_nonzero())
+    return inputs | {name: inputs[name][:, :words] for name in ("encoder_hidden_states", "encoder_attention_mask")}

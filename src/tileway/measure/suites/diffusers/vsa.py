@@ -30,7 +30,7 @@ TARGETS = (
 def benchmarks(device: torch.device) -> list[Benchmark]:
     """Wan 1.3B at 480p on a GPU, and something small on a CPU."""
     wan = models.WAN_1_3B if device.type == "cuda" else models.SMALL_WAN
-    targets, peers = TARGETS if has_targets(device) else (), [models.dense_peer(wan)]
+    targets, peers = TARGETS if has_targets(device) else (), models.dense_peers(wan)
     return [Benchmark(f"{wan.shape.name} VSA", "random weights", partial(_prepare, wan), peers, targets=targets)]
 
 
