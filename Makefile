@@ -20,7 +20,7 @@ OURS = --kernel-name-exclude kns=_ZN2at
 NEED_CUBINS = test -f src/tileway/cubins/manifest.json || { echo "PREBUILT is set, but there are no cubins"; exit 1; }
 BUILD_CUBINS = $(if $(PREBUILT),@$(NEED_CUBINS),$(PY) build/cubins.py $(1))
 
-.PHONY: demo test setup cubins lint dist check-dist pytest triton-chips stress sanitize
+.PHONY: demo test setup cubins lint dist check-dist pytest triton-chips transformers-models stress sanitize
 .NOTPARALLEL:
 
 demo: cubins
@@ -69,6 +69,9 @@ pytest: cubins
 
 triton-chips: $(VENV)
 	$(PY) -m pytest tests/kernels_triton/test_compile.py --all-chips
+
+transformers-models: $(VENV)
+	PYTHONPATH=tests:$$PYTHONPATH $(PY) -m support.every_causal_model
 
 stress: cubins
 	$(PY) -m pytest $(PYTEST_FLAGS) tests/stress --calls $(CALLS)

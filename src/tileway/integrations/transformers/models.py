@@ -18,6 +18,9 @@ SKIPPABLE = 0  # SDPA's: boolean, or None where `is_causal` says as much
 BOOLEAN = 1  # the same, but never None for several causal queries
 ADDITIVE = 2  # eager attention's
 
+# These feed a padding token's result to later tokens. Such a query sees no key, which gives zeros under a boolean mask
+# and the mean of the values under eager attention's.
+_READ_PADDING = ("recurrent_gemma",)
 _TESTS_FOR_SDPA = re.compile(r"""_attn_implementation\s*(?:[=!]=|(?:not\s+)?in\b)[^:\n]*["']sdpa["']""")
 _DEFINES_ATTENTION = re.compile(r"^class \w*Attention\w*\((?:torch\.)?nn\.Module\):", re.MULTILINE)
 
@@ -32,6 +35,8 @@ def masks_needed(config_class: type) -> int:
 def _masks_needed(config_class: type) -> int:
     from transformers import PreTrainedModel
 
+    if getattr(config_class, "model_type", None) in _READ_PADDING:
+        return ADDITIVE
     classes: list[Any] = [PreTrainedModel]
     for each in classes:
         classes.extend(each.__subclasses__())
