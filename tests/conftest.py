@@ -1,5 +1,6 @@
 """What every test shares: the `route` fixture, Triton's interpreter where there is no GPU, and clean settings."""
 
+import gc
 import os
 from collections.abc import Iterator
 from importlib.util import find_spec
@@ -35,6 +36,10 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     config.hook.pytest_deselected(items=[item for item in items if is_pointless(item)])
     items[:] = [item for item in items if not is_pointless(item)]
+
+
+def pytest_collection_finish() -> None:
+    gc.freeze()  # Otherwise each full collection walks all that torch and the hosts have imported, for half a second.
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:

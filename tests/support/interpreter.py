@@ -1,6 +1,8 @@
 """Mends Triton's interpreter, which multiplies the bits of bf16 values and rounds bf16 and fp8 casts wrongly."""
 
+from dataclasses import replace
 from functools import cache
+from operator import index
 
 import numpy as np
 import torch
@@ -10,7 +12,8 @@ import torch
 def patch():
     """Call it once TRITON_INTERPRET is set: it imports Triton."""
     import triton.language as tl
-    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle, _get_np_dtype
+    from triton.runtime import interpreter
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
     narrow = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
     cast = InterpreterBuilder.cast_impl
@@ -27,7 +30,7 @@ def patch():
         if target.itemsize == 1:  # a GPU saturates fp8
             values = values.clamp(torch.finfo(target).min, torch.finfo(target).max)
         bits = values.to(target).view(torch.uint8 if target.itemsize == 1 else torch.int16)
-        return TensorHandle(bits.numpy().view(_get_np_dtype(dtype.scalar)), dtype.scalar)
+        return TensorHandle(bits.numpy().view(interpreter._get_np_dtype(dtype.scalar)), dtype.scalar)
 
     def dot(_self, a, b, total, *_):
         # Not matmul: its threads cost far more than these small products do.
@@ -38,6 +41,7 @@ def patch():
     InterpreterBuilder.create_dot = dot
     _keep_masks_boolean()
     _patch_language_once_a_launch()
+    _skip_idle_work()
 
 
 def _keep_masks_boolean():
@@ -71,6 +75,38 @@ def _patch_language_once_a_launch():
         return launch(*args, **kwargs)
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_new_module, launch_afresh
+
+
+def _skip_idle_work():
+    """These take a third of the interpreter's time, and change no result."""
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    # It repeats each 32-bit sum and product in 64 bits, for an assertion that it drops unless `debug` is set.
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
+
+    # It builds its table of NumPy's types anew for each operation.
+    look_up, known = interpreter._get_np_dtype, {}
+
+    def numpy_dtype(dtype):
+        if dtype.scalar.name not in known:
+            known[dtype.scalar.name] = look_up(dtype)
+        return known[dtype.scalar.name]
+
+    interpreter._get_np_dtype = numpy_dtype
+
+    # It validates and names the type of every intermediate value, though a kernel has only a few types.
+    initialize, built = tl.block_type.__init__, {}
+
+    def block_type(self, element_ty, shape):
+        key = element_ty.name, *map(index, shape)
+        if key not in built:
+            initialize(self, element_ty, shape)
+            built[key] = vars(self).copy()
+        vars(self).update(built[key])
+
+    tl.block_type.__init__ = block_type
 
 
 def chain_dots(monkeypatch):
