@@ -21,7 +21,8 @@ MOST_PARAMETERS = 40_000_000
 SIZES = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input",
     64: "hidden_size d_model n_embd n_embed dim emb_dim embed_dim embedding_size word_embed_proj_dim lru_width "
-    "embedding_dim attention_hidden_size adapter_in_dim adapter_out_dim adapter_input_size input_embedding_size output_embedding_size",
+    "embedding_dim attention_hidden_size input_embedding_size output_embedding_size "
+    "adapter_in_dim adapter_out_dim adapter_input_size",
     32: "intermediate_size ffn_dim d_ff dff n_inner d_inner ffn_hidden_size decoder_ffn_dim encoder_ffn_dim "
     "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size intermediate_size_mlp "
     "dense_intermediate_size expert_ffn_hidden_size moe_shared_expert_intermediate_size dim_ff",

@@ -46,7 +46,7 @@ _has_fast_gather = fast_route_predicate(
 )
 
 # For each live `before_idx`: the tensors that came with it, their versions, and the windows that they describe.
-_known_windows: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_known_windows: Any = WeakIdKeyDictionary()
 
 
 def can_use_vdn_temporal_conv_act(x: Tensor, heads: int, head_dim: int) -> bool:
@@ -174,10 +174,9 @@ def _windows(*indices: Tensor) -> list[tuple[int, int]]:
     """The bounds that `vdn_gather_linear_state`'s six tensors describe."""
     kept = indices[:4]
     facts = [(id(x), None if x.is_inference() else torch_compat.version(x)) for x in kept]
-    bounds: list[tuple[int, int]]
     _, known, bounds = _known_windows.get(kept[0], ((), None, []))
     if known == facts:
-        return bounds
+        return list(bounds)
     frames, bounds = len(kept[0]), []
     rows = zip(*(x.tolist() for x in indices), strict=True)
     for frame, (before, after, has_before, has_after, first, end) in enumerate(rows):

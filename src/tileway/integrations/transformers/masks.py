@@ -34,8 +34,8 @@ def create(*, config: Any = None, **arguments: Any) -> Tensor | None:
         return _mask(kind, arguments | {"config": config}, None)[0]
     causal = _pattern(**arguments)
     is_step = arguments.get("q_length") == 1 and arguments.get("allow_is_causal_skip", True)
-    if is_step and kind != models.ADDITIVE and causal is not None and causal.window is causal.lengths is None:
-        return None
+    if is_step and kind != models.ADDITIVE and causal and causal.window is None and causal.lengths is None:
+        return None  # The token sees the whole cache, even if SDPA would get a mask for a full window.
     with torch.inference_mode(False):  # An inference tensor has no version.
         mask, causal = _mask(kind, arguments | {"config": config}, causal)
     if mask is not None and not mask.is_inference():

@@ -20,7 +20,7 @@ ADDITIVE = 2  # eager attention's
 
 # These feed a padding token's result to later tokens. Such a query sees no key, which gives zeros under a boolean mask
 # and the mean of the values under eager attention's.
-_READ_PADDING = ("recurrent_gemma",)
+_READ_PADDING = ("blt", "recurrent_gemma")
 _TESTS_FOR_SDPA = re.compile(r"""_attn_implementation\s*(?:[=!]=|(?:not\s+)?in\b)[^:\n]*["']sdpa["']""")
 _DEFINES_ATTENTION = re.compile(r"^class \w*Attention\w*\((?:torch\.)?nn\.Module\):", re.MULTILINE)
 
@@ -35,7 +35,7 @@ def masks_needed(config_class: type) -> int:
 def _masks_needed(config_class: type) -> int:
     from transformers import PreTrainedModel
 
-    if getattr(config_class, "model_type", None) in _READ_PADDING:
+    if getattr(config_class, "model_type", "").startswith(_READ_PADDING):  # BLT has a type for each of its parts.
         return ADDITIVE
     classes: list[Any] = [PreTrainedModel]
     for each in classes:
