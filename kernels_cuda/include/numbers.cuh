@@ -61,6 +61,12 @@ __device__ inline uint4 pack8(const float (&x)[8]) {
   return {pack<T>(x[0], x[1]), pack<T>(x[2], x[3]), pack<T>(x[4], x[5]), pack<T>(x[6], x[7])};
 }
 
+// Rounds four products to INT8. Adding 1.5 * 2^23 leaves each in its low byte, which is faster than a conversion.
+__device__ inline uint32_t pack_int8(const float* x, float factor) {
+  const auto rounded = [&](int i) { return __float_as_uint(fmaf(x[i], factor, 0x1.8p23f)); };
+  return __byte_perm(__byte_perm(rounded(0), rounded(1), 0x40), __byte_perm(rounded(2), rounded(3), 0x40), 0x5410);
+}
+
 __device__ inline float exp2_approx(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

@@ -67,12 +67,6 @@ __device__ inline float lanes_max_or_nan(float x) {
   return x;
 }
 
-// Rounds four products to INT8. Adding 1.5 * 2^23 leaves each in its low byte, which is faster than a conversion.
-__device__ inline uint32_t pack_int8(const float* x, float factor) {
-  const auto rounded = [&](int i) { return __float_as_uint(fmaf(x[i], factor, 0x1.8p23f)); };
-  return __byte_perm(__byte_perm(rounded(0), rounded(1), 0x40), __byte_perm(rounded(2), rounded(3), 0x40), 0x5410);
-}
-
 // A lane's share of a warp's 16 rows in fp32, laid out as by `load_chunks`.
 template <int D>
 struct WideRows {

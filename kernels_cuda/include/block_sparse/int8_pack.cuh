@@ -62,8 +62,9 @@ struct Stretch {
   // This lane's two keys in a quarter. A key that is hidden in any way has the token -1, and is never read.
   __device__ RowPair keys(const Params& p, int quarter) const {
     if (quarter >= end) return {batch, head, {-1, -1}};
-    const int* tokens = p.tokens + int64_t(batch) * p.tokens_batch + head * p.tokens_head + 16 * quarter + lane_index() / 4;
-    RowPair at = {batch, head, {__ldg(tokens), __ldg(tokens + 8)}};
+    const int* tokens = p.tokens + int64_t(batch) * p.tokens_batch + head * p.tokens_head;
+    const int slot = 16 * quarter + lane_index() / 4;
+    RowPair at = {batch, head, {__ldg(tokens + slot), __ldg(tokens + slot + 8)}};
     const int tile = max(__ldg(p.tiles + quarter), 0);
     uint32_t size = p.sizes ? __ldg(p.sizes + tile) : p.volume;
     if (p.choosers && !__ldg(p.choosers + int64_t(batch * p.mask_batch + head * p.mask_head) * p.tile_count + tile))

@@ -51,7 +51,9 @@ struct Schedule {
     return order ? __ldg(order + int64_t(mask) * groups + first_group + position) : first_group + position;
   }
 
-  __device__ const int* tokens_of(int batch, int head) const { return tokens + uint32_t(batch * heads + head) * tokens_head; }
+  __device__ const int* tokens_of(int batch, int head) const {
+    return tokens + uint32_t(batch * heads + head) * tokens_head;
+  }
 };
 
 // What a block holds at a time: `size` groups of one head. That is a pair on Hopper, and one on the other chips.
@@ -85,7 +87,8 @@ struct LaneRows : RowPair {
   static __device__ LaneRows of(const Schedule& s, const WorkTile& work, int group, int quarter) {
     const int slot = 64 * group + 16 * quarter + fresh_thread() % 32 / 4;
     const int* tokens = s.tokens_of(work.batch, work.head) + slot;
-    return {{work.batch, work.head, {__ldg(tokens), __ldg(tokens + 8)}}, uniform(__ldg(s.tiles + 4 * group + quarter)), slot};
+    return {{work.batch, work.head, {__ldg(tokens), __ldg(tokens + 8)}},
+            uniform(__ldg(s.tiles + 4 * group + quarter)), slot};
   }
 
   // On Hopper the consumers are warps 0 to 7, and each warp holds one quarter.

@@ -11,7 +11,7 @@ class SummaryBiases {
  public:
   SummaryBiases() = default;
   __device__ SummaryBiases(const Schedule& s, int batch, int head, int tile)
-      : bits_(s.bits + (int64_t(batch * s.mask_batch + head * s.mask_head) * s.rows + tile) * s.words),
+      : bits_(s.bits + (int64_t(batch * s.mask_batch + head * s.mask_head) * s.rows + max(tile, 0)) * s.words),
         log_sizes_(s.log_sizes + int64_t(batch) * s.slots) {}
 
   // Returns a summary's bias in nats. The summaries that fill up the last group have the size 0, and no tile.

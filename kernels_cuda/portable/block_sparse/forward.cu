@@ -31,7 +31,8 @@ __device__ void forward(const Streams& streams, const Schedule& schedule, const 
 #pragma unroll
       for (int i = 0; i < N * is_masked; ++i) {
         const int key = first + i / 4 * 8 + 2 * quad_lane() + i % 2;
-        scores[0][i] = i % 4 < 2 ? __shfl_sync(kAllLanes, softmax[0].in_scores(pipeline.bias()), key) : scores[0][i - 2];
+        const float bias = softmax[0].in_scores(pipeline.bias());
+        scores[0][i] = i % 4 < 2 ? __shfl_sync(kAllLanes, bias, key) : scores[0][i - 2];
         scores[kHeld - 1][i] = scores[0][i];
       }
       gemm_nt<T>(scores, q, stage.tiles[kKeys], first);

@@ -2,11 +2,10 @@
 //
 // Two keys are alike if the head's queries give them like scores, and the same goes for two queries. So a key's
 // features are its scores against the leading singular vectors of a sample of q · kᵀ, which subspace iteration finds.
-// That errs a fifth less than the keys' own principal components.
+// That errs a sixth less than the keys' own principal components.
 //
 // A block owns one KV head, with the query heads that share it. Each round puts one side's sample into shared memory,
 // scores it along the directions that the other side gave, and gives new directions back. Latency bounds its speed.
-#include "block_sparse/int8.cuh"
 #include "mma.cuh"
 #include "ordering.cuh"
 #include "side.cuh"
@@ -38,8 +37,14 @@ __device__ uint32_t hash(uint32_t x) {
   return (x ^ x >> 15) * 0x85ebca6bu;
 }
 
+// Zeroes the numbers of a pair that are not finite, or one query's NaN would spoil the basis of the heads beside it.
+template <class T>
+__device__ uint32_t finite_or_zero(uint32_t pair) {
+  return pair & __vcmpltu2(pair & 0x7fff7fff, pack<T>(infinity(), infinity()));
+}
+
 // Loads one token from each of kSamples equal stretches, with the query heads taking turns. Hidden keys are zeros.
-template <int D>
+template <class T, int D>
 __device__ void load_sample(Shared<D>& shared, const Side& side, int batch, int kv_head, int kv_heads) {
   constexpr int kRowsAtOnce = kThreads / (D / 8);
   const int chunk = threadIdx.x % (D / 8);
@@ -56,8 +61,11 @@ __device__ void load_sample(Shared<D>& shared, const Side& side, int batch, int 
     if (chunk == 0) shared.is_visible[row] = is_visible;
   }
 #pragma unroll
-  for (int i = 0; i < kSamples / kRowsAtOnce; ++i)
-    reinterpret_cast<uint4*>(shared.sample[threadIdx.x / (D / 8) + i * kRowsAtOnce])[chunk] = chunks[i];
+  for (int i = 0; i < kSamples / kRowsAtOnce; ++i) {
+    const uint4 x = chunks[i];
+    reinterpret_cast<uint4*>(shared.sample[threadIdx.x / (D / 8) + i * kRowsAtOnce])[chunk] = {
+        finite_or_zero<T>(x.x), finite_or_zero<T>(x.y), finite_or_zero<T>(x.z), finite_or_zero<T>(x.w)};
+  }
 }
 
 // scores = directions · sampleᵀ
@@ -135,7 +143,8 @@ __device__ void orthonormalize(Shared<D>& shared, float (&own)[kOwn]) {
 template <class T, int D>
 __device__ void write_basis(Basis<D>& basis, const Shared<D>& shared, float mean) {
   const int feature = warp_index();
-  const float widest = lanes_max_or_nan<1, kFeatures>(shared.deviations[lane_index() % kFeatures]);
+  float widest = 0;
+  for (float deviation : shared.deviations) widest = fmaxf(widest, deviation);
   const float factor = widest > 0 ? __fdividef(127 / kReach, widest) : 0;
 #pragma unroll
   for (int pair = lane_index(); pair < D / 2; pair += kLanes) {
@@ -155,8 +164,8 @@ __device__ void find_basis(const Params& p) {
 #pragma unroll 1
   for (int round = 0; round < kRounds; ++round) {
     const bool is_keys = round % 2 == 0;
-    load_sample(shared, is_keys ? p.keys : p.queries, blockIdx.x / p.keys.heads, blockIdx.x % p.keys.heads,
-                p.keys.heads);
+    const int kv_heads = p.keys.heads;
+    load_sample<T>(shared, is_keys ? p.keys : p.queries, blockIdx.x / kv_heads, blockIdx.x % kv_heads, kv_heads);
     __syncthreads();
     if (round > 0) score_sample<T>(shared);
     __syncthreads();

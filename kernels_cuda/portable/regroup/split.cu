@@ -4,11 +4,10 @@
 // tokens into bins along it, and moves them to their halves in a stable partition, with empty slots last. All sums are
 // of integers, so the result does not depend on their order. Shared memory holds a histogram for each warp. Gathering
 // the features bounds the top levels, and finding the axes the lower ones.
-#include "block_sparse/int8.cuh"
 #include "indices.cuh"
+#include "numbers.cuh"
 #include "ordering.cuh"
 #include "side.cuh"
-#include "warps.cuh"
 
 constexpr int kHeld = 4;    // a lane's tokens at a time, and so its share of the sample
 constexpr int kRounds = 4;  // that refine an axis
@@ -42,7 +41,7 @@ struct Axis {
 
 // Each feature's sum over some of a sample's tokens, and their number.
 struct Sums {
-  uint32_t pairs[8];  // 16 bits each: word i of the features has its even bytes in pair 2 i, and its odd ones in the next
+  uint32_t pairs[8];  // 16 bits each: word i of the features has its even bytes in pair 2 i, its odd ones next
   int count;
 
   __device__ int of(int feature) const { return pairs[feature / 4 * 2 + feature % 2] >> feature % 4 / 2 * 16 & 0xffff; }
@@ -167,8 +166,8 @@ class Sample {
 // Where a warp's tokens go. Those in the bins below `bin` go left, and so do the first `ties` in that bin.
 struct Partition {
   int bin, ties;
-  int left, filled;          // how many tokens the left half takes, and how many both take
-  int below, tied, empty;    // how many slots of each kind have come so far
+  int left, filled;        // how many tokens the left half takes, and how many both take
+  int below, tied, empty;  // how many slots of each kind have come so far
 
   // Each lane reads four bins of every warp's histogram.
   __device__ Partition(const int4* histograms, int room, int size) {
@@ -185,7 +184,8 @@ struct Partition {
     const auto total = [](const int (&counts)[4], int first_bin, int end_bin) {
       int sum = 0;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) sum += uint32_t(4 * lane_index() + i - first_bin) < end_bin - first_bin ? counts[i] : 0;
+      for (int i = 0; i < 4; ++i)
+        sum += uint32_t(4 * lane_index() + i - first_bin) < end_bin - first_bin ? counts[i] : 0;
       return __reduce_add_sync(kAllLanes, sum);
     };
     filled = size - total(all, kEmptyBin, kBins);

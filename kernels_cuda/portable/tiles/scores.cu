@@ -66,6 +66,7 @@ __device__ void tile_scores(const Params& p) {
 #pragma unroll
   for (int m = 0; m < 4; ++m) load_quarter(q[m], p.q.at<T>(sample, min(query + 8 * m, p.queries - 1), head));
   float* scores = p.scores + ((sample * p.heads + head) * p.queries + query) * p.pitch + lane_index() % 4 * 4;
+  const float least = p.radii ? kNoKey : not_a_number();  // only a bias of -inf ranks below a NaN
   float reaches[4] = {};
 #pragma unroll
   for (int m = 0; m < 4 && p.radii; ++m) reaches[m] = p.reach * length<T>(q[m]);
@@ -100,7 +101,7 @@ __device__ void tile_scores(const Params& p) {
     for (int m = 0; m < 4; ++m) {
       const float* left = acc[m / 2][0] + m % 2 * 2;
       const float* right = acc[m / 2][1] + m % 2 * 2;
-      const auto score = [&](float dot, float b, float r) { return fmaf(p.scale, dot, fmaf(reaches[m], r, b)); };
+      const auto score = [&](float dot, float b, float r) { return fmaxf(p.scale * dot + reaches[m] * r, least) + b; };
       const float4 four = {score(left[0], bias.x, radius.x), score(left[1], bias.y, radius.y),
                            score(right[0], bias.z, radius.z), score(right[1], bias.w, radius.w)};
       if (query + 8 * m < p.queries) *reinterpret_cast<float4*>(scores + int64_t{8 * m} * p.pitch + key) = four;

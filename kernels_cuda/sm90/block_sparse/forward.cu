@@ -21,7 +21,7 @@ __device__ void forward_work_tile(Consumer<Pipeline>& consumer, int work_index, 
   OnlineSoftmax softmax = softmax_of(p);
 
   // Masks a step's scores. If it is one of summaries, it also adds their biases, and loads those of the next step.
-  const SummaryBiases summaries(schedule, queries.batch, queries.head, max(queries.tile, 0));
+  const SummaryBiases summaries(schedule, queries.batch, queries.head, queries.tile);
   float2 biases = schedule.summary_groups ? summaries.of_group(schedule, 0) : float2{};
   int step = 0;
   const auto adjust = [&](float (&scores)[32]) {

@@ -7,7 +7,9 @@ from support import int8, sparsity
 from support.attention import behind, dense, masked, sparse, sparse_with_everything
 from support.routes import only
 from support.sanitizer import judged_on_cpu
-from support.tensors import LAYOUTS, indices
+from support.tensors import LAYOUTS, assert_same, indices
+from tileway.ops import plans
+from tileway.ops.attention import cubin
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sanitize, pytest.mark.usefixtures("route"), only("cubin")]
 
@@ -55,3 +57,14 @@ SPARSE_CALLS = {
 @pytest.mark.parametrize("name", SPARSE_CALLS)
 def test_with_sparsity(name, precision):
     sparsity.assert_right(SPARSE_CALLS[name]().given(precision=precision), device="cpu")
+
+
+@pytest.mark.parametrize("precision", ["full", "int8"])
+def test_heads_in_parts_and_block_scores_in_chunks(monkeypatch, precision):
+    sample = sparse(4300, batch=1, heads=(6, 3), sparsity=0.95, prefix=70, precision=precision)
+    whole = sample()
+    for name, value in {"COPY_SHARE": 0, "COPY_BYTES": 1, "SCORE_SHARE": 0, "SCORE_BYTES": 0}.items():
+        monkeypatch.setattr(cubin, name, value)
+    plans.forget()
+    assert_same(sparsity.assert_right(sample, device="cpu")[0], whole.cpu())
+    plans.forget()

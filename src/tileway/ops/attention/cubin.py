@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from itertools import pairwise
 
 import torch
@@ -25,8 +25,8 @@ CUBINS = (*regroup_kernels.CUBINS, *choice_kernels.CUBINS)
 # The regrouped k and v may take this share of the output's memory, or so many bytes. Past both, the heads run in
 # several parts. Each part costs about 0.15 ms on an H100, since the first steps of regrouping cannot fill the chip.
 COPY_SHARE, COPY_BYTES = 0.8, 256 << 20
-# The block scores are taken in chunks of half the output's size, but of no less than this.
-SCORE_BYTES = 16 << 20
+# Likewise for the block scores, which are otherwise taken in several chunks.
+SCORE_SHARE, SCORE_BYTES = 0.5, 16 << 20
 
 
 def prepare_sparse(steps: engine.Steps, tensors: Operands, sparsity: Sparsity) -> Run:
@@ -44,34 +44,41 @@ def _prepare(steps: engine.Steps, tensors: Operands, sparsity: Sparsity) -> Run:
     count = min(math.ceil(copy_bytes / max(COPY_SHARE * q.nbytes, COPY_BYTES)), kv_heads)
     ranges = list(pairwise(kv_heads * part // count for part in range(count + 1)))
 
-    def parts(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, out: Tensor) -> list[tuple[Operands, Tensor]]:
-        if count == 1:
-            return [(Operands(q, k, v, key_mask), out)]
-        cut = [[_heads(x, *each, kv_heads) for x in (q, k, v, out)] for each in ranges]
-        return [(Operands(q, k, v, key_mask), out) for q, k, v, out in cut]
+    def part(x: Tensor, heads: tuple[int, int]) -> Tensor:
+        """The heads that belong to a range of the KV heads."""
+        sharing = x.shape[2] // kv_heads
+        return x if count == 1 else x[:, :, heads[0] * sharing : heads[1] * sharing]
 
-    plans = [_prepare_part(steps, *part, sparsity) for part in parts(q, k, v, tensors.key_mask, out.meta)]
+    def operands(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, heads: tuple[int, int]) -> Operands:
+        return Operands(part(q, heads), part(k, heads), part(v, heads), key_mask)
+
+    plans = [
+        _prepare_part(steps, operands(q, k, v, tensors.key_mask, heads), part(out.meta, heads), sparsity)
+        for heads in ranges
+    ]
 
     def run(each: Operands) -> tuple[Tensor, Choice | None]:
-        (q, k, v), result = read(each[:3]), out.new()
-        choices = [plan(*part) for plan, part in zip(plans, parts(q, k, v, each.key_mask, result), strict=True)]
+        # The output is allocated only once the first block scores have been freed.
+        (q, k, v), result = read(each[:3]), cache(out.new)
+
+        def output(heads: tuple[int, int]) -> Tensor:
+            return part(result(), heads)
+
+        choices = [
+            plan(operands(q, k, v, each.key_mask, heads), partial(output, heads))
+            for plan, heads in zip(plans, ranges, strict=True)
+        ]
         if not sparsity.returns_choice:
-            return result, None
-        return result, Choice(*(torch.cat(of_parts, dim=1) for of_parts in zip(*choices, strict=True)))
+            return result(), None
+        return result(), Choice(*(torch.cat(of_parts, dim=1) for of_parts in zip(*choices, strict=True)))
 
     return run
 
 
-def _heads(x: Tensor, start: int, stop: int, kv_heads: int) -> Tensor:
-    """The heads that belong to a range of the KV heads."""
-    sharing = x.shape[2] // kv_heads
-    return x[:, :, start * sharing : stop * sharing]
-
-
 def _prepare_part(
     steps: engine.Steps, x: Operands, out: Tensor, sparsity: Sparsity
-) -> Callable[[Operands, Tensor], tuple[Tensor, ...]]:
-    """What it returns fills `out`, and gives the members of `Choice` if they are wanted."""
+) -> Callable[[Operands, Callable[[], Tensor]], tuple[Tensor, ...]]:
+    """What it returns fills the output that its second argument gives, and gives the members of any `Choice`."""
     (q, k, v, _), groups = x, -(-sparsity.keys.ordinary_blocks // BLOCK)
     queries, keys, summaries = Slots(sparsity.queries), Slots(sparsity.keys, groups), groups * BLOCK
     regroup = regroup_kernels.prepare_grouping(x, queries, keys)
@@ -98,7 +105,7 @@ def _prepare_part(
         settings._replace(summaries=Summaries(groups, keys.first_ordinary)),
     )
 
-    def run(each: Operands, out: Tensor) -> tuple[Tensor, ...]:
+    def run(each: Operands, output: Callable[[], Tensor]) -> tuple[Tensor, ...]:
         (q, k, v, _), (q_table, k_table) = each, regroup(each)
         k_rows, v_rows, q_mean = new_rows(), new_rows(), q_means.new()
         radii, log_sizes, copied = new_radii(), new_log_sizes(), new_copied()
@@ -108,7 +115,7 @@ def _prepare_part(
 
         chosen = choose(q_mean, k_rows, log_sizes, radii)
         mask = Mask(chosen, regrouped=Regrouped(q_table, copied if is_copied else k_table, log_sizes, (k_rows, v_rows)))
-        attend(Forward(q, k_rows if is_copied else k, v_rows if is_copied else v, mask, out=out))
+        attend(Forward(q, k_rows if is_copied else k, v_rows if is_copied else v, mask, out=output()))
         if not sparsity.returns_choice:
             return ()
         slots = q_table[..., : queries.blocks * BLOCK], k_table[..., summaries : keys.blocks * BLOCK]
@@ -125,7 +132,7 @@ def _prepare_choice(
     bonus = choice_kernels.Bonus(REACH * abs(sparsity.scale) / math.sqrt(dim), keys.count, k_mean.shape[1])
     chunks = []
     if sparsity.taken < columns:
-        room = max(queries.layout.tokens * dim, SCORE_BYTES // (batch * heads))  # for each head
+        room = max(int(SCORE_SHARE * 2 * queries.layout.tokens * dim), SCORE_BYTES // (batch * heads))  # for each head
         step = max(room // (4 * columns), BLOCK)
         for start in range(0, rows, step):
             means, into = q_mean[:, start : start + step], bits.meta[:, :, queries.first_ordinary + start :]
