@@ -12,7 +12,9 @@ import torch
 
 import tileway
 from support.fake_driver import fake_gpu
+from support.memory import peak_bytes
 from support.operations import WITH_PRECISION, with_cubins
+from support.routes import HAS_GPU
 from tileway.ops import plans, validate
 from tileway.runtime import manifest, torch_compat
 
@@ -247,8 +249,8 @@ def test_the_pack_pass_has_room_for_its_structs(capability, dim, keys, parts, mo
     assert pack.blocks == 2 * 3 * parts
     assert_holds(fields, heads=3, parts=parts, slots=64 * groups, sizes=0, choosers=0)
     for name, x in {"k": k, "v": v}.items():
-        assert fields[f"{name}.data"] == x.data_ptr()
-        assert_holds(fields, f"{name}.strides.", batch=x.stride(0), token=x.stride(1), head=x.stride(2))
+        assert fields[f"{name}[0].data"] == x.data_ptr()
+        assert_holds(fields, f"{name}[0].strides.", batch=x.stride(0), token=x.stride(1), head=x.stride(2))
 
     # These are the sizes of `Statistics` in int8_pack.cuh, and of `PackedGroup` and `PackedChannels` in int8.cuh.
     core_matrices = 4 * 2 * (dim // 16) + 4 * (dim // 8 + 1)
@@ -306,3 +308,32 @@ def test_decode_overlaps_the_kernel_before_it_where_the_chip_can(capability, pdl
     with fake_gpu(capability) as driver:
         tileway.decode_attention(empty(1, 1, 8, 64), empty(1, 9, 2, 64), empty(1, 9, 2, 64))
     assert [launch.pdl for launch in driver.launches] == [pdl]
+
+
+@on_both_kinds_of_chip
+@pytest.mark.parametrize(("keys", "levels"), [(64, 0), (65, 1), (4096, 6), (4097, 7)])
+def test_sparsity_splits_once_for_each_halving_of_the_blocks(capability, keys, levels):
+    q, k = empty(2, 9, 6, 64), empty(2, keys, 3, 64)
+    with fake_gpu(capability) as driver:
+        tileway.attention(q, k, k, sparsity=0.5)
+    choice = ["regroup_basis", "regroup_project", *["regroup_split"] * levels, "regroup_summarize"]
+    expected = [*choice, "tile_scores", "topk_bits"] if levels else choice[1:]
+    forward = ["sparse_select", "sparse_forward"] if capability == (9, 0) else ["portable_forward"]
+    assert kernels_of(driver.launches) == expected + forward
+    splits = [launch.blocks for launch in driver.launches if launch.kernel == "regroup_split"]
+    assert splits == [2 * (6 + 3) << level for level in range(levels)]
+    fields = fields_of(driver.launches[-1], forward_cubin(capability, "full"))
+    assert_holds(fields, "schedule.", summary_groups=-(-keys // 4096), tokens_head=128, sharing_heads=2)
+
+
+@pytest.mark.skipif(HAS_GPU, reason="with a GPU, tests/ops/attention measures the real thing")
+@pytest.mark.parametrize(
+    ("tokens", "heads", "precision", "most"),
+    [(756_000, 1, "full", 3.6), (75_600, 40, "full", 2), (75_600, 40, "int8", 2)],
+)
+def test_the_memory_of_sparsity(tokens, heads, precision, most):
+    """Block scores are freed before the output exists, and many heads run in parts."""
+    x = empty(1, tokens, heads, 128)
+    with fake_gpu():
+        tileway.attention(x, x, x, sparsity=0.9, precision=precision)
+        assert peak_bytes(lambda: tileway.attention(x, x, x, sparsity=0.9, precision=precision)) <= most * x.nbytes
