@@ -94,7 +94,7 @@ def _prepare_part(
     of_keys = Summarized(k_rows[:, :summaries], k_rows if is_copied else None)
     summarize = regroup_kernels.prepare_summaries(x, queries, keys, of_keys, of_keys, Summarized(q_means.meta))
     new_radii = Output(k, (batch, kv_heads, summaries), torch.float32).new
-    new_log_sizes, new_copied = (Output(k, (batch, keys.count), kind).new for kind in (torch.float32, torch.int32))
+    new_log_sizes, new_copied = (Output(k, (batch, keys.length), kind).new for kind in (torch.float32, torch.int32))
 
     bits = Output(q, (batch, q.shape[2], queries.blocks, masks.words(keys.blocks)), torch.int32)
     choose = _prepare_choice(q_means.new(), of_keys.means, bits, queries, keys, sparsity)
@@ -129,7 +129,7 @@ def _prepare_choice(
 ) -> Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]:
     """From both means and the keys' log sizes and radii to the bit rows, which start with the summaries' bits."""
     (batch, rows, heads, dim), columns = q_mean.shape, keys.layout.ordinary_blocks
-    bonus = choice_kernels.Bonus(REACH * abs(sparsity.scale) / math.sqrt(dim), keys.count, k_mean.shape[1])
+    bonus = choice_kernels.Bonus(REACH * abs(sparsity.scale) / math.sqrt(dim), keys.length, k_mean.shape[1])
     chunks = []
     if sparsity.taken < columns:
         room = max(int(SCORE_SHARE * 2 * queries.layout.tokens * dim), SCORE_BYTES // (batch * heads))  # for each head
@@ -138,7 +138,8 @@ def _prepare_choice(
             means, into = q_mean[:, start : start + step], bits.meta[:, :, queries.first_ordinary + start :]
             top = keys.first_ordinary, sparsity.taken, sparsity.scale
             choose = choice_kernels.prepare(means, k_mean[:, :columns], into, *top, bonus)
-            chunks.append((choose, *(x.storage_offset() * x.element_size() for x in (means, into))))
+            q_offset, offset = (int(x.storage_offset()) * x.element_size() for x in (means, into))
+            chunks.append((choose, q_offset, offset))
 
     def run(q_mean: Tensor, k_mean: Tensor, log_sizes: Tensor, radii: Tensor) -> Tensor:
         chosen = bits.new().fill_(-1)

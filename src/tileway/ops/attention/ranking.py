@@ -61,7 +61,8 @@ def _order(means: Tensor, keys: Summaries, deviations: Tensor, sparsity: Sparsit
 
 
 def _mean_square(x: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=wide(x.dtype)).square() / x.shape[-1]
+    norm: Tensor = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=wide(x.dtype))
+    return norm.square() / x.shape[-1]
 
 
 def _means(x: Tensor, slots: Tensor, of_rows: Callable[[Tensor], Tensor] = Tensor.detach) -> Tensor:

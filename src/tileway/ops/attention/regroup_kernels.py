@@ -37,14 +37,14 @@ class Slots(NamedTuple):
         return self.summary_groups + self.layout.blocks
 
     @property
-    def count(self) -> int:
+    def length(self) -> int:
         """The engine's groups come in pairs."""
         return (self.blocks + self.blocks % 2) * BLOCK
 
     @property
     def fields(self) -> tuple[int, int, int]:
         """Its `Slots` in side.cuh."""
-        return self.summary_groups * BLOCK, self.first_ordinary * BLOCK, self.count
+        return self.summary_groups * BLOCK, self.first_ordinary * BLOCK, self.length
 
 
 class Summarized(NamedTuple):
@@ -60,7 +60,7 @@ def prepare_grouping(x: Operands, queries: Slots, keys: Slots) -> Callable[[Oper
     levels = max(longest - 1, 0).bit_length()
     sides = {"queries": (x.q, queries, None), "keys": (x.k, keys, x.key_mask)}
     fields = {name: _side(*side) for name, side in sides.items()}
-    warps = {name: batch * y.shape[2] * slots.count // (2 * BLOCK) for name, (y, slots, _) in sides.items()}
+    warps = {name: batch * y.shape[2] * slots.length // (2 * BLOCK) for name, (y, slots, _) in sides.items()}
 
     find_basis = Launch(_kernel("basis", x.k, _BASIS_SHARED), batch * kv_heads, **fields, bases=PER_CALL)
     function = _kernel("project", x.k)
@@ -79,7 +79,7 @@ def prepare_grouping(x: Operands, queries: Slots, keys: Slots) -> Callable[[Oper
     splits = [_split(trees, batch * (x.q.shape[2] + kv_heads), longest, level, x.k.device) for level in range(levels)]
 
     new_bases = Output(x.k, (batch, kv_heads, 2, _FEATURES * (dim + 2))).new
-    new_tables = [Output(y, (batch, y.shape[2], slots.count), torch.int32).new for y, slots, _ in sides.values()]
+    new_tables = [Output(y, (batch, y.shape[2], slots.length), torch.int32).new for y, slots, _ in sides.values()]
     new_features = [Output(y, (*y.shape[:3], _FEATURES), torch.uint8).new for y in (x.q, x.k)]
 
     def run(each: Operands) -> tuple[Tensor, Tensor]:
