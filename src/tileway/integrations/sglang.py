@@ -18,13 +18,16 @@ from tileway.routing.hosts import fast_route_predicate
 from tileway.runtime import torch_compat
 
 __all__ = [
+    "can_use_vdn_delta_factors",
     "can_use_vdn_frame_stats_prep",
     "can_use_vdn_gather_linear_state",
     "can_use_vdn_linear_epilogue",
     "can_use_vdn_silu_l2norm",
     "can_use_vdn_temporal_conv_act",
     "gather_linear_state",
+    "vdn_delta_factors",
     "vdn_frame_stats_prep",
+    "vdn_gather_linear_state",
     "vdn_linear_epilogue",
     "vdn_silu_l2norm",
     "vdn_temporal_conv_act",
