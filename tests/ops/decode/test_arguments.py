@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from support.arguments import assert_refused, cases
-from support.decode import FP8, attention, merging
+from support.decode import FP8, assert_same_cache, attention, merging
 from support.routes import only
 from support.tensors import assert_same, indices, noise
 
@@ -41,7 +41,11 @@ pytestmark = [pytest.mark.usefixtures("route"), only("reference")]
     ({"softcap": 0}, ValueError, "softcap must be .*got 0"),
     ({"softcap": math.inf}, ValueError, "softcap must be finite"),
     ({"scale": math.nan}, ValueError, "scale must be finite"),
-    ({"k_scale": lambda: noise(2)}, ValueError, "k_scale must .*one"),
+    ({"k_scale": lambda: noise(4)}, ValueError, r"k_scale must .*one element or of 2 KV heads, got shape \(4,\)"),
+    ({"v_scale": lambda: noise(2, 1)}, ValueError, r"v_scale must .*got shape \(2, 1\)"),
+    ({"q_lengths": [1, 1]}, TypeError, "q_lengths must be a tensor, got list"),
+    ({"q_lengths": lambda: noise(2)}, TypeError, "q_lengths must be torch.int32 or torch.int64"),
+    ({"q_lengths": lambda: indices([1])}, ValueError, r"q_lengths must have shape \(2,\)"),
     ({"k_scale": True}, TypeError, "k_scale must be a number"),
     ({"v_scale": lambda: noise(1).to("meta")}, ValueError, "v_scale must be on"),
     ({"v_scale": [1.0]}, TypeError, "v_scale must be a number"),
@@ -50,6 +54,32 @@ def test_attention(changes, error, message):
     sample = attention(70, [70, 9], window=1)
     sample()  # the checks must outlive a good call, which is remembered
     assert_refused(sample, changes, error, message)
+
+
+@cases(
+    ({"k_new": None}, ValueError, "together, but k_new is None"),
+    ({"v_new": None}, ValueError, "together, but v_new is None"),
+    ({"k_new": 1.0}, TypeError, "k_new must be a tensor, got float"),
+    ({"k_new": lambda: noise(2, 3, 2, 64, dtype=FP8)}, TypeError, "k_new must be .*got torch.float8_e4m3fn"),
+    ({"k_new": lambda: noise(2, 1, 2, 64)}, ValueError, r"k_new must have shape \(2, 3, 2, 64\)"),
+    ({"v_new": lambda: noise(2, 3, 4, 64)}, ValueError, r"v_new must have shape \(2, 3, 2, 64\)"),
+    ({"v_new": lambda: noise(2, 3, 2, 64).to("meta")}, ValueError, "v_new must be on"),
+    ({"k": lambda: noise(1, 70, 2, 64).expand(2, -1, -1, -1)}, ValueError, "k must have memory for each element"),
+    ({"v": lambda: noise(2, 1, 2, 64).expand(-1, 70, -1, -1)}, ValueError, "v must have memory for each element"),
+)
+def test_new_tokens(changes, error, message):
+    sample = attention(70, [70, 9], tokens=3, append=True)
+    sample()
+    assert_refused(sample, changes, error, message)
+
+
+@pytest.mark.parametrize("name", ["k_new", "v_new"])
+def test_a_new_token_that_requires_grad_is_refused_before_the_write(name):
+    sample = attention(append=True)
+    before = sample.mapped(torch.clone)
+    with pytest.raises(RuntimeError, match=f"{name} requires grad"):
+        sample(**{name: sample.inputs[name].requires_grad_()})
+    assert_same_cache(sample, before)
 
 
 @cases(

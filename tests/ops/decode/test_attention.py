@@ -7,9 +7,20 @@ import torch
 import torch.nn.functional as F
 
 import tileway
-from support.decode import FP8, assert_near, assert_right, attention, logits
+from support.decode import (
+    FP8,
+    amid_nan,
+    assert_appends,
+    assert_near,
+    assert_right,
+    attention,
+    head_scales,
+    logits,
+    memory,
+    on_gpu,
+)
 from support.routes import DEVICE, heavy, only, uncompiled_routes
-from support.tensors import assert_same, indices, noise
+from support.tensors import assert_same, indices, noise, spaced
 
 pytestmark = pytest.mark.usefixtures("route")
 
@@ -62,6 +73,73 @@ def test_any_group_and_number_of_tokens(heads, tokens):
 )
 def test_each_type_and_head_size(dtype, cache, dim, transposed):
     assert_right(attention(600, [599, 37], tokens=5, dim=dim, dtype=dtype, cache=cache, transposed=transposed))
+
+
+@pytest.mark.parametrize("tokens", [17, heavy(33), heavy(100), on_gpu(300)])
+def test_many_tokens(tokens):
+    assert_right(attention(tokens + 40, [tokens + 40, tokens - 3], tokens=tokens, heads=(2, 1)))
+
+
+@pytest.mark.gpu
+@uncompiled_routes
+@pytest.mark.parametrize("options", [{}, {"window": 5, "page": 16}, {"window": 300, "cache": FP8}], ids=str)
+@pytest.mark.parametrize("tokens", [17, 33, 100, 300])
+def test_many_tokens_in_a_split_call(tokens, options):
+    assert_right(attention(2000, [2000, 265], starts=[0, 250], tokens=tokens, heads=(6, 2), dim=128, **options))
+
+
+def test_q_lengths_take_the_place_of_the_number_of_tokens():
+    sample = attention(64, [64, 40, 9, 1], q_lengths=[3, 1, 0, 2], tokens=3, window=4)
+    marks = torch.eye(64, dtype=torch.bfloat16, device=DEVICE)[None, :, None].repeat(4, 1, 2, 1)
+    out, lse = sample(q=sample.inputs["q"] * 0, v=marks)
+    seen = [range(58, 62), range(59, 63), range(60, 64), range(36, 40), *[[]] * 6, [0], []]
+    assert [row.nonzero()[:, 0].tolist() for row in out[:, :, 3].flatten(0, 1)] == [list(keys) for keys in seen]
+    torch.testing.assert_close(lse[:, :, 3].flatten(), indices([len(keys) for keys in seen]).log())
+
+
+@uncompiled_routes
+@pytest.mark.parametrize("cache", [heavy(None), FP8], ids=str)
+@pytest.mark.parametrize(("keys", "tokens", "heads"), [(70, 5, (4, 1)), on_gpu(3000, 40, (6, 2))], ids=str)
+def test_rows_beyond_q_lengths_give_zeros_whatever_they_hold(keys, tokens, heads, cache):
+    counts, options = [tokens, 2, 0, tokens - 1], {"page": 16, "index": torch.int64, "sinks": logits(heads[0])}
+    sample = attention(
+        keys, [keys, keys - 9, 30, 3], q_lengths=counts, tokens=tokens, heads=heads, cache=cache, **options
+    )
+    out, lse = sample(out=torch.full_like(sample.inputs["q"], math.nan))
+    assert_near((out, lse), sample.truth())
+    assert_same((out[1, 2:], out[2]), (torch.zeros_like(out[1, 2:]), torch.zeros_like(out[2])))
+
+
+def assert_right_amid_nan(dim, keys, **options):
+    """Reading, and then writing too. A stray read gives NaN, and a stray write changes the NaN's bytes."""
+    shapes = {"tokens": 3, "heads": (6, 2), "dim": dim}
+    sample = attention(keys, [keys - 1, 18][: 1 + (keys > 40)], append=True, **shapes, **options).mapped(amid_nan)
+    assert_appends(sample)
+    out = amid_nan(torch.zeros_like(sample.inputs["q"]))
+    sample(out=out)
+    assert_same(memory(out), memory(amid_nan(sample()[0])))
+
+
+@uncompiled_routes
+@pytest.mark.parametrize("dim", [8, heavy(40), 72, *map(heavy, (80, 96, 112, 136, 192, 248))])
+def test_any_head_size_in_place(dim):
+    assert_right_amid_nan(dim, 24)
+
+
+@pytest.mark.parametrize(("dim", "options"), [(96, {"page": 8}), (136, {"cache": FP8, "transposed": True})], ids=str)
+def test_a_head_size_that_is_no_power_of_two_on_every_route(dim, options):
+    assert_right_amid_nan(dim, 24, **options)
+
+
+@pytest.mark.gpu
+@only("cubin")
+@pytest.mark.parametrize("transposed", [False, True], ids=["rows", "transposed"])
+@pytest.mark.parametrize(
+    ("dtype", "cache"), [(torch.bfloat16, None), (torch.bfloat16, FP8), (HALF, None), (HALF, FP8)], ids=str
+)
+@pytest.mark.parametrize("dim", [8, 40, 72, 80, 96, 112, 136, 192, 248])
+def test_any_head_size_of_each_type_in_a_split_call(dim, dtype, cache, transposed):
+    assert_right_amid_nan(dim, 600, dtype=dtype, cache=cache, transposed=transposed)
 
 
 @uncompiled_routes
@@ -118,6 +196,24 @@ def test_sinks_and_scales_of_any_float_type(dtype):
     scales = {"k_scale": indices(0.5, dtype), "v_scale": indices([-3], dtype)}
     sample = attention(70, [70, 9], cache=FP8, sinks=logits(4, dtype), softcap=2.0)
     assert_near(sample(**scales), sample.given(k_scale=0.5, v_scale=-3).truth())
+
+
+@pytest.mark.parametrize(
+    ("keys", "dtype"), [(20, torch.float32), heavy(20, torch.bfloat16), on_gpu(900, HALF)], ids=str
+)
+def test_a_scale_for_each_kv_head(keys, dtype):
+    scales = head_scales(3, dtype)
+    sample = attention(keys, [keys], heads=(6, 3), cache=FP8, softcap=2.0, **scales)
+    assert_right(sample.given(k_scale=spaced(scales["k_scale"])))
+    assert_right(sample.given(k_scale=0.5))
+
+
+@only("reference")
+def test_a_head_takes_its_own_scales():
+    sample = attention(20, heads=(4, 2), dtype=torch.float64)
+    factors = indices([2, 0.25], torch.float32)
+    scaled = sample.given(k=sample.inputs["k"] * factors[:, None], v=sample.inputs["v"] / factors[:, None])
+    torch.testing.assert_close(sample(k_scale=factors, v_scale=1 / factors), scaled())
 
 
 @uncompiled_routes
@@ -213,7 +309,7 @@ def test_mla_with_v_as_a_view_of_k():
 @only("reference")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_the_reference_takes_any_head_size_and_number_of_tokens(dtype):
-    sample = attention(70, [70, 30], tokens=20, dim=24, dtype=dtype)
+    sample = attention(70, [70, 30], tokens=20, dim=20, dtype=dtype)
     torch.testing.assert_close(
         sample(), tuple(x.to(each) for x, each in zip(sample.truth(), (dtype, torch.float32), strict=True))
     )

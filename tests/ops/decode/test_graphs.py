@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import tileway
-from support.decode import FP8, assert_near, attention, logits
+from support.decode import FP8, NEW, assert_near, assert_same_cache, attention, by_hand, head_scales, logits
 from support.launches import at_once, captured, launches
 from support.routes import fast_routes, only
-from support.tensors import assert_same, noise
+from support.tensors import assert_same, indices, noise
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("route")]
 
@@ -44,6 +44,54 @@ def test_a_replay_follows_lengths_starts_pages_and_scales():
         graph.replay()
         assert_near(results, sample.truth())
         assert_same(results, sample())
+
+
+@only("cubin")
+@pytest.mark.parametrize("options", [{}, {"page": 16, "cache": FP8, "transposed": True, "dim": 96}], ids=str)
+def test_the_write_is_part_of_the_one_launch(options):
+    assert len(launches(long_call(tokens=20, q_lengths=[20, 3], append=True, **head_scales(2), **options))) == 1
+
+
+@pytest.mark.parametrize(("page", "cache"), [(None, None), (16, FP8)], ids=str)
+def test_a_serving_loop(page, cache):
+    """Drafts of any length cross pages and splits. The last sequence is a padding row."""
+    lengths, counts = indices([245, 3, 1000, 0]), indices([3, 3, 3, 3])
+    sample = attention(1100, batch=4, tokens=3, page=page, cache=cache, append=True, **head_scales(2))
+    sample = sample.given(lengths=lengths, q_lengths=counts)
+    graph, results = captured(sample)
+    for step in range(16):
+        counts.copy_(indices([3, step % 4, 1 + step % 3, 3]))
+        lengths[:3] += counts[:3]
+        for name in ("q", *NEW):
+            sample.inputs[name].copy_(noise(*sample.inputs[name].shape))
+        written = by_hand(sample)
+        graph.replay()
+        assert_same_cache(sample, written)
+        assert_near(results, written.truth())
+        assert_same(results, written())
+
+
+@fast_routes
+@pytest.mark.parametrize(("keys", "first"), [(70, 40), (4096, 250), (4096, 4000)])
+def test_a_chain_of_calls_that_each_read_what_the_one_before_wrote(keys, first):
+    """Nothing stands between the launches, so each may start while the one before still runs."""
+    sample = attention(keys, heads=(2, 2), append=True)
+    other, steps = sample.mapped(torch.clone), [indices([first + step, step + 1]) for step in range(20)]
+
+    def chain(each, pause=lambda: None):
+        x = each.inputs["q"]
+        for lengths in steps:
+            x = each(v_new=x, lengths=lengths, return_lse=False)
+            pause()
+        return x
+
+    graph, result = captured(lambda: chain(sample))
+    for _ in range(3):
+        sample.overwrite(attention(keys, heads=(2, 2), append=True))
+        other.overwrite(sample)
+        graph.replay()
+        assert_same(result, chain(other, torch.cuda.synchronize))
+        assert_same_cache(sample, other)
 
 
 @fast_routes

@@ -3,7 +3,17 @@
 import pytest
 import torch
 
-from support.decode import FP8, NO_PAGE, assert_near, attention, logits, merging
+from support.decode import (
+    FP8,
+    NO_PAGE,
+    assert_near,
+    assert_same_cache,
+    attention,
+    by_hand,
+    head_scales,
+    logits,
+    merging,
+)
 from support.routes import only
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sanitize, pytest.mark.usefixtures("route"), only("cubin")]
@@ -15,6 +25,7 @@ CALLS = {
     "teams_of_four": lambda: attention(300, [300, 33], heads=(2, 1), dim=512, transposed=True),
     "fp8": lambda: attention(90, [90, 41], starts=[7, 0], cache=FP8, window=50, softcap=5.0, index=torch.int64),
     "fp8_transposed_pages": lambda: attention(300, [297, 6], starts=[5, 1], cache=FP8, page=8, transposed=True),
+    "narrow_heads": lambda: attention(40, [40, 9], tokens=19, q_lengths=[19, 2], heads=(2, 1), dim=40),
     "merge": lambda: merging(5, heads=3, dim=128, sinks=logits(3)),
 }
 
@@ -23,6 +34,37 @@ CALLS = {
 def test_a_call(name):
     sample = CALLS[name]()
     assert_near(sample(), sample.moved("cpu").truth())  # the sanitizer would check cuBLAS's kernels too
+
+
+WRITES = {
+    "short": lambda: attention(70, heads=(3, 1), append=True),
+    "split": lambda: attention(300, [300, 0, 258], tokens=5, q_lengths=[5, 5, 4], heads=(7, 1), dim=128, append=True),
+    "fp8_pages": lambda: attention(40, [40, 2], tokens=3, dim=72, cache=FP8, page=3, append=True, **head_scales(2)),
+    "transposed": lambda: attention(40, [40, 17], tokens=3, heads=(2, 1), dim=136, transposed=True, append=True),
+}
+
+
+@pytest.mark.parametrize("name", WRITES)
+def test_a_write(name):
+    sample = WRITES[name]()
+    written = by_hand(sample)
+    assert_near(sample(), written.moved("cpu").truth())
+    assert_same_cache(sample, written)
+
+
+@pytest.mark.parametrize("options", [{}, {"cache": FP8, "transposed": True}], ids=str)
+@pytest.mark.parametrize("page", [None, 16])
+def test_indices_out_of_range_write_nothing(page, options):
+    """Each is out of range by so little that the sanitizer would see a write beside the cache."""
+    sample = attention(304, [304] * 4, starts=[0] * 4, q_lengths=[2] * 4, tokens=2, page=page, append=True, **options)
+    before, wrong = sample.mapped(torch.clone), sample.options
+    wrong["lengths"][0], wrong["starts"][1], wrong["q_lengths"][2] = -1, -1, 3
+    if page:
+        wrong["page_table"][3, -1] = len(sample.inputs["k"])
+    else:
+        wrong["lengths"][3] = 305
+    assert sample()[0].isnan().all()
+    assert_same_cache(sample, before)
 
 
 def test_indices_out_of_range():

@@ -35,8 +35,9 @@ def test_the_cosine(heads, keys, dim, transposed):
         {"keys": 128, "heads": (128, 1), "dim": 256, "transposed": True},
         {"keys": 131_072, "batch": 1, "heads": (4, 1), "dim": 128},
         {"keys": 20_000, "lengths": [20_000, 1, 8193, 0, 300], "heads": (4, 1), "dim": 128, "page": 16},
+        {"keys": 2000, "tokens": 33, "heads": (4, 1), "dim": 96},
     ],
-    ids=["wide", "long", "long_and_ragged"],
+    ids=["wide", "long", "long_and_ragged", "many_tokens_of_96"],
 )
 def test_the_cosine_on_the_gpu(call):
     assert_cosine(attention(**call))

@@ -1,6 +1,7 @@
 """Random calls of the decode family."""
 
 import math
+from functools import wraps
 
 import torch
 
@@ -12,7 +13,36 @@ from support.tensors import coins
 from tileway.ops.decode.routes import MLA
 
 
-class SharedCache(Trial):
+class Cached(Trial):
+    """A call that may write to its cache. Its results are those of a call on a cache that the oracle wrote."""
+
+    def counterpart(self, _results):
+        return decode.by_hand(self.sample) if "k_new" in self.sample.inputs else self.sample
+
+    def placed(self, place):
+        """After each call the oracle's change is undone. So the guard counts a wrong byte, and one that is missing."""
+        placed = super().placed(place)
+        if "k_new" not in placed.inputs:
+            return placed
+        before, after = self.sample.inputs, self.counterpart(None).inputs
+        names = "k" if before["k"].data_ptr() == before["v"].data_ptr() else "kv"
+        changes = {name: _bits(before[name]) ^ _bits(after[name]) for name in names}
+
+        @wraps(placed.function)
+        def undone(**arguments):
+            results = placed.function(**arguments)
+            for name, change in changes.items():
+                _bits(arguments[name]).bitwise_xor_(change)
+            return results
+
+        return placed.wrapped(lambda _: undone)
+
+
+def _bits(x):
+    return x.view(torch.uint8 if x.itemsize == 1 else torch.int16)
+
+
+class SharedCache(Cached):
     """MLA's usual form: `v` is the first channels of `k`, wherever that lies."""
 
     def placed(self, place):
@@ -26,8 +56,9 @@ def _sharing(sample):
 def attention(dice):
     if dice.chance(0.2):
         return _latent(dice)
-    dim, page = dice.among(64, 64, 128, 128, 256, 512), dice.among(None, None, 1, 16, dice.size(300))
-    return Trial(_call(dice, dim, page, dtype=dice.half(), **dice.some(0.3, cache=decode.FP8, transposed=True)), _rule)
+    dim = dice.among(64, 64, 128, 128, 256, 512, *(dice.variant(usual, 8 * dice.randint(3, 31)) for usual in (72, 192)))
+    page = dice.among(None, None, 1, 16, dice.size(300))
+    return Cached(_call(dice, dim, page, dtype=dice.half(), **dice.some(0.3, cache=decode.FP8, transposed=True)), _rule)
 
 
 def _latent(dice):
@@ -42,22 +73,29 @@ def _latent(dice):
         dtype=dice.variant(torch.bfloat16, torch.float16),
         transposed=dice.variant(False, True),
     )
+    if "v_new" in sample.inputs:
+        sample = sample.given(v_new=sample.inputs["v_new"][..., :width])
     if is_shared:
         return SharedCache(_sharing(sample), _rule, is_regular=not dice.has_variants)
-    return Trial(sample.given(v=sample.inputs["v"][..., :width]), _rule, is_regular=not dice.has_variants)
+    return Cached(sample.given(v=sample.inputs["v"][..., :width]), _rule, is_regular=not dice.has_variants)
 
 
 def _call(dice, dim, page, *, dtype, **cache):
     batch, kv_heads = dice.size(6, small=2), dice.size(4, small=2)
-    group, tokens = dice.size(dice.among(8, 8, 128 // kv_heads), small=7), dice.among(1, dice.size(16, small=4))
+    group, tokens = (
+        dice.size(dice.among(8, 8, 128 // kv_heads), small=7),
+        dice.among(1, dice.size(dice.among(16, 16, 70), small=4)),
+    )
     keys = dice.size(dice.among(200_000, 200_000, 1_000_000) // (batch * kv_heads * dim), small=300)
     lengths = dice.among(None, *[[dice.among(keys, dice.size(keys, 0), dice.size(keys)) for _ in range(batch)]] * 4)
     if page and lengths is None:  # Every page then counts in full.
         keys += -keys % page
     factors = 0.6, torch.tensor([1.3], device=DEVICE), torch.tensor(0.5, device=DEVICE).half()
+    factors += tuple(decode.head_scales(kv_heads, dice.floating()).values())
     options = dice.some(
         0.3,
         starts=[dice.size(keys, 0) for _ in range(batch)],
+        q_lengths=[dice.size(tokens, 0) for _ in range(batch)],
         window=dice.size(keys + 9),
         softcap=dice.among(1.5, 30),
         sinks=_sinks(dice, group * kv_heads, dtype),
@@ -72,6 +110,7 @@ def _call(dice, dim, page, *, dtype, **cache):
         heads=(group * kv_heads, kv_heads),
         dim=dim,
         page=page,
+        append=dice.chance(),
         dtype=dtype,
         index=dice.index(),
         scale=dice.scale(dim),

@@ -6,8 +6,7 @@ from typing import Literal, overload
 
 from torch import Tensor
 
-from tileway.ops import validate
-from tileway.ops.decode import ops
+from tileway.ops.decode import arguments, ops
 
 
 @overload
@@ -16,7 +15,10 @@ def decode_attention(
     k: Tensor,
     v: Tensor,
     *,
+    k_new: Tensor | None = ...,
+    v_new: Tensor | None = ...,
     lengths: Tensor | None = ...,
+    q_lengths: Tensor | None = ...,
     starts: Tensor | None = ...,
     page_table: Tensor | None = ...,
     window: int | None = ...,
@@ -34,7 +36,10 @@ def decode_attention(
     k: Tensor,
     v: Tensor,
     *,
+    k_new: Tensor | None = ...,
+    v_new: Tensor | None = ...,
     lengths: Tensor | None = ...,
+    q_lengths: Tensor | None = ...,
     starts: Tensor | None = ...,
     page_table: Tensor | None = ...,
     window: int | None = ...,
@@ -51,7 +56,10 @@ def decode_attention(
     k: Tensor,
     v: Tensor,
     *,
+    k_new: Tensor | None = None,
+    v_new: Tensor | None = None,
     lengths: Tensor | None = None,
+    q_lengths: Tensor | None = None,
     starts: Tensor | None = None,
     page_table: Tensor | None = None,
     window: int | None = None,
@@ -69,22 +77,25 @@ def decode_attention(
         q: Queries, `[batch, T, heads, dim]` with any strides.
         k: The cache's keys, `[batch, capacity, KV heads, dim]`, of q's dtype or `float8_e4m3fn`.
         v: Its values, likewise. Their width may differ, as in MLA.
+        k_new: `[batch, T, KV heads, dim]` of q's dtype, written to the last T of `lengths` places in k and then
+            attended to. An fp8 cache stores them divided by `k_scale`, saturating.
+        v_new: The same for v. Give both or neither.
         lengths: `[batch]`, the T new tokens included; the whole cache by default. 0 marks a padding row.
+        q_lengths: `[batch]`: a sequence has only its first so many tokens, in place of T. The other rows give zeros.
         starts: `[batch]`: earlier keys are hidden.
         page_table: `[batch, max pages]`. With it, k and v are `[pages, page size, KV heads, dim]`.
         window: A query sees only so many keys, up to and including its own.
         sinks: `[heads]` logits that join the softmax denominator alone.
         softcap: Scaled scores become `softcap * tanh(score / softcap)`.
         scale: The factor on the scores; `dim ** -0.5` by default.
-        k_scale: A number or a one-element tensor that multiplies the keys.
+        k_scale: What multiplies the cache's keys: a number, or a tensor of one element or `[KV heads]`.
         v_scale: The same for the values.
         out: Written and returned.
         return_lse: Also return the natural log of the denominator without sinks, fp32 `[batch, T, heads]`.
     """
-    q, k, v = validate.under_autocast(q, k, v)
-    result: Tensor | tuple[Tensor, Tensor] = ops.call_decode(
-        q, k, v, out, lengths, starts, page_table, sinks, k_scale, v_scale, window, softcap, scale, return_lse
-    )
+    q, k, v, k_new, v_new = arguments.under_autocast(q, k, v, k_new, v_new)
+    optional = out, lengths, starts, page_table, sinks, k_scale, v_scale, q_lengths, k_new, v_new
+    result: Tensor | tuple[Tensor, Tensor] = ops.call_decode(q, k, v, *optional, window, softcap, scale, return_lse)
     return result
 
 

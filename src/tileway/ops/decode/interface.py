@@ -22,8 +22,11 @@ class Tensors(NamedTuple):
     starts: Tensor | None
     page_table: Tensor | None
     sinks: Tensor | None
-    k_scale: Tensor | None
+    k_scale: Tensor | None  # one element, or one for each KV head
     v_scale: Tensor | None
+    q_lengths: Tensor | None
+    k_new: Tensor | None  # given together with `v_new`
+    v_new: Tensor | None
 
 
 class Settings(NamedTuple):
@@ -46,9 +49,9 @@ Run = Callable[[Tensors], None]
 
 class Steps(Protocol):
     def prepare(self, tensors: Tensors, settings: Settings) -> Run:
-        """What fills `out` and `lse` for any tensors of the same signature. It holds on to none.
+        """What appends `k_new` and `v_new`, and fills `out` and `lse`, for any tensors of the same signature.
 
-        The cache's length and strides, and those of the page table, may change from call to call.
+        It holds on to none. The cache's length and strides, and those of the page table, may change from call to call.
         """
 
     def prepare_merge(self, tensors: Parts, /) -> Callable[[Parts], tuple[Tensor, Tensor]]: ...

@@ -30,7 +30,8 @@ def _growth(table_place: int) -> plans.Growth:
             pages = table.shape[1]
             return k.shape, k.stride(), v.shape, v.stride(), table.stride(1), min(pages, 2), keys * pages > MAX_KEYS
         outer = k_batch | k_key | k_head | v_batch | v_key | v_head
-        if 1 < keys == v.shape[1] <= MAX_KEYS and k_channel == v_channel == 1 and not outer % 16 and k_key and v_key:
+        is_usual = k_channel == v_channel == 1 and k_batch and k_key and k_head and v_batch and v_key and v_head
+        if 1 < keys == v.shape[1] <= MAX_KEYS and is_usual and not outer % 16:
             return None
         # Whether a kernel can read a tensor in place follows from these.
         kinds = tuple((min(stride, 2), stride % 16) for stride in (*k.stride(), *v.stride()))
@@ -68,14 +69,17 @@ def _plan_call(*values: Any) -> plans.Plan:
     has_k_scale, has_v_scale = tensors.k_scale is not None, tensors.v_scale is not None
 
     def call(each: plans.Arguments) -> Any:
-        q, k, v, out, lengths, starts, page_table, sinks, k_scale, v_scale, _, _, _, _, _ = each
+        q, k, v, out, lengths, starts, table, sinks, k_scale, v_scale, q_lengths, k_new, v_new, _, _, _, _, _ = each
+        if k_new is not None:
+            increment_version((k, v))
         if out is None:
             out = new_out()
         else:
             increment_version((out,))
         lse = None if new_lse is None else new_lse()
         k_scale, v_scale = k_scale if has_k_scale else None, v_scale if has_v_scale else None
-        run(tuple.__new__(Tensors, (q, k, v, out, lse, lengths, starts, page_table, sinks, k_scale, v_scale)))
+        fields = q, k, v, out, lse, lengths, starts, table, sinks, k_scale, v_scale, q_lengths, k_new, v_new
+        run(tuple.__new__(Tensors, fields))
         return out if lse is None else (out, lse)
 
     return call
@@ -86,9 +90,10 @@ def _plan_operator(*values: Any) -> plans.Plan:
     tensors = Tensors(*values[:count])
     arguments.operator(tensors)
     run = _prepare(tensors, Settings._make((*values[count:-1], False)), values[-1])
+    written = plans.picker((3,) if tensors.k_new is None else (1, 2, 3))
 
     def call(each: plans.Arguments) -> None:
-        increment_version((each[3],))
+        increment_version(written(each))
         run(Tensors(*each[:count]))
 
     return call
@@ -96,15 +101,36 @@ def _plan_operator(*values: Any) -> plans.Plan:
 
 def _dispatch(*values: Any) -> Tensor | tuple[Tensor, Tensor]:
     tensors, settings = _with_results(*values[:-1])
-    decode_attention(*tensors, *tuple(settings)[:-1], values[-1])
+    *first, q_lengths, k_new, _ = tensors
+    numbers = tuple(settings)[:-1]
+    if k_new is None:
+        decode_attention(*first, *numbers, values[-1], q_lengths)
+    else:
+        decode_attention_append(*tensors, *numbers, values[-1])
     return tensors.out if tensors.lse is None else (tensors.out, tensors.lse)
 
 
+def _read_only(*values: Any) -> None:
+    """Saved programs call this operator, so `q_lengths` comes last. The dispatcher leaves it out if it is None."""
+    tensors, numbers, q_lengths = values[:11], values[11:17], values[17:] or (None,)
+    _run_operator(*tensors, *q_lengths, None, None, *numbers)
+
+
+_TENSORS = (
+    "Tensor(a!) out, Tensor(b!)? lse, Tensor? lengths, Tensor? starts, Tensor? page_table, Tensor? sinks, "
+    "Tensor? k_scales, Tensor? v_scales"
+)
+_NUMBERS = "SymInt? window, float? softcap, float scale, float k_scale, float v_scale, str forced"
+_run_operator = plans.Plans(_plan_operator, is_brief=True, growth=_growth(table_place=7)).run
 decode_attention = library.define(
-    "decode_attention(Tensor q, Tensor k, Tensor v, Tensor(a!) out, Tensor(b!)? lse, Tensor? lengths, Tensor? starts, "
-    "Tensor? page_table, Tensor? sinks, Tensor? k_scales, Tensor? v_scales, SymInt? window, float? softcap, "
-    "float scale, float k_scale, float v_scale, str forced) -> ()",
-    plans.Plans(_plan_operator, is_brief=True, growth=_growth(table_place=7)).run,
+    f"decode_attention(Tensor q, Tensor k, Tensor v, {_TENSORS}, {_NUMBERS}, Tensor? q_lengths=None) -> ()",
+    _read_only,
+    lambda *_: None,
+)
+decode_attention_append = library.define(
+    f"decode_attention_append(Tensor q, Tensor(c!) k, Tensor(d!) v, {_TENSORS}, Tensor? q_lengths, Tensor k_new, "
+    f"Tensor v_new, {_NUMBERS}) -> ()",
+    _run_operator,
     lambda *_: None,
 )
 call_decode = plans.eager(plans.Plans(_plan_call, is_brief=True, growth=_growth(table_place=6)), _dispatch)

@@ -22,17 +22,30 @@ def capacity(tensors: Tensors) -> int:
 
 
 def ranges(tensors: Tensors, window: int | None) -> tuple[Tensor, Tensor]:
-    """The first key that each query sees and the one after its last, both `[batch, T]`."""
+    """The first key that each query sees and the one after its last, both `[batch, T]`.
+
+    The last key that a token sees is its own. A token beyond `q_lengths` has an end of 0.
+    """
     (batch, tokens, _, _), device = tensors.q.shape, tensors.q.device
     lengths = torch.full((batch,), capacity(tensors), device=device) if tensors.lengths is None else tensors.lengths
-    end = lengths[:, None] + torch.arange(1 - tokens, 1, device=device)
+    token, count = (
+        torch.arange(tokens, device=device),
+        tokens if tensors.q_lengths is None else tensors.q_lengths[:, None],
+    )
+    end = (lengths[:, None].long() - count + token + 1) * (token < count)
     first = torch.zeros_like(end) if window is None else (end - window).clamp(min=0)
     return first if tensors.starts is None else first.maximum(tensors.starts[:, None]), end
 
 
 def prepare(tensors: Tensors, settings: Settings) -> Run:
     is_apart = settings.is_deterministic and tensors.q.shape[0] > 1
-    return partial(_attend_apart if is_apart else _attend, settings)
+    attend = partial(_attend_apart if is_apart else _attend, settings)
+
+    def run(each: Tensors) -> None:
+        _append(settings, each)
+        attend(each)
+
+    return run
 
 
 def merge(tensors: Parts) -> tuple[Tensor, Tensor]:
@@ -48,17 +61,38 @@ def merge(tensors: Parts) -> tuple[Tensor, Tensor]:
 prepare_merge = as_is(merge)
 
 
+def _append(settings: Settings, tensors: Tensors) -> None:
+    """Writes each new key and value to its token's position, unless that is no place in the cache."""
+    if tensors.k_new is None or tensors.v_new is None or not (tensors.k_new.numel() and tensors.k.numel()):
+        return
+    if not capacity(tensors):
+        return
+    (pages, page_size), table = tensors.k.shape[:2], tensors.page_table
+    positions = ranges(tensors, None)[1] - 1
+    places = positions.clamp(0, capacity(tensors) - 1)
+    page = torch.arange(pages, device=places.device)[:, None] if table is None else table.gather(1, places // page_size)
+    is_written = ((positions >= 0) & (page >= 0) & (page < pages) & ~_is_wrong(tensors)[:, None]).flatten()
+
+    # Picking out the tokens would sync. So the others repeat one that is written, or else store what was there.
+    token = torch.arange(len(is_written), device=places.device).where(is_written, is_written.int().argmax())
+    where = page.long().clamp(0, pages - 1).expand_as(places).flatten()[token], places.flatten()[token] % page_size
+    k_scale, v_scale = _scales(settings, tensors)
+    for cache, new, scale in ((tensors.v, tensors.v_new, v_scale), (tensors.k, tensors.k_new, k_scale)):
+        rows, stored = new.flatten(0, 1)[token], _indexable(cache)
+        if cache.dtype != new.dtype:
+            largest = torch.finfo(cache.dtype).max
+            rows = (rows.to(scale.dtype) / scale[:, None]).clamp(-largest, largest)
+            rows = rows.masked_fill(rows.isnan(), math.nan).to(cache.dtype)  # A CPU would keep a NaN's sign.
+        stored[where] = _indexable(rows).where(is_written[token, None, None], stored[where])
+
+
 @without_autocast
 def _attend(settings: Settings, tensors: Tensors) -> None:
     exact = wide(tensors.q.dtype)
     q = torch.unflatten(tensors.q.to(exact), 2, (tensors.k.shape[2], tensors.q.shape[2] // tensors.k.shape[2]))
-    k_scale = settings.k_scale if tensors.k_scale is None else tensors.k_scale.to(exact).reshape(())
-    v_scale = settings.v_scale if tensors.v_scale is None else tensors.v_scale.to(exact).reshape(())
+    k_scale, v_scale = (x[:, None, None] for x in _scales(settings, tensors))
     first, end = ranges(tensors, settings.window)
-    is_wrong = torch.zeros_like(first, dtype=torch.bool)
-    for x in (tensors.lengths, tensors.starts):
-        if x is not None:
-            is_wrong |= ((x < 0) | (x.long() > capacity(tensors)))[:, None]
+    is_wrong = _is_wrong(tensors)[:, None]
 
     row_max, row_sum = q.new_full(q.shape[:4], -math.inf), q.new_zeros(q.shape[:4])
     acc = q.new_zeros(*q.shape[:4], tensors.v.shape[3])
@@ -66,7 +100,7 @@ def _attend(settings: Settings, tensors: Tensors) -> None:
         places = torch.arange(start, min(start + CHUNK, capacity(tensors)), device=q.device)
         sees = (first[..., None] <= places) & (places < end[..., None])
         k, v, is_missing = _rows(tensors, places, exact)
-        is_wrong |= (sees & is_missing[:, None]).any(2)
+        is_wrong = is_wrong | (sees & is_missing[:, None]).any(2)
         scores = torch.einsum("bthgd,bnhd->bthgn", q, k) * (settings.scale * k_scale)
         if settings.softcap is not None:
             scores = settings.softcap * (scores / settings.softcap).tanh()
@@ -86,10 +120,33 @@ def _attend(settings: Settings, tensors: Tensors) -> None:
 
 def _attend_apart(settings: Settings, tensors: Tensors) -> None:
     """One sequence at a time, since a matmul's order of summation can depend on the size of its batch."""
-    names = ("q", "out", "lse", "lengths", "starts", *(("k", "v") if tensors.page_table is None else ("page_table",)))
+    cache = ("k", "v") if tensors.page_table is None else ("page_table",)
+    names = ("q", "out", "lse", "lengths", "starts", "q_lengths", *cache)
     batched = {name: x for name in names if (x := getattr(tensors, name)) is not None}
     for row in range(tensors.q.shape[0]):
         _attend(settings, tensors._replace(**{name: x[row : row + 1] for name, x in batched.items()}))
+
+
+def _is_wrong(tensors: Tensors) -> Tensor:
+    """Which sequences have a length, a start or a number of tokens out of range."""
+    is_wrong = tensors.q.new_zeros(tensors.q.shape[0], dtype=torch.bool)
+    keys, tokens = capacity(tensors), tensors.q.shape[1]
+    for x, most in ((tensors.lengths, keys), (tensors.starts, keys), (tensors.q_lengths, tokens)):
+        if x is not None:
+            is_wrong |= (x < 0) | (x.long() > most)
+    return is_wrong
+
+
+def _scales(settings: Settings, tensors: Tensors) -> list[Tensor]:
+    """Those of k and of v, each `[1]` or `[KV heads]`."""
+    exact, pairs = wide(tensors.q.dtype), ((tensors.k_scale, settings.k_scale), (tensors.v_scale, settings.v_scale))
+    ones = tensors.q.new_ones(1, dtype=exact)
+    return [ones * number if x is None else x.to(exact).flatten() for x, number in pairs]
+
+
+def _indexable(x: Tensor) -> Tensor:
+    """Torch 2.8 cannot index fp8 on a CPU, but can index its bytes."""
+    return x.view(torch.uint8) if x.itemsize == 1 else x
 
 
 def _rows(tensors: Tensors, places: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
@@ -100,8 +157,7 @@ def _rows(tensors: Tensors, places: Tensor, dtype: torch.dtype) -> tuple[Tensor,
     if pages == 0:
         k, v = k.new_empty(1, *k.shape[1:]), v.new_empty(1, *v.shape[1:])
     where = ids.clamp(0, len(k) - 1), places % page_size
-    # torch 2.8 cannot index fp8 on a CPU, but can index its bytes.
-    k, v = (x.view(torch.uint8)[where].view(x.dtype) if x.itemsize == 1 else x[where] for x in (k, v))
+    k, v = (_indexable(x)[where].view(x.dtype) for x in (k, v))
     return k.to(dtype), v.to(dtype), (ids < 0) | (ids >= pages)
 
 

@@ -7,15 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tileway.ops import validate
 from tileway.ops.decode import arguments, cubin, reference
 from tileway.ops.decode.interface import MAX_KEYS, Tensors
-from tileway.ops.operands import HALVES, copy_notes, dtype_refusals
+from tileway.ops.operands import HALVES, dtype_refusals
 from tileway.routing import Implementation, Operation, Route, register
 
-DIMS = (64, 128, 256, 512)
+DIMS = (*range(8, 257, 8), 512)
 MLA = (576, 512)
-MAX_TOKENS = 16
 MAX_ROWS = 1 << 25  # with up to 64 blocks each, they fill a grid
 CASES = "tileway.measure.families.decode.cases"
 
@@ -26,7 +24,6 @@ class Call(NamedTuple):
     dtype: torch.dtype
     has_too_many_rows: bool
     dims: tuple[int, int]
-    tokens: int = 0
     has_too_many_keys: bool = False
     cubin_copies: tuple[str, ...] = ()  # filled for `explain` alone: no route refuses over a copy
 
@@ -34,7 +31,7 @@ class Call(NamedTuple):
 def facts(tensors: Tensors) -> Call:
     batch, tokens, heads, dim = tensors.q.shape
     is_long = reference.capacity(tensors) > MAX_KEYS
-    return Call(tensors.q.dtype, batch * tokens * heads > MAX_ROWS, (dim, tensors.v.shape[3]), tokens, is_long)
+    return Call(tensors.q.dtype, batch * tokens * heads > MAX_ROWS, (dim, tensors.v.shape[3]), is_long)
 
 
 def merge_facts(outs: Tensor) -> Call:
@@ -43,7 +40,6 @@ def merge_facts(outs: Tensor) -> Call:
 
 def _size_refusals(call: Call) -> list[str]:
     reasons = {
-        f"q has {call.tokens} tokens, needs at most {MAX_TOKENS}": call.tokens > MAX_TOKENS,
         f"batch x tokens x heads is more than {MAX_ROWS:,}": call.has_too_many_rows,
         f"the cache holds more than {MAX_KEYS:,} keys a sequence": call.has_too_many_keys,
     }
@@ -52,7 +48,7 @@ def _size_refusals(call: Call) -> list[str]:
 
 def _cubin_refusals(call: Call) -> list[str]:
     dim, width = call.dims
-    size = [] if dim in DIMS else [f"head size is {dim}, needs 64, 128, 256 or 512"]
+    size = [] if dim in DIMS else [f"head size is {dim}, needs a multiple of 8 up to 256, or 512"]
     values = [] if width == dim else [f"v is {width} wide, needs q's {dim}"]
     return dtype_refusals(call.dtype) + size + values + _size_refusals(call)
 
@@ -75,13 +71,13 @@ def _cubin_copies(call: Call) -> tuple[str, ...]:
     return call.cubin_copies
 
 
-def _describe_decode(q: Any, k: Any, v: Any, **options: Any) -> tuple[Call, torch.device]:
+def _describe_decode(
+    q: Any, k: Any, v: Any, *, k_new: Any = None, v_new: Any = None, **options: Any
+) -> tuple[Call, torch.device]:
     with torch.no_grad():
-        tensors, _ = arguments.decode_attention(
-            validate.autocast(q), validate.autocast(k), validate.autocast(v), **options
-        )
-    is_transposed = cubin.is_transposed(tensors.v, is_paged=tensors.page_table is not None)
-    copies = copy_notes(q=tensors.q, k=tensors.k, v=None if is_transposed else tensors.v, out=tensors.out)
+        q, k, v, k_new, v_new = arguments.under_autocast(q, k, v, k_new, v_new)
+        tensors, _ = arguments.decode_attention(q, k, v, k_new=k_new, v_new=v_new, **options)
+    copies = tuple(f"{name} is copied: {reason}" for name, reason in cubin.copy_reasons(tensors).items())
     return facts(tensors)._replace(cubin_copies=copies), tensors.q.device
 
 
