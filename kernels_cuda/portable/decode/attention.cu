@@ -1,9 +1,10 @@
-// Attention of a few new tokens over a KV cache: online softmax and split-KV, in one launch.
+// Attention of a few new tokens over a KV cache: the cache write, online softmax and split-KV, in one launch.
 //
 // A block owns up to 16 rows that share a KV head, and one split of their keys. Its warps take 16 keys at a time in
 // turn, straight from global memory into registers, and load the next 16 as soon as they have used these. A warp covers
 // at most 128 channels; for wider heads a team of warps shares the keys and adds up its scores.
 // Shared memory holds only those scores and the warps' results. Memory bounds long calls, and latency short ones.
+#include "append.cuh"
 #include "operands.cuh"
 #include "ordering.cuh"
 #include "split_kv.cuh"
@@ -123,15 +124,17 @@ __device__ inline void apply_mask(float (&scores)[4], const Params& p, int posit
   }
 }
 
-// T is the type of the queries and the output, C that of the cache, and kWidth the channels of a warp.
-template <class T, class C, int kWidth, bool kTransposed>
+// T is the type of the queries and the output, C that of the cache, and kWidth the channels of a warp. With
+// kIsPadded, the head may end before a warp's channels do.
+template <class T, class C, int kWidth, bool kIsPadded, bool kTransposed>
 __device__ void decode(const Params& p) {
   static_assert(kIsBf16OrFp16<T>, "queries are bf16 or fp16");
   static_assert(std::is_same_v<C, T> || kIsFp8<C>, "the cache is fp8, or of the queries' type");
   static_assert(kWidth == 64 || kWidth == 128, "a warp covers 64 or 128 channels");
   extern __shared__ float4 shared[];
-  const int warp = threadIdx.x / kLanes;
+  const int warp = warp_index();
   const int first_channel = (warp & ((1 << p.team_bits) - 1)) * kWidth;
+  const int width = kIsPadded ? 4 * p.quads.value - first_channel : kWidth;
   const int key_stride = kStep * kWarps >> p.team_bits;
   const int warp_floats = p.block_rows * (kWidth + kRowStats);
   float* results = reinterpret_cast<float*>(shared);
@@ -141,6 +144,7 @@ __device__ void decode(const Params& p) {
 
   work.find_keys(p);
   if (work.split >= work.splits) return;
+  if (work.first_written < work.end) append<T, C, kTransposed>(p, work);
 
   // Prologue: load the first K and V. Q comes last, since ptxas waits for it at once.
   const C* k = static_cast<const C*>(p.k) + first_channel;
@@ -149,10 +153,10 @@ __device__ void decode(const Params& p) {
   KvOffsets offsets(p, work, first_key);
   Keys<C, kWidth> keys;
   Values<C, kWidth, kTransposed> values;
-  keys.load(k, offsets);
-  values.load(v, first_channel, p.v_channel, offsets);
-  Queries<T, C, kWidth> queries(p, work, first_channel);
-  const float scale = p.k_scale ? p.scale * p.k_scale_type.real(p.k_scale, 0) : p.scale;
+  keys.load(k, width, offsets);
+  values.load(v, first_channel, width, p.v_channel, offsets);
+  Queries<T, C, kWidth> queries(p, work, first_channel, width);
+  const float scale = p.k_scale ? p.scale * p.k_scale_type.real(p.k_scale, work.kv_head) : p.scale;
   queries.convert(work.rows);
 
   OnlineSoftmax<MmaType<C>, kWidth> softmax;
@@ -169,7 +173,7 @@ __device__ void decode(const Params& p) {
     // S = Q K^T, which frees the registers for the next K.
     float scores[2][4];
     queries.gemm_qk(scores, keys);
-    if (has_next) keys.load(k, offsets);
+    if (has_next) keys.load(k, width, offsets);
 
     // With fp8 too few bytes are in flight, so prefetch the next V: 187 µs against 207 at batch 64 on an H100.
     if (kIsFp8<C> && !kTransposed && offsets.valid >> lane_index() & 1) prefetch_line(v + first_channel + offsets.v);
@@ -181,12 +185,12 @@ __device__ void decode(const Params& p) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (half && work.rows <= 8) break;
-      const int position = work.length - p.tokens + queries.tokens[half] - first_key;
+      const int position = queries.positions[half] - first_key;
       apply_scale_and_softcap(scores[half], p, scale);
       apply_mask(scores[half], p, position, valid, poisoned);
       softmax.update(half, scores[half], values);
     }
-    if (has_next) values.load(v, first_channel, p.v_channel, offsets);
+    if (has_next) values.load(v, first_channel, width, p.v_channel, offsets);
     buffer ^= 1;
   }
 
@@ -197,15 +201,17 @@ __device__ void decode(const Params& p) {
   combine<T, kWidth>(p, work, results);
 }
 
-#define KERNEL(T, C, width, layout, transposed)                                                                     \
-  extern "C" __global__ __launch_bounds__(kThreads, 1) void decode_##T##_##C##_##width##_##layout(const Params p) { \
-    decode<T, C, width, transposed>(p);                                                                             \
+#define KERNEL(T, C, name, ...)                                                                         \
+  extern "C" __global__ __launch_bounds__(kThreads, 1) void decode_##T##_##C##_##name(const Params p) { \
+    decode<T, C, __VA_ARGS__>(p);                                                                       \
   }
-#define KERNELS(T, C)             \
-  KERNEL(T, C, 64, rows, false)   \
-  KERNEL(T, C, 128, rows, false)  \
-  KERNEL(T, C, 64, columns, true) \
-  KERNEL(T, C, 128, columns, true)
+#define LAYOUTS(T, C, name, width, padded)        \
+  KERNEL(T, C, name##_rows, width, padded, false) \
+  KERNEL(T, C, name##_columns, width, padded, true)
+#define KERNELS(T, C)            \
+  LAYOUTS(T, C, 64, 64, false)   \
+  LAYOUTS(T, C, 128, 128, false) \
+  LAYOUTS(T, C, any, 128, true)
 KERNELS(bf16, bf16)
 KERNELS(bf16, fp8)
 KERNELS(fp16, fp16)

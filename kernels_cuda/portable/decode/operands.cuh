@@ -1,45 +1,16 @@
 // Loads decode's Q, K and V from global memory straight into a warp's mma fragments. T is the type of the queries, and
-// C that of the cache. A masked key is never read, and counts as zeros.
+// C that of the cache. A masked key is never read, and counts as zeros. So do the channels past the end of a head:
+// `width` is how many a warp really has.
 //
 // A matmul does not care in which order its inner axis runs, so channels and keys are dealt to lanes in whatever order
 // makes loads wide. With g = lane / 4 and p = lane % 4, a lane has the scores of keys 4p to 4p + 3 in rows g and g + 8.
 #pragma once
 #include <type_traits>
 
+#include "fp8.cuh"
 #include "loads.cuh"
 #include "mma.cuh"
 #include "params.cuh"
-
-// An E4M3 number. It is multiplied as fp16, which holds it exactly, and to which sm90 converts in one instruction.
-struct fp8 {
-  uint8_t bits;
-};
-
-template <class C>
-constexpr bool kIsFp8 = std::is_same_v<C, fp8>;
-
-// The type in which a cache of C is multiplied.
-template <class C>
-using MmaType = std::conditional_t<kIsFp8<C>, fp16, C>;
-
-// Converts the low or the high two bytes of `word`.
-__device__ inline uint32_t cvt_f16x2_e4m3x2(uint32_t word, bool is_high) {
-  uint32_t pair;
-#if __CUDA_ARCH__ >= 890
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(uint16_t(is_high ? word >> 16 : word)));
-#else
-  // Its NaN apart, an E4M3 number is an fp16 with an exponent bias smaller by 8.
-  constexpr uint32_t kMagnitudes = 0x3f803f80;
-  constexpr uint32_t kTwoToTheEighth = 0x5c005c00;
-  uint32_t nans;
-  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(word), "r"(is_high ? 0xb3a2 : 0x9180));  // extends each byte's sign
-  pair = pair << 7 & (0x80008000 | kMagnitudes);
-  // A match with E4M3's NaN sets all 16 bits, which is a NaN in fp16.
-  asm("{.reg .b32 a; abs.f16x2 a, %1; set.eq.u32.f16x2 %0, a, %2;}" : "=r"(nans) : "r"(pair), "r"(kMagnitudes));
-  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(kTwoToTheEighth), "r"(nans));
-#endif
-  return pair;
-}
 
 // Returns the index-th pair of C values in `words`, as a pair of MmaType<C>.
 template <class C, int N>
@@ -64,20 +35,13 @@ struct KvOffsets {
   uint32_t poisoned;  // a bit for each key whose page is out of range
 
   __device__ KvOffsets(const Params& p, const WorkTile& work, int first_key) {
-    int key = first_key + threadIdx.x % kStep;
-    int page = work.batch;
-    int slot = key;
+    const int key = first_key + threadIdx.x % kStep;
     const bool is_in_range = key >= work.first_key && key < work.end;
-    bool has_bad_page = false;
-    if (p.pages) {
-      slot = p.page_size.peel(key);
-      page = is_in_range ? p.page_type.integer(p.pages, key, work.batch * p.pages_row) : 0;
-      has_bad_page = is_in_range && uint32_t(page) >= p.page_count;
-    }
-    k = p.k_strides.of(page, slot, work.kv_head);
-    v = p.v_strides.of(page, slot, work.kv_head);
-    valid = __ballot_sync(kAllLanes, is_in_range && !has_bad_page);
-    poisoned = __ballot_sync(kAllLanes, has_bad_page);
+    const WorkTile::Place place = work.place(p, key, is_in_range);
+    k = place.k;
+    v = place.v;
+    valid = __ballot_sync(kAllLanes, is_in_range && !place.has_bad_page);
+    poisoned = __ballot_sync(kAllLanes, place.has_bad_page);
   }
 };
 
@@ -86,7 +50,7 @@ template <class C, int kWidth>
 struct Keys {
   Words<2 * sizeof(C)> chunks[2][kWidth / 32];
 
-  __device__ void load(const C* channels, const KvOffsets& offsets) {
+  __device__ void load(const C* channels, int width, const KvOffsets& offsets) {
     const int g = threadIdx.x % kLanes / 4;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -94,7 +58,8 @@ struct Keys {
       const C* row = channels + __shfl_sync(kAllLanes, offsets.k, key) + threadIdx.x % 4 * 8;
       row = or_zeros(offsets.valid >> key & 1, row);
 #pragma unroll
-      for (int i = 0; i < kWidth / 32; ++i) chunks[half][i].ld_global(row + 32 * i);
+      for (int i = 0; i < kWidth / 32; ++i)
+        chunks[half][i].ld_global(or_zeros(32 * i + 8 * quad_lane() < width, row) + 32 * i);
     }
   }
 
@@ -110,14 +75,15 @@ template <class C, int kWidth, bool kTransposed>
 struct Values {
   Words<2 * sizeof(C)> chunks[4][kWidth / 64];
 
-  __device__ void load(const C* values, int first_channel, int64_t, const KvOffsets& offsets) {
+  __device__ void load(const C* values, int first_channel, int width, int64_t, const KvOffsets& offsets) {
+    const int channel = threadIdx.x % kLanes / 4 * 8;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int key = threadIdx.x % 4 * 4 + i;
-      const C* row = values + __shfl_sync(kAllLanes, offsets.v, key) + first_channel + threadIdx.x % kLanes / 4 * 8;
+      const C* row = values + __shfl_sync(kAllLanes, offsets.v, key) + first_channel + channel;
       row = or_zeros(offsets.valid >> key & 1, row);
 #pragma unroll
-      for (int j = 0; j < kWidth / 64; ++j) chunks[i][j].ld_global(row + 64 * j);
+      for (int j = 0; j < kWidth / 64; ++j) chunks[i][j].ld_global(or_zeros(64 * j + channel < width, row) + 64 * j);
     }
   }
 
@@ -145,15 +111,18 @@ struct Values<C, kWidth, true> {
   Words<sizeof(C)> chunks[kWidth / 8];
   uint32_t valid;  // a bit for each of this lane's four keys
 
-  __device__ void load(const C* values, int first_channel, int64_t channel_stride, const KvOffsets& offsets) {
+  __device__ void load(const C* values, int first_channel, int width, int64_t channel_stride,
+                       const KvOffsets& offsets) {
+    const int channel = threadIdx.x % kLanes / 4 * 8;
     const int first_key = threadIdx.x % 4 * 4;
     valid = offsets.valid >> first_key & 15;
     const int first_valid = max(__ffs(valid) - 1, 0);  // only a valid key has looked up its page
     const C* row = values + __shfl_sync(kAllLanes, offsets.v, first_key + first_valid) - first_valid;
-    row = or_zeros(valid, row + (first_channel + threadIdx.x % kLanes / 4 * 8) * channel_stride);
+    row = or_zeros(valid, row + (first_channel + channel) * channel_stride);
     if (!valid) channel_stride = 0;
 #pragma unroll
-    for (int i = 0; i < kWidth / 8; ++i) chunks[i].ld_global(row + (i / 8 * 64 + i % 8) * channel_stride);
+    for (int i = 0; i < kWidth / 8; ++i)
+      chunks[i].ld_global(or_zeros(i / 8 * 64 + channel < width, row + (i / 8 * 64 + i % 8) * channel_stride));
   }
 
   __device__ void fragment(uint32_t (&a)[4], int tile) const {
@@ -172,18 +141,21 @@ struct Queries {
   static_assert(!kIsConverted || kIsBf16<T>, "only bf16 queries can be converted, to fp16");
 
   Chunk chunks[2][kWidth / 32];
-  int tokens[2];          // which of the new tokens each row belongs to
+  int positions[2];       // of each row's token; -1 for one that the sequence does not have
   float descale[2] = {};  // undoes the scaling of a converted row
 
-  __device__ Queries(const Params& p, const WorkTile& work, int first_channel) {
+  __device__ Queries(const Params& p, const WorkTile& work, int first_channel, int width) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = min(8 * half + int(threadIdx.x % kLanes / 4), work.rows - 1);  // spare rows repeat the last
       const WorkTile::Query query = work.query(p, row);
       const T* from = static_cast<const T*>(p.q) + p.q_strides.of(work.batch, query.token, query.head) + first_channel;
 #pragma unroll
-      for (int i = 0; i < kWidth / 32; ++i) chunks[half][i].ld_global(from + 32 * i + 8 * quad_lane());
-      tokens[half] = query.token;
+      for (int i = 0; i < kWidth / 32; ++i) {
+        const int channel = 32 * i + 8 * quad_lane();
+        chunks[half][i].ld_global(or_zeros(channel < width, from) + channel);
+      }
+      positions[half] = query.token < work.tokens ? work.first_new + query.token : -1;
     }
   }
 

@@ -12,31 +12,34 @@ constexpr int kStep = 16;  // the keys that a warp takes in one iteration
 // A row is a (token, query head) pair. A unit is `block_rows` rows, at most 16, of one sequence and one KV head.
 // The pointers from `lse` on may be null.
 struct Params {
-  const void *q, *k, *v;
-  void* out;
+  const void* q;
+  void *k, *v, *out;
   float* lse;
-  const void *lengths, *starts, *pages, *sinks, *k_scale, *v_scale;
+  const void *lengths, *starts, *page_table, *sinks, *k_scale, *v_scale, *q_lengths, *k_new, *v_new;
   float* partials;  // [units, splits, block_rows, dim + 4]
   int* counters;    // [units]: zero before and after the call
 
-  Strides q_strides, k_strides, v_strides, out_strides;
+  Strides q_strides, k_strides, v_strides, out_strides, k_new_strides, v_new_strides;
   int64_t v_channel, pages_row;  // the strides of a transposed v's channels, and of the page table's rows
-  Scalars length_type, start_type, page_type, sink_type, k_scale_type, v_scale_type;
+  Scalars length_type, q_length_type, start_type, page_type, sink_type, k_scale_type, v_scale_type;
   // `group` is the query heads of a KV head, and `quads` is dim / 4. Split-KV launches `splits` blocks for a unit, and
   // cuts its keys into at most `chunk_count` runs of at least `least_chunk`.
   Divisor row_tiles, kv_heads, splits, group, page_size, chunk_count, quads;
   // A team of 2^team_bits warps covers the channels of one head.
   int tokens, block_rows, capacity, page_count, window, least_chunk, team_bits;
-  float scale, softcap, v_factor;
+  // `k_factor` and `v_factor` are the scales that came as numbers. `scale` already has the first in it.
+  float scale, softcap, k_factor, v_factor;
 };
 
 // One split of one unit. How a unit's keys are split depends on no other sequence's length.
 struct WorkTile {
   int batch, kv_head, first_row, rows, unit, split;
-  int length, first_key;  // no query sees a key outside [first_key, length)
+  int tokens, first_new;  // how many new tokens the sequence has, and the position of the first
+  int first_key;          // no row sees an earlier key
   int begin, end;         // this split's keys
+  int first_written;      // the block appends the keys from here to `end`
   int splits;             // how many of the unit's splits have any keys
-  bool is_poisoned;       // the length or the start is out of range, so the output is NaN
+  bool is_poisoned;       // a length or the start is out of range, so the output is NaN and nothing is written
 
   // This reads no global memory, so it may run before the PDL wait.
   __device__ explicit WorkTile(const Params& p) {
@@ -50,17 +53,28 @@ struct WorkTile {
   }
 
   __device__ void find_keys(const Params& p) {
-    length = p.lengths ? p.length_type.integer(p.lengths, batch) : p.capacity;
-    const int start = p.starts ? p.start_type.integer(p.starts, batch) : 0;
-    is_poisoned = uint32_t(length) > p.capacity || uint32_t(start) > p.capacity;
-    if (is_poisoned) length = 0;
-    first_key = is_poisoned ? 0 : max(start, length - p.tokens + 1 - p.window);
-    begin = first_key & -kStep;
-    end = length;
-    splits = 1;
-    if (p.splits.value == 1) return;
+    int length = p.lengths ? p.length_type.integer(p.lengths, batch) : p.capacity;
+    int start = p.starts ? p.start_type.integer(p.starts, batch) : 0;
+    tokens = p.q_lengths ? p.q_length_type.integer(p.q_lengths, batch) : p.tokens;
+    is_poisoned = uint32_t(length) > p.capacity || uint32_t(start) > p.capacity || uint32_t(tokens) > p.tokens;
+    if (is_poisoned) length = start = tokens = 0;
+    first_new = length - tokens;
 
-    // The keys of a split are rounded up to a whole step for every warp.
+    // The unit's keys run from its first token's window to its last token.
+    const int oldest = first_new + p.group.divide(first_row);
+    const int newest = first_new + p.group.divide(first_row + rows - 1);
+    first_key = max(start, oldest + 1 - p.window);
+    begin = first_key & -kStep;
+    end = oldest < length ? max(min(newest + 1, length), 0) : 0;
+    splits = 1;
+    if (p.splits.value > 1) take_split(p);
+
+    // The first split also writes those of the unit's own tokens that the start hides.
+    first_written = p.k_new ? max(split ? begin : min(begin, oldest), max(first_new, 0)) : end;
+  }
+
+  // The keys of a split are rounded up to a whole step for every warp.
+  __device__ void take_split(const Params& p) {
     constexpr int kRound = kStep * kWarps;
     const int keys = max(end - begin, 1);
     const int split_keys = max((p.chunk_count.divide(keys - 1) + kRound) & -kRound, p.least_chunk);
@@ -77,5 +91,24 @@ struct WorkTile {
     int token = first_row + row;
     const int head_in_group = p.group.peel(token);
     return {token, int(kv_head * p.group.value + head_in_group)};
+  }
+
+  // A key's offsets in the cache.
+  struct Place {
+    int64_t k, v;
+    bool has_bad_page;
+  };
+
+  // The page table is read only for a key that `is_used`.
+  __device__ Place place(const Params& p, int key, bool is_used) const {
+    int page = batch;
+    int slot = key;
+    bool has_bad_page = false;
+    if (p.page_table) {
+      slot = p.page_size.peel(key);
+      page = is_used ? p.page_type.integer(p.page_table, key, batch * p.pages_row) : 0;
+      has_bad_page = is_used && uint32_t(page) >= p.page_count;
+    }
+    return {p.k_strides.of(page, slot, kv_head), p.v_strides.of(page, slot, kv_head), has_bad_page};
   }
 };

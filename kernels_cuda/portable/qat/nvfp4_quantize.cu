@@ -4,6 +4,7 @@
 // of 16, with one E4M3 scale, with its neighbour. One read and one write of the tensor bound its speed.
 #include "indices.cuh"
 #include "numbers.cuh"
+#include "rounding.cuh"
 #include "rows.cuh"
 #include "warps.cuh"
 
@@ -21,14 +22,6 @@ struct Params {
 // Returns the key that sm90/qat/forward.cu wants in this row. In that order, a lane of an accumulator gets 16
 // consecutive keys of each 64.
 __device__ inline int interleaved(int row) { return (row & ~63) | (row & 6) << 3 | (row & 56) >> 2 | (row & 1); }
-
-// Rounds `x` ≥ 0 to nearest even in a format with kBits of mantissa. The fp32 adder does the rounding.
-template <int kBits>
-__device__ inline float round_to(float x, float smallest_normal, float largest) {
-  x = fminf(x, largest);
-  const float magic = fmaxf(__uint_as_float(__float_as_uint(x) & 0x7f800000), smallest_normal) * (1 << (23 - kBits));
-  return __fsub_rn(__fadd_rn(x, magic), magic);
-}
 
 template <class T>
 __device__ void nvfp4_quantize(const Params& p) {

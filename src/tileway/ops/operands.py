@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -19,18 +19,18 @@ ALIGNMENT = 16  # bytes: the width of a vector load, and what TMA asks of a base
 HALVES = (torch.bfloat16, torch.float16)
 
 
-def copy_reason(x: Tensor) -> str | None:
+def copy_reason(x: Tensor, alignment: int = ALIGNMENT) -> str | None:
     """Why the fast routes cannot read this `[batch, seq, heads, dim]` tensor in place."""
     if x.stride(-1) != 1:
         return "its last axis is strided"
     size = x.element_size()
-    if not _is_aligned(x):
-        return f"its first element is not aligned to {ALIGNMENT} bytes"
-    if x.is_contiguous() and x.shape[3] * size % ALIGNMENT == 0 and x.numel() < 1 << 31:  # the usual case, quickly
+    if not _is_aligned(x, alignment):
+        return f"its first element is not aligned to {alignment} bytes"
+    if x.is_contiguous() and x.shape[3] * size % alignment == 0 and x.numel() < 1 << 31:  # the usual case, quickly
         return None
     batch, seq, head, _ = (stride if length > 1 else 0 for length, stride in zip(x.shape, x.stride(), strict=True))
-    if math.gcd(batch, seq, head) * size % ALIGNMENT:
-        return f"a stride is not a multiple of {ALIGNMENT} bytes"
+    if math.gcd(batch, seq, head) * size % alignment:
+        return f"a stride is not a multiple of {alignment} bytes"
     if batch * x.shape[0] + head * x.shape[2] > math.gcd(batch, head) << 31:
         return "its batch and head strides span more than a 32-bit TMA coordinate"
     return None
@@ -80,8 +80,8 @@ def dense(x: Tensor) -> Tensor:
     return x if is_dense(x) else copy(x)
 
 
-def _is_aligned(x: Tensor) -> bool:
-    return not (x.storage_offset() * x.element_size() if x.is_meta else x.data_ptr()) % ALIGNMENT
+def _is_aligned(x: Tensor, alignment: int = ALIGNMENT) -> bool:
+    return not (x.storage_offset() * x.element_size() if x.is_meta else x.data_ptr()) % alignment
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
@@ -106,9 +106,12 @@ def bounded(name: str, indices: Tensor, low: int, high: int) -> Tensor:
 
 
 def through_copies(
-    prepare: Callable[[Named], Callable[[Named], None]], tensors: Named, copied: Sequence[str]
+    prepare: Callable[[Named], Callable[[Named], None]],
+    tensors: Named,
+    copied: Collection[str],
+    written: Sequence[str] = ("out",),
 ) -> Callable[[Named], None]:
-    """Prepares a step that fills `tensors.out`, such that the tensors of these names go in as contiguous copies."""
+    """Prepares a step such that the `copied` tensors go in as contiguous copies. The `written` ones are copied back."""
 
     def replaced(change: Callable[[Tensor], Tensor], each: Any) -> Any:
         return each._replace(**{name: change(getattr(each, name)) for name in copied})
@@ -117,7 +120,8 @@ def through_copies(
 
     def run(each: Any) -> None:
         step(copies := replaced(copy, each))
-        if copies.out is not each.out:
-            each.out.copy_(copies.out)
+        for name in written:
+            if name in copied:
+                getattr(each, name).copy_(getattr(copies, name))
 
     return run

@@ -18,51 +18,64 @@ from tileway.runtime.launch import PER_CALL, Launch, addresses, divisor, scalars
 
 ATTENTION, MERGE = "portable/decode/attention", "portable/decode/merge_attention"
 
-POINTERS = ("q", "k", "v", "out", "lse", "lengths", "starts", "pages", "sinks", "k_scale", "v_scale")  # of `Tensors`
-ROWS, WARPS, WIDTH, EXTRA, STEP = 16, 8, 128, 4, 16  # as in attention.cu and its headers
+ROWS, WARPS, WIDTH, EXTRA, STEP, CHUNK = 16, 8, 128, 4, 16, 8  # as in attention.cu and its headers
 LEAST_ROWS = 4  # For 128 heads on 64 keys it takes 3.6 µs, against 4.1 with 2 rows, 3.8 with 8 and 4.7 with 16.
 EXCHANGE_BYTES = 16 * 1024
 MERGE_CHANNELS = 8  # to a thread
 
 
-def is_transposed(v: Tensor, *, is_paged: bool) -> bool:
+def is_transposed(tensors: Tensors) -> bool:
     """Whether the kernel can read `v` in place as a view of a `[B, Hkv, D, N]` cache: four keys at a time."""
+    v, is_paged = tensors.v, tensors.page_table is not None
     steps = [v.stride(axis) for axis in (0, 2, 3) if v.shape[axis] > 1]
     start = v.storage_offset() if v.is_meta else v.data_ptr() // v.element_size()
     is_aligned = not any(step % 4 for step in (start, *steps, v.shape[1] if is_paged else 0))
     return v.stride(1) == 1 and v.stride(3) != 1 and is_aligned
 
 
+def copy_reasons(tensors: Tensors) -> dict[str, str]:
+    """Why the kernel cannot use a tensor in place, by its name. It takes `CHUNK` channels at a time, also of fp8."""
+    named = {name: getattr(tensors, name) for name in ("q", "k", "v", "out", "k_new", "v_new")}
+    if is_transposed(tensors):
+        del named["v"]
+    reasons = {name: copy_reason(x, CHUNK * x.itemsize) for name, x in named.items() if x is not None}
+    return {name: reason for name, reason in reasons.items() if reason}
+
+
 def prepare(tensors: Tensors, settings: Settings) -> Run:
-    transposed = is_transposed(tensors.v, is_paged=tensors.page_table is not None)
-    judged = ("q", "k", "out") if transposed else ("q", "k", "v", "out")
-    in_place = partial(_prepare_in_place, settings=settings, transposed=transposed)
-    copied = [name for name in judged if copy_reason(getattr(tensors, name))]
-    return through_copies(in_place, tensors, copied) if copied else in_place(tensors)
+    in_place, copied = partial(_prepare_in_place, settings=settings), copy_reasons(tensors)
+    written = ("out",) if tensors.k_new is None else ("out", "v", "k")
+    return through_copies(in_place, tensors, copied, written) if copied else in_place(tensors)
 
 
-def _prepare_in_place(tensors: Tensors, settings: Settings, transposed: bool) -> Run:
+def _prepare_in_place(tensors: Tensors, settings: Settings) -> Run:
     """The cache's length and strides come with each call. The grid changes only once in `LEAST_CHUNK` keys."""
-    q, k, _, out, _, lengths, starts, table, sinks, k_scale, v_scale = tensors
+    q, k, _, out, _, lengths, starts, table, sinks, k_scale, v_scale, q_lengths, k_new, v_new = tensors
     (batch, tokens, heads, dim), (pages, page_size, kv_heads, _) = q.shape, k.shape
-    window, rows, width = min(settings.window or MAX_KEYS, MAX_KEYS), tokens * heads // kv_heads, min(dim, WIDTH)
-    name = f"decode_{TYPE_NAMES[q.dtype]}_{TYPE_NAMES[k.dtype]}_{width}_{'columns' if transposed else 'rows'}"
+    window, rows = min(settings.window or MAX_KEYS, MAX_KEYS), tokens * heads // kv_heads
+    width = "64" if dim == 64 else "any" if dim % WIDTH else "128"
+    name = (
+        f"decode_{TYPE_NAMES[q.dtype]}_{TYPE_NAMES[k.dtype]}_{width}_{'columns' if is_transposed(tensors) else 'rows'}"
+    )
     function = kernel(ATTENTION, name, q.device, shared=_shared_bytes(ROWS, 2 * WIDTH), pdl=True)
     processors, device, is_ragged = multiprocessors(q.device), q.device.index, lengths is not None
     like, most_chunks = q.new_empty(0), -(-(window + tokens + STEP) // LEAST_CHUNK)
     given = picker([place for place, x in enumerate(tensors) if x is not None])
     params: dict[str, object] = {
-        **{name: None if x is None else PER_CALL for name, x in zip(POINTERS, tensors, strict=True)},
+        **{name: None if x is None else PER_CALL for name, x in tensors._asdict().items()},
         **dict.fromkeys(("partials", "counters", "capacity", "pages_row"), PER_CALL),
         **dict.fromkeys(("k_strides", "v_strides", "v_channel"), PER_CALL),
         "q_strides": q.stride()[:3],
         "out_strides": out.stride()[:3],
+        "k_new_strides": None if k_new is None else k_new.stride()[:3],
+        "v_new_strides": None if v_new is None else v_new.stride()[:3],
         "length_type": scalars(lengths),
+        "q_length_type": scalars(q_lengths),
         "start_type": scalars(starts),
         "page_type": scalars(table),
         "sink_type": scalars(sinks),
-        "k_scale_type": scalars(k_scale),
-        "v_scale_type": scalars(v_scale),
+        "k_scale_type": scalars(_by_head(k_scale, kv_heads)),
+        "v_scale_type": scalars(_by_head(v_scale, kv_heads)),
         "kv_heads": divisor(kv_heads),
         "group": divisor(heads // kv_heads),
         "page_size": None if table is None else divisor(page_size),
@@ -71,9 +84,10 @@ def _prepare_in_place(tensors: Tensors, settings: Settings, transposed: bool) ->
         "page_count": pages,
         "window": window,
         "least_chunk": LEAST_CHUNK,
-        "team_bits": (dim // width).bit_length() - 1,
+        "team_bits": ((dim - 1) // WIDTH).bit_length(),
         "scale": settings.scale * settings.k_scale,
         "softcap": settings.softcap,
+        "k_factor": settings.k_scale,
         "v_factor": settings.v_scale,
     }
 
@@ -112,6 +126,10 @@ def _prepare_in_place(tensors: Tensors, settings: Settings, transposed: bool) ->
     return run
 
 
+def _by_head(scale: Tensor | None, heads: int) -> Tensor | None:
+    return None if scale is None else scale.flatten().expand(heads)
+
+
 def _block_rows(rows: int, keys: int, processors: int) -> int:
     """A short call takes as long as one block, so its rows spread over the `processors` that a KV head can have."""
     spread = max(-(-rows // processors), LEAST_ROWS) if processors and keys <= LEAST_CHUNK else ROWS
@@ -119,7 +137,7 @@ def _block_rows(rows: int, keys: int, processors: int) -> int:
 
 
 def _shared_bytes(rows: int, dim: int) -> int:
-    return 4 * WARPS * rows * (min(dim, WIDTH) + EXTRA) + (EXCHANGE_BYTES if dim > WIDTH else 0)
+    return 4 * WARPS * rows * ((dim if dim == 64 else WIDTH) + EXTRA) + (EXCHANGE_BYTES if dim > WIDTH else 0)
 
 
 def parts_copy_reason(outs: Tensor) -> str | None:

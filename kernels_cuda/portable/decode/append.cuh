@@ -1,0 +1,53 @@
+// Writes the new tokens' keys and values into the cache. T is their type, and C that of the cache.
+//
+// A block writes every new key that it is about to read, so no block waits for another. Blocks that share a key write
+// the same bytes.
+#pragma once
+#include "fp8.cuh"
+#include "params.cuh"
+
+// Four channels of a new key or value, as the cache holds them.
+template <class T, class C>
+struct alignas(4 * sizeof(C)) Quad {
+  C at[4];
+
+  __device__ Quad(const Quad<T, T>& from, float scale) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if constexpr (kIsFp8<C>) at[i].bits = to_e4m3(float(from.at[i]) / scale);
+      else at[i] = from.at[i];
+    }
+  }
+};
+
+// A warp takes one key at a time. On return, the whole block may read what was written.
+template <class T, class C, bool kTransposed>
+__device__ void append(const Params& p, const WorkTile& work) {
+  const float k_scale = kIsFp8<C> && p.k_scale ? p.k_scale_type.real(p.k_scale, work.kv_head) : p.k_factor;
+  const float v_scale = kIsFp8<C> && p.v_scale ? p.v_scale_type.real(p.v_scale, work.kv_head) : p.v_factor;
+#pragma unroll 1
+  for (int key = work.first_written + warp_index(); key < work.end; key += kWarps) {
+    const int token = key - work.first_new;
+    const T* k_new = static_cast<const T*>(p.k_new) + p.k_new_strides.of(work.batch, token, work.kv_head);
+    const T* v_new = static_cast<const T*>(p.v_new) + p.v_new_strides.of(work.batch, token, work.kv_head);
+#pragma unroll 1
+    for (int quad = lane_index(); quad < p.quads.value; quad += kLanes) {
+      // The page is looked up after the loads are issued, so that both are in flight together.
+      const Quad<T, T> k = reinterpret_cast<const Quad<T, T>*>(k_new)[quad];
+      const Quad<T, T> v = reinterpret_cast<const Quad<T, T>*>(v_new)[quad];
+      const WorkTile::Place place = work.place(p, key, true);
+      if (place.has_bad_page) break;
+
+      reinterpret_cast<Quad<T, C>*>(static_cast<C*>(p.k) + place.k)[quad] = {k, k_scale};
+      const Quad<T, C> stored(v, v_scale);
+      C* row = static_cast<C*>(p.v) + place.v;
+      if constexpr (kTransposed) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) row[(4 * quad + i) * p.v_channel] = stored.at[i];
+      } else {
+        reinterpret_cast<Quad<T, C>*>(row)[quad] = stored;
+      }
+    }
+  }
+  __syncthreads();
+}
