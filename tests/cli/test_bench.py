@@ -136,7 +136,7 @@ def offer(monkeypatch):
 
 
 def test_each_suite_forces_operations_that_exist():
-    assert suites.suite_names() == ["diffusers", "fastvideo"]
+    assert suites.suite_names() == ["diffusers", "fastvideo", "transformers"]
     assert {op for name in suites.suite_names() for op in suites.suite_of(name).ops} <= set(operations())
 
 

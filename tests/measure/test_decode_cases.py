@@ -33,7 +33,7 @@ def test_sdpa_gets_its_own_layout_and_the_same_work():
     workload = benchmarks._contiguous(SHAPE, CPU)
     assert FLASH.arrange(**workload.inputs)["k"].is_contiguous()
     with FLASH.setting():
-        assert _warm_up(FLASH, workload, Mode.GRAPH)[1] < benchmarks.WRONG
+        assert _warm_up(FLASH, workload, Mode.GRAPH)[1].error < benchmarks.WRONG
     assert _warm_up(benchmarks.KEY_COPY, workload, Mode.GRAPH)[2] == workload.inputs["k"].nbytes
 
 
@@ -51,6 +51,26 @@ def test_the_bf16_peer_holds_the_values_of_the_fp8_cache():
     assert workload.check(out).ok
     assert widened["v"].dtype == torch.bfloat16
     assert torch.equal(workload.call(**widened), out)
+
+
+@pytest.mark.parametrize("kind", ["contiguous", "paged", "fp8"])
+def test_the_read_only_peer_lacks_only_the_write(kind):
+    options = {"cache": torch.float8_e4m3fn} if kind == "fp8" else {}
+    prepare = partial(benchmarks._paged if kind == "paged" else benchmarks._contiguous, SHAPE, **options)
+    workload = benchmarks._appending(prepare, CPU)
+    read_only = benchmarks.READ_ONLY.arrange(**workload.inputs)
+    assert workload.inputs.keys() - read_only.keys() == {"k_new", "v_new"}
+    assert read_only["lengths"].tolist() == [SHAPE.keys] * SHAPE.batch
+    expected = workload.call(**read_only)
+    assert workload.check(expected).ok
+    assert torch.equal(workload.call(**workload.inputs), expected)
+
+
+def test_the_draft_is_timed_beside_one_of_16_tokens():
+    workload = benchmarks._contiguous(replace(SHAPE, tokens=benchmarks.DRAFT.tokens), CPU)
+    out, fewer = workload.call(**workload.inputs), benchmarks.ONE_TOKEN_FEWER.arrange(**workload.inputs)
+    assert workload.check(out).ok
+    torch.testing.assert_close(workload.call(**fewer), out[:, -16:])
 
 
 def test_ten_caches_hold_the_keys_of_the_long_one():

@@ -23,16 +23,18 @@ WRONG = 1e-2  # bf16 errs by about 2e-3.
 
 @dataclass(frozen=True)
 class Shape:
-    """One new token for each sequence, against a full cache."""
+    """The new tokens of each sequence, against a full cache."""
 
     batch: int
     heads: int
     kv_heads: int
     keys: int
     head_dim: int = 128
+    tokens: int = 1
 
     def __str__(self) -> str:
-        return f"batch {self.batch} {self.heads}/{self.kv_heads} heads {self.keys} keys D{self.head_dim}"
+        tokens = f" {self.tokens} tokens" if self.tokens > 1 else ""
+        return f"batch {self.batch} {self.heads}/{self.kv_heads} heads {self.keys} keys D{self.head_dim}{tokens}"
 
 
 def _unpaged(k: Tensor, v: Tensor, page_table: Tensor, **others: Tensor) -> dict[str, Tensor]:
@@ -41,6 +43,14 @@ def _unpaged(k: Tensor, v: Tensor, page_table: Tensor, **others: Tensor) -> dict
 
 def _widened(q: Tensor, k: Tensor, v: Tensor) -> dict[str, Tensor]:
     return {"q": q, "k": k.to(q.dtype), "v": v.to(q.dtype)}
+
+
+def _without_new(**inputs: Tensor) -> dict[str, Tensor]:
+    return {name: x for name, x in inputs.items() if name not in ("k_new", "v_new")}
+
+
+def _without_first_token(q: Tensor, **others: Tensor) -> dict[str, Tensor]:
+    return {"q": q[:, 1:].contiguous(), **others}
 
 
 def _in_ten(q: Tensor, k: Tensor, v: Tensor) -> dict[str, Tensor]:
@@ -59,6 +69,8 @@ CONTIGUOUS = Peer(
     "contiguous cubin", tileway.decode_attention, partial(tileway.use_route, decode_attention="cubin"), arrange=_unpaged
 )
 BF16_CACHE = replace(CONTIGUOUS, name="bf16 cubin", arrange=_widened)
+READ_ONLY = replace(CONTIGUOUS, name="read-only cubin", arrange=_without_new)
+ONE_TOKEN_FEWER = replace(CONTIGUOUS, name="16-token cubin", yardstick=True, arrange=_without_first_token)
 # The same keys as a batch of ten show what the length alone costs.
 TEN_CACHES = replace(CONTIGUOUS, name="ten caches", yardstick=True, arrange=_in_ten)
 # Reading k and writing as much is the traffic of reading k and v.
@@ -70,11 +82,15 @@ MERGE_CHAIN = Peer("PyTorch chain", _merge)
 SHORT = (Shape(1, 8, 8, 128, 64), Shape(1, 128, 1, 64), Shape(1, 8, 8, 64, 256))
 LONG, BUSY = Shape(1, 32, 8, 32_768), Shape(64, 32, 8, 4096)
 MILLION = Shape(1, 8, 2, 1_000_000)
+DRAFT = Shape(8, 32, 8, 8192, tokens=17)
+HEAD_SIZES = (Shape(8, 32, 8, 8192, 96), Shape(8, 32, 8, 8192, 192))
 GROWING, SMALL_GROWING = Shape(1, 32, 8, 1024), Shape(1, 4, 2, 16, 64)  # These are the keys of the first call.
 
 HOST_TARGETS = (Target("bar", "cubin", Mode.HOST, 1.0, SDPA_NAMES), Target("goal", "cubin", Mode.HOST, 12.0))
 GROWING_TARGETS = bar_and_goal("cubin", Mode.HOST, 1.2, 0.8, SDPA_NAMES, time=True)
 PAGED_TARGETS = bar_and_goal("cubin", Mode.GRAPH, 1 / 1.10, 1 / 1.03, (CONTIGUOUS.name,))
+APPEND_TARGETS = bar_and_goal("cubin", Mode.GRAPH, 1.1, 1.03, (READ_ONLY.name,), time=True)
+DRAFT_TARGETS = bar_and_goal("cubin", Mode.GRAPH, 2.0, 1.2, (ONE_TOKEN_FEWER.name,), time=True)
 TARGETS = {
     **dict.fromkeys(SHORT, (*bar_and_goal("cubin", Mode.GRAPH, 1.0, 1.4, SDPA_NAMES), *HOST_TARGETS)),
     LONG: bar_and_goal("cubin", Mode.GRAPH, 0.95, 1.1, SDPA_NAMES),
@@ -86,7 +102,10 @@ TARGETS = {
 
 
 def decode_attention(device: torch.device) -> list[Benchmark]:
-    """Each shape beside SDPA. Then in shuffled pages, and the long ones in fp8, beside the contiguous bf16 call."""
+    """Each shape beside SDPA. Then in shuffled pages, and the long ones in fp8, beside the contiguous bf16 call.
+
+    Last come the calls that write the cache, a long draft, and head sizes that are no power of two.
+    """
     if device.type != "cuda":
         small = Benchmark("small", "independent", partial(_contiguous, SHORT[0]), [SDPA], (Mode.FORWARD, Mode.HOST))
         return [small, *_growing_caches(SMALL_GROWING, device, ())]
@@ -105,6 +124,13 @@ def decode_attention(device: torch.device) -> list[Benchmark]:
     million = partial(_contiguous, MILLION)
     benchmarks.append(Benchmark(str(MILLION), "independent", million, [TEN_CACHES], (Mode.GRAPH,)))
     benchmarks += _growing_caches(GROWING, device, GROWING_TARGETS)
+    benchmarks += _writes()
+    draft = partial(_contiguous, DRAFT)
+    benchmarks.append(Benchmark(str(DRAFT), "independent", draft, [ONE_TOKEN_FEWER], (Mode.GRAPH,), DRAFT_TARGETS))
+    benchmarks += [
+        Benchmark(str(shape), "independent", partial(_contiguous, shape), [CUDNN, FLASH], (Mode.GRAPH,))
+        for shape in HEAD_SIZES
+    ]
     return benchmarks if has_targets(device) else [replace(each, targets=()) for each in benchmarks]
 
 
@@ -113,6 +139,32 @@ def merge_attention(device: torch.device) -> list[Benchmark]:
     if device.type != "cuda":
         return [Benchmark("small", "independent", partial(_parts, 2), [MERGE_CHAIN])]
     return [Benchmark("8 parts batch 64", "independent", partial(_parts, 64), [MERGE_CHAIN], (Mode.GRAPH, Mode.HOST))]
+
+
+def _writes() -> list[Benchmark]:
+    """Calls with `k_new` and `v_new`, beside the same calls without."""
+    caches = {str(shape): partial(_contiguous, shape) for shape in TARGETS}
+    for shape in (LONG, BUSY):
+        caches[f"{shape} paged"] = partial(_paged, shape)
+        caches[f"{shape} fp8"] = partial(_contiguous, shape, cache=torch.float8_e4m3fn)
+    return [
+        Benchmark(
+            f"{name} append", "independent", partial(_appending, cache), [READ_ONLY], (Mode.GRAPH,), APPEND_TARGETS
+        )
+        for name, cache in caches.items()
+    ]
+
+
+def _appending(prepare: Callable[[torch.device], Workload], device: torch.device) -> Workload:
+    """The new token is the one that ends the cache already, so the call has the same result without it."""
+    workload = prepare(device)
+    inputs = dict(workload.inputs)
+    q, table = inputs["q"], inputs.get("page_table")
+    for name in "kv":
+        last = inputs[name][:, -1:].to(q.dtype, copy=True)
+        inputs[f"{name}_new"] = last if table is None else last[table[:, -1]]
+    inputs.setdefault("lengths", torch.full((len(q),), inputs["k"].shape[1], dtype=torch.int32, device=device))
+    return replace(workload, inputs=inputs)
 
 
 def _growing_caches(shape: Shape, device: torch.device, targets: tuple[Target, ...]) -> list[Benchmark]:
@@ -149,7 +201,7 @@ def _contiguous(shape: Shape, device: torch.device, cache: torch.dtype = torch.b
 
 def _noise(shape: Shape, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     noise = partial(torch.randn, dtype=torch.bfloat16, device=device)
-    q = noise(shape.batch, 1, shape.heads, shape.head_dim)
+    q = noise(shape.batch, shape.tokens, shape.heads, shape.head_dim)
     k, v = (noise(shape.batch, shape.keys, shape.kv_heads, shape.head_dim) for _ in range(2))
     return q, k, v
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import tileway
-from tileway.measure.accuracy import Deviation, against_plain
+from tileway.measure.accuracy import Deviation, against_plain, against_truth
 from tileway.measure.cases import Check
 from tileway.measure.families.decode import oracle
 from tileway.ops.decode.arguments import FP8
@@ -53,6 +53,21 @@ def _paged(device: torch.device) -> list[Deviation]:
     return _judge({**inputs, **pools, "page_table": table}, device, k_scale=0.5, v_scale=2.0)
 
 
+def _appending(device: torch.device) -> list[Deviation]:
+    inputs = _inputs(17, 4, 2, 96, torch.bfloat16)
+    k, v, written_k, written_v = (inputs[name].to(FP8).to(device) for name in "kvkv")
+    q, k_new, v_new = (x.to(device) for x in (inputs["q"], *torch.randn(2, len(LENGTHS), 17, 2, 96).bfloat16()))
+    options: dict[str, Any] = {"lengths": inputs["lengths"].to(device), "v_scale": 0.5}
+    options |= {"q_lengths": torch.tensor([17, 3, 17], device=device), "k_scale": torch.tensor([0.3, 2], device=device)}
+    oracle.append(written_k, written_v, k_new, v_new, **options)
+    ours = partial(tileway.decode_attention, k=k, v=v, k_new=k_new, v_new=v_new, return_lse=True, **options)
+    truth = partial(oracle.decode_attention, k=written_k, v=written_v, return_lse=True, **options)
+    deviations = against_plain(ours, truth, {"q": q}, backward=False)
+    for name, (cache, expected) in {"k": (k, written_k), "v": (v, written_v)}.items():
+        deviations.append(against_truth(name, cache.view(torch.uint8), expected.view(torch.uint8), 0))
+    return deviations
+
+
 def _latent(device: torch.device) -> list[Deviation]:
     inputs = {name: x.to(device) for name, x in _inputs(1, 16, 1, 576, torch.bfloat16).items()}
     return _judge({**inputs, "v": inputs["k"][..., :512]}, device)
@@ -69,6 +84,7 @@ DECODE_ATTENTION = [
     Check("bfloat16, 8/2 heads of 128", _grouped),
     Check("float16, 3 tokens, 5/1 heads of 64, v transposed, starts, window, sinks, softcap", _transposed),
     Check("fp8 cache in pages of 16, 2 tokens, 6/2 heads of 256", _paged),
+    Check("k_new and v_new into an fp8 cache, up to 17 tokens, 4/2 heads of 96", _appending),
     Check("MLA", _latent),
 ]
 MERGE_ATTENTION = [Check("bfloat16, 3 parts, one empty, sinks", _merge)]
