@@ -24,7 +24,8 @@ def decode_call(empty, dim):
         (BF16, 64, 64, True),
         (torch.float16, 512, 512, True),
         (BF16, 576, 512, True),
-        (BF16, 96, 96, False),
+        (BF16, 96, 96, True),
+        (BF16, 100, 100, False),
         (BF16, 192, 128, False),
         (BF16, 0, 0, False),
         (torch.float32, 128, 128, False),
@@ -58,13 +59,13 @@ def test_which_calls_fastvideo_is_told_are_supported(dtype, dim, tokens, expecte
 def test_an_override_changes_no_answer(route):
     predicate = hosts.fast_route_predicate("decode_attention", decode_call)
     with tileway.use_route(route):
-        assert (predicate(BF16, 128), predicate(BF16, 96)) == (True, False)
+        assert (predicate(BF16, 128), predicate(BF16, 100)) == (True, False)
 
 
 def test_the_selector_is_asked_once_for_each_dtype_and_size():
     example = Mock(side_effect=decode_call)
     predicate = hosts.fast_route_predicate("decode_attention", example)
-    assert [predicate(BF16, dim) for dim in (128, 96, 128, 96)] == [True, False, True, False]
+    assert [predicate(BF16, dim) for dim in (128, 100, 128, 100)] == [True, False, True, False]
     assert example.call_count == 2
 
 
@@ -82,7 +83,7 @@ class Branching(torch.nn.Module):
 def test_a_compiled_caller_is_one_graph_for_each_answer(dynamic):
     torch.compiler.reset()
     compiled = torch.compile(Branching(), backend="eager", fullgraph=True, dynamic=dynamic)
-    assert [compiled(torch.zeros(2, dim, dtype=BF16))[0, 0].item() for dim in (128, 96, 64)] == [1, -1, 1]
+    assert [compiled(torch.zeros(2, dim, dtype=BF16))[0, 0].item() for dim in (128, 100, 64)] == [1, -1, 1]
 
 
 def test_an_exported_caller_keeps_nothing_of_the_question():

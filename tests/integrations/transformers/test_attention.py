@@ -178,7 +178,7 @@ def test_a_causal_mask_that_is_rewritten_is_taken_for_what_it_holds(kind, mode):
 
 @pytest.mark.parametrize("is_static", [False, True])
 @pytest.mark.parametrize("is_padded", [False, True])
-@pytest.mark.parametrize(("drafted", "dim", "expected"), [(4, 64, [4]), (33, 64, []), (4, 4, [])])
+@pytest.mark.parametrize(("drafted", "dim", "expected"), [(4, 64, [4]), (17, 96, [17]), (33, 64, []), (4, 4, [])])
 def test_a_draft_on_a_gpu_reads_no_value_and_takes_a_fast_route(drafted, dim, expected, is_padded, is_static, decode):
     """A meta tensor has no values. These stand for a GPU's."""
     padding = torch.ones(1, 50, dtype=torch.bool, device="meta") if is_padded else None
@@ -430,7 +430,7 @@ def test_drafts_on_the_gpu(kind, padding, cache, route, decode):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("dtype", "dim"), [(torch.float32, 64), (torch.bfloat16, 48)], ids=str)
+@pytest.mark.parametrize(("dtype", "dim"), [(torch.float32, 64), (torch.bfloat16, 44)], ids=str)
 def test_what_no_fast_route_takes_is_left_to_torch(dtype, dim, decode):
     assert_as_accurate_as_eager("gemma2", PADDINGS["left"], "dynamic", dtype, head_dim=dim)
     assert not decode.called
