@@ -25,7 +25,7 @@ from tileway.measure.suites import Suite
 
 SDPA = "SDPA"
 HEAD_DIM, GROUP = 128, 4
-WRONG = 0.1  # In bf16, two right ways to compute these logits differ by up to 0.02.
+WRONG = 0.1  # In bf16, two right ways to compute these logits differ by about 0.035 after 16 layers.
 
 
 @dataclass(frozen=True)
