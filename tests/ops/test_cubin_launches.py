@@ -285,11 +285,22 @@ def test_a_cache_that_grows_keeps_its_plan_and_launches_as_a_new_plan_would(cach
             tileway.decode_attention(q, **tensors, out=out)
 
     def without_addresses(launch):
-        moving = dict.fromkeys(("k", "v", "pages", "partials"))
+        moving = dict.fromkeys(("k", "v", "page_table", "partials"))
         return launch[:-1], fields_of(launch, "portable/decode/attention") | moving
 
     assert list(map(without_addresses, grown)) == list(map(without_addresses, driver.launches))
     assert [fields_of(launch, "portable/decode/attention")["capacity"] for launch in grown] == list(lengths)
+
+
+def test_a_warm_call_that_writes_the_cache_is_one_launch_on_the_tensors_in_place():
+    (q, k_new, v_new), (k, v) = empty(2, 17, 12, 96).split([8, 2, 2], 2), empty(2, 2, 40, 2, 96)
+    named = {"q": q, "k": k, "v": v, "k_new": k_new, "v_new": v_new}
+    with fake_gpu() as driver:
+        tileway.decode_attention(**named)
+        assert validate.__file__ not in python_calls(lambda: tileway.decode_attention(**named))[2:]
+    _, warm = (fields_of(launch, "portable/decode/attention") for launch in driver.launches)
+    assert {name: warm[name] for name in named} == {name: x.data_ptr() for name, x in named.items()}
+    assert warm["k_new_strides.token"] == warm["v_new_strides.token"] == 12 * 96
 
 
 def test_a_cache_that_changes_its_layout_gets_a_new_plan():

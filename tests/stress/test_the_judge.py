@@ -7,9 +7,11 @@ import pytest
 import torch
 
 import tileway
+from support import decode
 from support.operations import SAMPLES
 from support.routes import HAS_GPU, only
 from support.stress import GENERATORS
+from support.stress.decode import Cached
 from support.stress.dice import Dice
 from support.stress.guard import Guard
 from support.stress.trial import Trial
@@ -58,6 +60,19 @@ def test_a_stray_access_is_found(mishap, fault):
     rule, sample = GENERATORS["silu_l2norm"](dice).rule, SAMPLES["silu_l2norm"]()
     (found,) = Trial(replace(sample, function=straying), rule).faults(dice, "reference")
     assert fault in found
+
+
+@pytest.mark.parametrize("is_lost", [False, True])
+def test_a_cache_write_that_is_lost_is_found(is_lost):
+    @wraps(tileway.decode_attention)
+    def losing(v, **others):
+        return tileway.decode_attention(v=v.clone() if is_lost else v, **others)
+
+    dice = Dice(SEED)
+    trial = GENERATORS["decode_attention"](dice)
+    sample = replace(decode.attention(append=True), function=losing)
+    found = Cached(sample, trial.rule).faults(dice, "reference")
+    assert any("in or beside an argument" in fault for fault in found) if is_lost else found == []
 
 
 @pytest.mark.heavy

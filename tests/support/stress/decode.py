@@ -20,19 +20,19 @@ class Cached(Trial):
         return decode.by_hand(self.sample) if "k_new" in self.sample.inputs else self.sample
 
     def placed(self, place):
-        """After each call the oracle's change is undone. So the guard counts a wrong byte, and one that is missing."""
+        """After each call, a right value in the cache gets its old bits back, and a wrong one their inverse."""
         placed = super().placed(place)
         if "k_new" not in placed.inputs:
             return placed
         before, after = self.sample.inputs, self.counterpart(None).inputs
         names = "k" if before["k"].data_ptr() == before["v"].data_ptr() else "kv"
-        changes = {name: _bits(before[name]) ^ _bits(after[name]) for name in names}
 
         @wraps(placed.function)
         def undone(**arguments):
             results = placed.function(**arguments)
-            for name, change in changes.items():
-                _bits(arguments[name]).bitwise_xor_(change)
+            for name in names:
+                cache, old = _bits(arguments[name]), _bits(before[name])
+                cache.copy_(old.where(cache == _bits(after[name]), ~old))
             return results
 
         return placed.wrapped(lambda _: undone)

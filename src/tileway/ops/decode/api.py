@@ -6,7 +6,8 @@ from typing import Literal, overload
 
 from torch import Tensor
 
-from tileway.ops.decode import arguments, ops
+from tileway.ops import validate
+from tileway.ops.decode import ops
 
 
 @overload
@@ -93,7 +94,10 @@ def decode_attention(
         out: Written and returned.
         return_lse: Also return the natural log of the denominator without sinks, fp32 `[batch, T, heads]`.
     """
-    q, k, v, k_new, v_new = arguments.under_autocast(q, k, v, k_new, v_new)
+    if k_new is None:
+        q, k, v = validate.under_autocast(q, k, v)
+    else:  # A cast cache would be a copy, and the write would be lost.
+        q, k_new, v_new = validate.under_autocast(q, k_new, v_new)
     optional = out, lengths, starts, page_table, sinks, k_scale, v_scale, q_lengths, k_new, v_new
     result: Tensor | tuple[Tensor, Tensor] = ops.call_decode(q, k, v, *optional, window, softcap, scale, return_lse)
     return result

@@ -17,14 +17,6 @@ _WIDEST_WINDOW = 1 << 62  # any wider one hides no more, and does not fit an ope
 _EXTREME_CAP = 2.0**64  # a larger one caps nothing, one below its inverse leaves nothing, and fp32 can divide by both
 
 
-def under_autocast(q: Any, k: Any, v: Any, k_new: Any, v_new: Any) -> tuple[Any, ...]:
-    """A cache that is to be written is not cast, since the write would go to a copy."""
-    if k_new is None and v_new is None:
-        return validate.under_autocast(q, k, v, None, None)
-    q, k_new, v_new = validate.under_autocast(q, k_new, v_new)
-    return q, k, v, k_new, v_new
-
-
 def decode_attention(
     q: Any,
     k: Any,

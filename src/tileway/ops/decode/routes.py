@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tileway.ops import validate
 from tileway.ops.decode import arguments, cubin, reference
 from tileway.ops.decode.interface import MAX_KEYS, Tensors
 from tileway.ops.operands import HALVES, dtype_refusals
@@ -75,7 +76,10 @@ def _describe_decode(
     q: Any, k: Any, v: Any, *, k_new: Any = None, v_new: Any = None, **options: Any
 ) -> tuple[Call, torch.device]:
     with torch.no_grad():
-        q, k, v, k_new, v_new = arguments.under_autocast(q, k, v, k_new, v_new)
+        if k_new is None:
+            q, k, v = validate.under_autocast(q, k, v)
+        else:
+            q, k_new, v_new = validate.under_autocast(q, k_new, v_new)
         tensors, _ = arguments.decode_attention(q, k, v, k_new=k_new, v_new=v_new, **options)
     copies = tuple(f"{name} is copied: {reason}" for name, reason in cubin.copy_reasons(tensors).items())
     return facts(tensors)._replace(cubin_copies=copies), tensors.q.device
