@@ -16,7 +16,7 @@ def has_tall_units(major: int, dim: int) -> bool:
 def schedule(
     major: int, dim: int, rows: int, is_paged: bool, has_values: bool, is_transposed: bool = False
 ) -> Schedule:
-    """`dim` is the width of the values, which take no room where they are part of the keys."""
+    """`dim` is the padded width of the values, which take no room where they are part of the keys."""
     has_227_kib = major in (9, 10)
     if dim <= 128:
         step, warps, steps_ahead = 64, 4, 2

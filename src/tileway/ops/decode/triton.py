@@ -11,6 +11,7 @@ from tileway.kernels_triton.common.launch import form, launch, steps
 from tileway.kernels_triton.decode import decode_schedules, merge_attention
 from tileway.kernels_triton.decode.decode_attention import decode_attention
 from tileway.kernels_triton.decode.decode_schedules import LOW, TALL
+from tileway.kernels_triton.decode.heads import grain, pack, padded
 from tileway.ops.decode.interface import Parts, Run, Settings, Tensors
 from tileway.ops.decode.splits import FIXED_SPLITS, LEAST_CHUNK, splits
 from tileway.ops.plans import as_is
@@ -19,12 +20,14 @@ from tileway.runtime import counters
 from tileway.runtime.kernel import multiprocessors
 
 _LARGEST_STEP = 64  # keys: a chunk starts on a whole step
+_EVEN_WAVES = 4  # a sequence whose units fill the chip so many times leaves no processor idle for long
 
 
 def prepare(tensors: Tensors, settings: Settings) -> Run:
-    q, k, v, out, lse, lengths, _, table, *_ = tensors
-    (batch, tokens, heads, dim), (pages, _, kv_heads, width), device = q.shape, v.shape, q.device
+    q, k, v, out, lse, lengths, starts, table, sinks, k_scale, v_scale, q_lengths, k_new, v_new = tensors
+    (batch, tokens, heads, dim), (pages, _, kv_heads, v_dim), device = q.shape, v.shape, q.device
     (capability, processors), group, is_paged = _chip(device), heads // kv_heads, table is not None
+    width, vector = padded(v_dim), grain(v_dim, k.element_size())
 
     # Tall units read the cache less often, but one program joins all the parts of a unit, so they must be few.
     is_busy = batch * kv_heads * -(-tokens * group // TALL) * FIXED_SPLITS >= processors
@@ -32,11 +35,15 @@ def prepare(tensors: Tensors, settings: Settings) -> Run:
     rows = TALL if is_tall and decode_schedules.has_tall_units(capability[0], width) else LOW
     units, resident = batch * kv_heads * -(-tokens * group // rows), processors * (2 if width <= 128 else 1)
     floats = units * min(tokens * group, rows) * (width + decode_schedules.MARGIN)  # for each split
+    is_ragged = lengths is not None and units < _EVEN_WAVES * resident * batch
+    beyond_window = min(tokens, rows) + _LARGEST_STEP  # how many more keys than its window a unit may span
 
-    q_steps, out_steps, is_ragged = steps(q), steps(out), lengths is not None
-    forms = *map(form, tensors[5:]), int(lse is not None)
-    factors = float(settings.scale * settings.k_scale), float(settings.softcap or 0), float(settings.v_scale)
-    constants = width, dim - width, is_paged, k.element_size() == 1 and capability >= (8, 9), rows
+    q_steps, out_steps, k_new_steps, v_new_steps = (() if x is None else steps(x) for x in (q, out, k_new, v_new))
+    scale_forms = _scale_form(k_scale), _scale_form(v_scale)
+    forms = *map(form, (lengths, starts, table, sinks)), *scale_forms, form(q_lengths), int(lse is not None)
+    numbers = settings.scale * settings.k_scale, settings.softcap or 0, settings.k_scale, settings.v_scale
+    factors = tuple(map(float, numbers))
+    constants = width, vector, dim - v_dim, is_paged, k.element_size() == 1 and capability >= (8, 9), rows
     schedule = partial(decode_schedules.schedule, capability[0], width, rows, is_paged)
     absent = q.new_empty(0, dtype=torch.float32)
 
@@ -46,18 +53,23 @@ def prepare(tensors: Tensors, settings: Settings) -> Run:
         page_size, k_steps, v_steps = k.shape[1], steps(k), steps(v)
         capacity = page_size * (1 if table is None else table.shape[1])
         window = min(settings.window or capacity, capacity)
-        keys = min(capacity, window + tokens + _LARGEST_STEP)
+        keys = min(capacity, window + beyond_window)
         cuts = splits(units, keys + -keys % LEAST_CHUNK, resident, is_ragged, settings.is_deterministic)
 
-        has_values = dim == width or k_steps != v_steps or k.data_ptr() != v.data_ptr()
+        is_view = k_steps == v_steps and k.data_ptr() == v.data_ptr()
+        has_values = dim == v_dim or not is_view
         columns = capacity if v_steps[1] == 1 and not is_paged else None
         step, warps, stages = schedule(has_values, is_transposed=columns is not None)
-        cache = (_cache(k), *k_steps), (_cache(v), *v_steps) if has_values else None
+
+        cache = pack(_cache(k), k_steps, vector), pack(_cache(v), v_steps, vector) if has_values else None
+        k_new = None if each.k_new is None else pack(each.k_new, k_new_steps, vector)
+        v_new = None if each.v_new is None or is_view else pack(each.v_new, v_new_steps, vector)
+        activations = pack(each.q, q_steps, vector), *cache, k_new, v_new, pack(each.out, out_steps, vector)
         scratch = _scratch(absent, units, floats * cuts.blocks) if cuts.blocks > 1 else (absent, absent)
-        lse, *scalars = (absent if x is None else x for x in each[4:])
-        operands = (each.q, *q_steps), *cache, (each.out, *out_steps), lse, *scratch, *scalars, *forms
+        lse, *scalars = (absent if x is None else x for x in each[4:12])
+        operands = *activations, lse, *scratch, *scalars, *forms
         table_row = 0 if table is None else table.stride(0) * table.element_size()
-        sizes = table_row, tokens, kv_heads, group, capacity, page_size, pages, window
+        sizes = table_row, tokens, kv_heads, group, v_dim, capacity, page_size, pages, window
         layout = *sizes, cuts.blocks, cuts.chunks, LEAST_CHUNK, columns, *factors, *constants, step
         launch(decode_attention, device, units * cuts.blocks, *operands, *layout, num_warps=warps, num_stages=stages)
 
@@ -80,6 +92,11 @@ prepare_merge = as_is(merge)
 
 def _cache(x: Tensor) -> Tensor:
     return x.view(torch.uint8) if x.element_size() == 1 else x
+
+
+def _scale_form(scale: Tensor | None) -> int:
+    """The kernel indexes a scale by KV head. With no axis, a single element has a stride of 0 and serves them all."""
+    return form(scale.squeeze() if scale is not None else None)
 
 
 def _scratch(like: Tensor, units: int, floats: int) -> tuple[Tensor, Tensor | int]:
