@@ -63,6 +63,10 @@ def test_attention_prefetches_its_rows(kernels):
     assert names >= {"sparse_forward", "sparse_dq", "sparse_dkdv", "summarised_forward", "decode_attention"}
 
 
+def test_decoding_prefetches_padded_heads_too():
+    assert all(kernel["prefetches"] for kernel in compiled(80) if kernel["name"] == "decode_attention")
+
+
 def test_the_kernels_fit_the_tensor_memory(pytestconfig):
     kernels = compiled(100) if pytestconfig.getoption("all_chips") else compiled(100, "attention")
     assert 0 < max(kernel["tensor_memory"] for kernel in kernels) <= 512  # columns

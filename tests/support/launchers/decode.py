@@ -6,12 +6,13 @@ from tileway.ops.draft import triton as draft
 from tileway.ops.draft.interface import Attention, Markov
 
 # Head size, query heads, the cache's dtype and its layout: each chip's tightest fits, and both ways of reading fp8.
-# The paged ones also write new tokens.
+# The paged ones also write new tokens. Heads of 40 and 72 channels are padded, and aligned to 8 elements only.
 DECODE_VARIANTS = {
     80: [
         (128, 4, torch.float8_e4m3fn, "paged"),
         (576, 128, torch.bfloat16, "apart"),
         (128, 64, torch.bfloat16, "transposed"),
+        (40, 4, torch.bfloat16, "paged"),
     ],
     90: [
         (64, 4, torch.float8_e4m3fn, "transposed"),
