@@ -38,7 +38,6 @@ __device__ void append(const Params& p, const WorkTile& work) {
       const WorkTile::Place place = work.place(p, key, true);
       if (place.has_bad_page) break;
 
-      reinterpret_cast<Quad<T, C>*>(static_cast<C*>(p.k) + place.k)[quad] = {k, k_scale};
       const Quad<T, C> stored(v, v_scale);
       C* row = static_cast<C*>(p.v) + place.v;
       if constexpr (kTransposed) {
@@ -47,6 +46,7 @@ __device__ void append(const Params& p, const WorkTile& work) {
       } else {
         reinterpret_cast<Quad<T, C>*>(row)[quad] = stored;
       }
+      reinterpret_cast<Quad<T, C>*>(static_cast<C*>(p.k) + place.k)[quad] = {k, k_scale};
     }
   }
   __syncthreads();

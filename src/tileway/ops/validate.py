@@ -142,8 +142,13 @@ def out(value: Any, like: Tensor, expected: tuple[int, ...]) -> Tensor | None:
     """Where the caller wants a result of this shape and of the dtype of `like`, if anywhere."""
     if value is None:
         return None
-    x = shaped("out", value, (like.dtype,), like, expected, "the result's")
+    return writable("out", shaped("out", value, (like.dtype,), like, expected, "the result's"))
+
+
+def writable(name: str, x: Tensor) -> Tensor:
     for length, stride in zip(x.shape, x.stride(), strict=True):
         if stride == 0 and length > 1 and x.numel() > 0:
-            raise ValueError(f"out must have memory for each element, got an expanded tensor with strides {x.stride()}")
+            raise ValueError(
+                f"{name} must have memory for each element, got an expanded tensor with strides {x.stride()}"
+            )
     return x
