@@ -9,6 +9,7 @@ import tileway
 from support.decode import FP8, NEW, assert_same_cache, attention, by_hand, head_scales
 from support.routes import only
 from support.tensors import assert_same, noise
+from tileway.ops.decode import ops
 
 pytestmark = pytest.mark.usefixtures("route", "compiler")
 
@@ -66,20 +67,101 @@ def test_a_dynamic_graph_serves_another_batch_and_cache():
     assert len(graphs) == 1
 
 
+def in_layers(sample, axis=0):
+    """Yields the sample with its cache in each layer of one buffer, and that layer. The others must not change."""
+    layer = torch.stack([sample.inputs[name].view(torch.uint8) for name in "kv"], axis)
+    for place in (1, 0, 2):  # The graph is traced at an offset, and then meets others.
+        buffer = torch.stack([layer] * 3).view(sample.inputs["k"].dtype)
+        k, v = buffer[place].unbind(axis)
+        yield sample.given(k=k, v=v), buffer[place]
+        others = buffer.view(torch.uint8)[torch.arange(3) != place]
+        assert torch.equal(others, layer.expand_as(others))
+
+
 @one_route
 @backends
+@pytest.mark.parametrize("axis", [0, 1], ids=["stacked", "interleaved"])
 @pytest.mark.parametrize("where", ["inside", "outside"])
-def test_k_and_v_may_be_views_of_one_buffer_made_in_the_graph_or_before(where, backend):
-    if (where, backend) == ("outside", "inductor") and torch.__version__ < "2.13":
-        pytest.skip("this Inductor reads out of bounds when any operator writes two inputs that share a storage")
+def test_k_and_v_may_be_views_of_a_layer_of_one_buffer_made_in_the_graph_or_before(where, axis, backend):
+    def inside(kv, **others):
+        return tileway.decode_attention(k=kv.select(axis, 0), v=kv.select(axis, 1), **others)
+
+    step = compiled(inside if where == "inside" else tileway.decode_attention, backend)
+    for sample, layer in in_layers(appending(), axis):
+        call = step if where == "outside" else lambda k, v, kv=layer, **others: step(kv, **others)
+        assert_like_eager(sample, call)
+
+
+@one_route
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("is_inference", [False, True])
+def test_inductor_writes_two_inputs_that_share_a_storage_in_place(is_inference, monkeypatch):
+    written, step = set(), compiled(tileway.decode_attention, "inductor")
+    monkeypatch.setattr(ops, "increment_version", lambda tensors: written.update(x.data_ptr() for x in tensors))
+    with torch.inference_mode(is_inference):
+        for sample, _ in in_layers(appending()):
+            assert_like_eager(sample, step)
+            assert {sample.inputs[name].data_ptr() for name in "kv"} <= written
+
+
+@one_route
+@backends
+def test_a_graph_may_view_the_bytes_of_a_layer_as_its_cache(backend):
+    def inside(kv, **others):
+        return tileway.decode_attention(k=kv[0].view(torch.bfloat16), v=kv[1].view(torch.bfloat16), **others)
+
+    step = compiled(inside, backend)
+    for sample, layer in in_layers(appending()):
+        assert_like_eager(sample, lambda k, v, kv=layer, **others: step(kv.view(torch.uint8), **others))
+
+
+@only("reference")
+def test_two_inputs_that_share_a_storage_may_differ_in_width():
     sample = appending()
-    buffer = torch.stack([sample.inputs["k"], sample.inputs["v"]])
-    sample = sample.given(k=buffer[0], v=buffer[1])
-    if where == "outside":
-        assert_like_eager(sample, compiled(tileway.decode_attention, backend))
+    k, v = sample.inputs["k"], sample.inputs["v"][..., :32]
+    first, second = torch.cat([k.flatten(), v.flatten()]).split([k.numel(), v.numel()])
+    sample = sample.given(k=first.view_as(k), v=second.view_as(v), v_new=sample.inputs["v_new"][..., :32])
+    assert_like_eager(sample, compiled(tileway.decode_attention))
+
+
+@pytest.mark.parametrize("options", [{}, {"page": 4, "cache": FP8, "window": 2, **head_scales(2)}], ids=["bf16", "fp8"])
+def test_two_inputs_that_share_a_storage_get_the_same_bits_on_every_route(options):
+    sample, _ = next(in_layers(appending(**options)))
+    assert_like_eager(sample, compiled(tileway.decode_attention))
+
+
+@one_route
+@backends
+def test_a_graph_may_read_the_old_values_of_a_cache_at_an_offset_or_else_is_refused(backend):
+    def step(v, **others):
+        before = v.clone()
+        return before + tileway.decode_attention(v=v, **others)[0].sum()
+
+    sample, _ = next(in_layers(appending()))
+    sample = sample.given(k=sample.inputs["k"].clone())
+    before, written = sample.inputs["v"].clone(), by_hand(sample)
+    if backend == "inductor" and torch.__version__ < "2.13":
+        with pytest.raises(RuntimeError, match="cannot write v in place"):
+            compiled(step, backend)(**sample.inputs, **sample.options)
+        assert_same(sample.inputs["v"], before)
     else:
-        step = compiled(lambda kv, **others: tileway.decode_attention(k=kv[0], v=kv[1], **others), backend)
-        assert_like_eager(sample, lambda k, v, **others: step(buffer, **others))
+        compiled(step, backend)(**sample.inputs, **sample.options)
+        assert_same_cache(sample, written)
+
+
+@one_route
+@backends
+def test_out_may_be_a_slice_of_an_input_at_an_offset(backend):
+    sample = attention(24, [24, 17])
+    expected, _ = sample()
+    step = compiled(lambda rows, **others: tileway.decode_attention(out=rows[1:3], **others)[1], backend)
+    for start in (2, 0, 3):
+        buffer = expected.new_zeros(8, *expected.shape[1:])
+        step(buffer[start : start + 4], **sample.inputs, **sample.options)
+        assert_same(buffer[start + 1 : start + 3], expected)
+        assert not buffer[: start + 1].any()
+        assert not buffer[start + 3 :].any()
 
 
 @only("reference")
