@@ -8,11 +8,11 @@
 
 enum StreamedTensor { kKeys, kValues };
 
-template <class T, int D, class Config>
+template <class T, int D, class Config, Extra kExtra = Extra::kNothing>
 __device__ void forward(const Streams& streams, const Schedule& schedule, const Params& p) {
   constexpr int kHeld = Config::kHeld;
   constexpr int N = Config::kAtOnce / 2;  // a lane's scores in each quarter
-  Pipeline<D, Config, Extra::kBiases> pipeline(streams, schedule);
+  Pipeline<D, Config, kExtra> pipeline(streams, schedule);
 
   uint32_t q[kHeld][D / 4];
   OnlineSoftmax softmax[kHeld];
@@ -26,10 +26,10 @@ __device__ void forward(const Streams& streams, const Schedule& schedule, const 
   pipeline.run([&](const Stage<D>& stage, const uint32_t (&visible)[kHeld], bool is_masked) {
 #pragma unroll
     for (int first = 0; first < kStep; first += Config::kAtOnce) {
-      // Compute q · kᵀ, on top of the keys' biases.
+      // Compute q · kᵀ, on top of any biases.
       float scores[kHeld][N] = {};
 #pragma unroll
-      for (int i = 0; i < N * is_masked; ++i) {
+      for (int i = 0; i < N * (kExtra == Extra::kBiases && is_masked); ++i) {
         const int key = first + i / 4 * 8 + 2 * quad_lane() + i % 2;
         const float bias = softmax[0].in_scores(pipeline.bias());
         scores[0][i] = i % 4 < 2 ? __shfl_sync(kAllLanes, bias, key) : scores[0][i - 2];
@@ -76,11 +76,22 @@ __device__ void forward(const Streams& streams, const Schedule& schedule, const 
   }
 }
 
-TW_PORTABLE_KERNELS(portable_forward, forward, 64, 2, 32, 6)
+// Looking for summaries costs every step, 5% on an H100, so they have kernels of their own.
+template <class T, int D, class Config>
+__device__ void summarized_forward(const Streams& streams, const Schedule& schedule, const Params& p) {
+  forward<T, D, Config, Extra::kBiases>(streams, schedule, p);
+}
+
+#define FORWARDS(name, ...)                       \
+  TW_PORTABLE_KERNELS(name, forward, __VA_ARGS__) \
+  TW_PORTABLE_KERNELS(name##_summarized, summarized_forward, __VA_ARGS__)
+
+FORWARDS(portable_forward, 64, 2, 32, 6)
 #if __CUDA_ARCH__ == 1200  // SM120 never launches this kernel, and would spill with two quarters to a warp.
-TW_PORTABLE_KERNELS(portable_forward, forward, 128, 1, 32, 2, true)
+FORWARDS(portable_forward, 128, 1, 32, 2, true)
 #else
-TW_PORTABLE_KERNELS(portable_forward, forward, 128, 2, 16, 4)
+TW_PORTABLE_KERNELS(portable_forward, forward, 128, 2, 16, 4, __CUDA_ARCH__ == 1000)  // SM100 spills unless it hoists
+TW_PORTABLE_KERNELS(portable_forward_summarized, summarized_forward, 128, 2, 16, 4)
 #endif
 // Where shared memory holds only two blocks, four warps a block keep two on each scheduler.
-TW_PORTABLE_KERNELS(portable_forward_narrow, forward, 128, 1, 32, 2, true)
+FORWARDS(portable_forward_narrow, 128, 1, 32, 2, true)

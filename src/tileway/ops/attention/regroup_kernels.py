@@ -18,7 +18,7 @@ CUBINS = tuple(f"portable/regroup/{name}" for name in ("basis", "project", "spli
 _FEATURES = 16
 _BASIS_SHARED = 90 * 1024
 _HISTOGRAM_BYTES = 512  # of a warp of split.cu
-_WARP_TOKENS = 512  # A warp of split.cu takes at least so many, since it also finds the run's axis for itself.
+_WARP_TOKENS = 256  # A warp of split.cu takes at least so many, since it also finds the run's axis for itself.
 
 
 class Slots(NamedTuple):

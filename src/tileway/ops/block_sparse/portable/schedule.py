@@ -21,11 +21,13 @@ from tileway.runtime.launch import PER_CALL, Launch, addresses, rows
 SMALL_CHIPS = {(8, 6), (8, 9), (12, 0), (12, 1)}  # A multiprocessor has 100 KiB of shared memory.
 
 
-def prepare_wide_or_narrow(entry: Entry, stationary: Stationary, streamed: Streamed, params: dict[str, object]) -> Run:
-    """For the forward, which has a second kernel for small chips: see forward.cu."""
+def prepare_forward(entry: Entry, stationary: Stationary, streamed: Streamed, params: dict[str, object]) -> Run:
+    """For the forward, which has kernels of its own for small chips and for summaries: see forward.cu."""
     x = streamed.first
     if x.shape[3] == 128 and torch.cuda.get_device_capability(x.device) in SMALL_CHIPS:
         entry = entry._replace(name=f"{entry.name}_narrow")
+    if streamed.summaries:
+        entry = entry._replace(name=f"{entry.name}_summarized")
     return prepare(entry, stationary, streamed, params)
 
 
