@@ -230,6 +230,25 @@ def test_generate(kind, options, decode):
     assert decode.call_count == LAYERS * (STEPS - 1)
 
 
+@pytest.mark.parametrize(("q_offset", "kv_offset", "keys"), [(6, 0, 7), (4, 0, 7), (6, 2, 5), (6, 0, 9)])
+@pytest.mark.parametrize("window", [None, 3, 7])
+def test_a_steps_mask_is_the_one_that_transformers_makes(q_offset, kv_offset, keys, window):
+    from transformers import masking_utils
+
+    from tileway.integrations.transformers import masks
+
+    padding = torch.tensor([[1] * 7, [0, 0, 1, 1, 0, 1, 1]]).bool()
+    pattern = (
+        masking_utils.sliding_window_causal_mask_function(window) if window else masking_utils.causal_mask_function
+    )
+    sizes = {"batch_size": 2, "q_length": 1, "kv_length": keys, "q_offset": q_offset, "kv_offset": kv_offset}
+    ours, theirs = (
+        make(**sizes, mask_function=pattern, attention_mask=padding) for make in (masks.create, masking_utils.sdpa_mask)
+    )
+    assert torch.equal(ours, theirs)
+    assert ours.data_ptr() != padding.data_ptr()
+
+
 def test_the_cache_is_read_in_place_by_indices_derived_once_a_step(decode):
     ours, _ = pair("llama")
     cache, mask = transformers.StaticCache(ours.config, 16), torch.tensor([[*row, 1] for row in PADDINGS["left"]])
@@ -237,7 +256,8 @@ def test_the_cache_is_read_in_place_by_indices_derived_once_a_step(decode):
         ours(tokens(PROMPT), mask[:, :-1], None, cache)
         ours(tokens(1), mask, None, cache)
     first, second = decode.call_args_list
-    assert (first.kwargs["starts"].tolist(), first.kwargs["lengths"].tolist()) == ([0, 5, 2], [7, 7, 7])
+    assert first.kwargs["lengths"].tolist() == [7, 2, 5]
+    assert (first.kwargs["page_table"][:, 0] % 32).tolist() == [0, 5, 2]
     assert second.kwargs["page_table"] is first.kwargs["page_table"]
     assert [x.data_ptr() for x in second.args[1:]] == [
         cache.layers[1].keys.data_ptr(),

@@ -43,4 +43,6 @@ def test_a_left_padded_batch_generates_the_same_greedy_tokens():
     assert torch.equal(ours, eager)
     assert "Paris" in tokenizer.decode(ours[0])
     assert decode.call_count == model.config.num_hidden_layers * (NEW_TOKENS - 1)
-    assert decode.call_args.kwargs["starts"].tolist() == (inputs["attention_mask"] == 0).sum(1).tolist() != [0, 0, 0]
+    lengths = decode.call_args.kwargs["lengths"]
+    assert lengths.tolist() == (inputs["attention_mask"].sum(1) + NEW_TOKENS - 1).tolist()
+    assert lengths.min() < lengths.max()

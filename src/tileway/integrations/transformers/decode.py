@@ -65,10 +65,10 @@ def attend(
     (k_pages, spacing), (v_pages, v_spacing) = pages.view(k), pages.view(v)
     if k_pages is None or v_pages is None or spacing is None or spacing != v_spacing:
         return None
-    starts, lengths, table = pages.visible_keys(mask, batch, spacing, getattr(module, "layer_idx", None))
+    lengths, table = pages.visible_keys(mask, batch, spacing, getattr(module, "layer_idx", None))
     if tokens > 1:
         q = q.reshape(batch * tokens, 1, heads, dim)
     out = tileway.decode_attention(
-        q, k_pages, v_pages, starts=starts, lengths=lengths, page_table=table, sinks=sinks, softcap=softcap, scale=scale
+        q, k_pages, v_pages, lengths=lengths, page_table=table, sinks=sinks, softcap=softcap, scale=scale
     )
     return out.view(batch, tokens, heads, width) if tokens > 1 else out

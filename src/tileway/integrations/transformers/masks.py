@@ -77,7 +77,9 @@ def _mask(kind: int, arguments: dict[str, Any], causal: Causal | None) -> tuple[
         arguments |= _NO_SKIP
     if kind == models.ADDITIVE:
         arguments |= {"allow_is_causal_skip": False}
-    mask: Tensor | None = sdpa_mask(**arguments)
+    mask: Tensor | None = _padding_alone(**arguments) if is_step else None
+    if mask is None:
+        mask = sdpa_mask(**arguments)
     if mask is None and kind == models.BOOLEAN and not is_step and arguments.get("allow_is_causal_skip", True):
         # The model may drop the first queries, after which `is_causal` would align the others with the wrong keys.
         return sdpa_mask(**arguments | _NO_SKIP), Causal(is_top_left=True)
@@ -86,6 +88,15 @@ def _mask(kind: int, arguments: dict[str, Any], causal: Causal | None) -> tuple[
     dtype = arguments.get("dtype", torch.float32)
     # In transformers 5.17, `eager_mask` copies a zero from the host, which waits for the GPU.
     return torch.full_like(mask, torch.finfo(dtype).min, dtype=dtype).masked_fill_(mask, 0), causal
+
+
+def _padding_alone(*, attention_mask: Tensor | None = None, **arguments: Any) -> Tensor | None:
+    """A step's mask, if only padding hides any key. That takes one launch, where transformers makes about ten."""
+    if attention_mask is None or is_compiling() or not isinstance(arguments.get("q_offset"), int):
+        return None
+    if arguments.get("kv_offset") or attention_mask.shape != (arguments["batch_size"], arguments["kv_length"]):
+        return None
+    return attention_mask[:, None, None].to(torch.bool, copy=True) if _pattern(**arguments) == Causal() else None
 
 
 def _pattern(

@@ -1,7 +1,7 @@
 """Turns any mask that only hides keys into `decode_attention`'s indices, with each query as a sequence of its own.
 
-Only a sync could tell left padding from a mask with holes. So the indices are those that serve both: `starts` and
-`lengths` over a table of one-key pages, in which the visible keys close ranks.
+Only a sync could tell left padding from a mask with holes. So the indices are those that serve both: `lengths`
+over a table of one-key pages, in which the visible keys close ranks.
 """
 
 from __future__ import annotations
@@ -19,7 +19,6 @@ _MEMO = "_tileway_memo"
 class Keys(NamedTuple):
     """What each query sees, with the queries of a sequence next to each other."""
 
-    starts: Tensor
     lengths: Tensor
     page_table: Tensor
 
@@ -53,9 +52,8 @@ def _derive(mask: Tensor, batch: int, spacing: int) -> Keys:
     _, _, tokens, keys = mask.shape
     is_visible = (mask if mask.dtype == torch.bool else mask == 0).expand(batch, 1, tokens, keys)
     ranks = is_visible.reshape(batch * tokens, keys).cumsum(1)
-    starts = (ranks == 0).sum(1)
-    table = torch.searchsorted(ranks, torch.arange(1, keys + 1, device=mask.device) - starts[:, None])
+    table = torch.searchsorted(ranks, torch.arange(1, keys + 1, device=mask.device).expand_as(ranks).contiguous())
     if batch > 1:
         firsts = torch.arange(batch, device=mask.device)[:, None, None] * spacing
         table = (table.view(batch, tokens, keys) + firsts).view(batch * tokens, keys)
-    return Keys(starts, starts + ranks[:, -1], table)
+    return Keys(ranks[:, -1], table)
