@@ -14,7 +14,7 @@ from tileway.measure.cases import Peer
 from tileway.measure.families.vsa import shapes
 
 DENSE = "diffusers dense"
-UNMASKED = "diffusers dense, no mask"
+UNMASKED = "diffusers dense unmasked"
 CHANNELS = 16
 
 
