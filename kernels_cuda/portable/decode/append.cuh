@@ -1,10 +1,15 @@
 // Writes the new tokens' keys and values into the cache. T is their type, and C that of the cache.
 //
-// A block writes every new key that it is about to read, so no block waits for another. Blocks that share a key write
-// the same bytes.
+// A block writes every new key among its own, so no block waits for another. Blocks that share a key write the same
+// bytes.
 #pragma once
 #include "fp8.cuh"
 #include "params.cuh"
+
+// Whether attention reads the new tokens where they came from. It can if the cache would hold the same bytes in the same
+// order, and the write is then off its path. Otherwise it reads them back from the cache, after a barrier.
+template <class C, bool kTransposed>
+constexpr bool kReadsNewTokens = !kIsFp8<C> && !kTransposed;
 
 // Four channels of a new key or value, as the cache holds them.
 template <class T, class C>
@@ -20,13 +25,13 @@ struct alignas(4 * sizeof(C)) Quad {
   }
 };
 
-// A warp takes one key at a time. On return, the whole block may read what was written.
+// A warp takes one key at a time. The last warp is the first to get one, since the epilogue seldom needs it.
 template <class T, class C, bool kTransposed>
 __device__ void append(const Params& p, const WorkTile& work) {
   const float k_scale = kIsFp8<C> && p.k_scale ? p.k_scale_type.real(p.k_scale, work.kv_head) : p.k_factor;
   const float v_scale = kIsFp8<C> && p.v_scale ? p.v_scale_type.real(p.v_scale, work.kv_head) : p.v_factor;
 #pragma unroll 1
-  for (int key = work.first_written + warp_index(); key < work.end; key += kWarps) {
+  for (int key = work.first_written + kWarps - 1 - warp_index(); key < work.end; key += kWarps) {
     const int token = key - work.first_new;
     const T* k_new = static_cast<const T*>(p.k_new) + p.k_new_strides.of(work.batch, token, work.kv_head);
     const T* v_new = static_cast<const T*>(p.v_new) + p.v_new_strides.of(work.batch, token, work.kv_head);
@@ -49,5 +54,4 @@ __device__ void append(const Params& p, const WorkTile& work) {
       reinterpret_cast<Quad<T, C>*>(static_cast<C*>(p.k) + place.k)[quad] = {k, k_scale};
     }
   }
-  __syncthreads();
 }

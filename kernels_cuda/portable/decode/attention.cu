@@ -140,22 +140,27 @@ __device__ void decode(const Params& p) {
   float* results = reinterpret_cast<float*>(shared);
   auto* team_buffers = reinterpret_cast<float4(*)[2][kThreads]>(results + kWarps * warp_floats);
   WorkTile work(p);
+  Queries<T, C, kWidth> queries(p, work, first_channel);
   griddepcontrol_launch_and_wait();
 
   work.find_keys(p);
   if (work.split >= work.splits) return;
-  if (work.first_written < work.end) append<T, C, kTransposed>(p, work);
+  const bool appends = work.first_written < work.end;
+  if (!kReadsNewTokens<C, kTransposed> && appends) {
+    append<T, C, kTransposed>(p, work);
+    __syncthreads();
+  }
 
-  // Prologue: load the first K and V. Q comes last, since ptxas waits for it at once.
+  // Prologue: load the first K, V and Q.
   const C* k = static_cast<const C*>(p.k) + first_channel;
   const C* v = static_cast<const C*>(p.v);
   int first_key = work.begin + kStep * (warp >> p.team_bits);
-  KvOffsets offsets(p, work, first_key);
+  KvOffsets<C, kTransposed> offsets(p, work, first_key);
   Keys<C, kWidth> keys;
   Values<C, kWidth, kTransposed> values;
   keys.load(k, width, offsets);
   values.load(v, first_channel, width, p.v_channel, offsets);
-  Queries<T, C, kWidth> queries(p, work, first_channel, width);
+  queries.load(work, width);
   const float scale = p.k_scale ? p.scale * p.k_scale_type.real(p.k_scale, work.kv_head) : p.scale;
   queries.convert(work.rows);
 
@@ -168,7 +173,7 @@ __device__ void decode(const Params& p) {
     const uint32_t valid = offsets.valid;
     const uint32_t poisoned = offsets.poisoned;
     const bool has_next = kIsFp8<C> || first_key + key_stride < end;
-    if (has_next) offsets = KvOffsets(p, work, first_key + key_stride);
+    if (has_next) offsets = {p, work, first_key + key_stride};
 
     // S = Q K^T, which frees the registers for the next K.
     float scores[2][4];
@@ -198,6 +203,7 @@ __device__ void decode(const Params& p) {
   softmax.store(0, results + warp * warp_floats, work.rows);
   if (work.rows > 8) softmax.store(1, results + warp * warp_floats, work.rows);
   __syncthreads();
+  if (kReadsNewTokens<C, kTransposed> && appends) append<T, C, kTransposed>(p, work);
   combine<T, kWidth>(p, work, results);
 }
 

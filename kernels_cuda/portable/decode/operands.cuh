@@ -7,6 +7,7 @@
 #pragma once
 #include <type_traits>
 
+#include "append.cuh"
 #include "fp8.cuh"
 #include "loads.cuh"
 #include "mma.cuh"
@@ -28,7 +29,8 @@ __device__ inline const C* or_zeros(bool is_valid, const C* row) {
   return is_valid ? row : reinterpret_cast<const C*>(kZeros);
 }
 
-// Where the 16 keys of one step lie in the cache, which may be paged. Lane i holds the offsets of key i % 16.
+// Where the 16 keys of one step lie, counted from the start of the cache. Lane i holds the offsets of key i % 16.
+template <class C, bool kTransposed>
 struct KvOffsets {
   int64_t k, v;
   uint32_t valid;     // a bit for each key that is to be read
@@ -40,6 +42,11 @@ struct KvOffsets {
     const WorkTile::Place place = work.place(p, key, is_in_range);
     k = place.k;
     v = place.v;
+    if (kReadsNewTokens<C, kTransposed> && p.k_new && key >= work.first_new) {
+      const auto from_cache = [](const void* x, const void* cache) { return (const C*)x - (const C*)cache; };
+      k = from_cache(p.k_new, p.k) + p.k_new_strides.of(work.batch, key - work.first_new, work.kv_head);
+      v = from_cache(p.v_new, p.v) + p.v_new_strides.of(work.batch, key - work.first_new, work.kv_head);
+    }
     valid = __ballot_sync(kAllLanes, is_in_range && !place.has_bad_page);
     poisoned = __ballot_sync(kAllLanes, place.has_bad_page);
   }
@@ -50,7 +57,8 @@ template <class C, int kWidth>
 struct Keys {
   Words<2 * sizeof(C)> chunks[2][kWidth / 32];
 
-  __device__ void load(const C* channels, int width, const KvOffsets& offsets) {
+  template <class Offsets>
+  __device__ void load(const C* channels, int width, const Offsets& offsets) {
     const int g = threadIdx.x % kLanes / 4;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -75,7 +83,7 @@ template <class C, int kWidth, bool kTransposed>
 struct Values {
   Words<2 * sizeof(C)> chunks[4][kWidth / 64];
 
-  __device__ void load(const C* values, int first_channel, int width, int64_t, const KvOffsets& offsets) {
+  __device__ void load(const C* values, int first_channel, int width, int64_t, const KvOffsets<C, false>& offsets) {
     const int channel = threadIdx.x % kLanes / 4 * 8;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -112,7 +120,7 @@ struct Values<C, kWidth, true> {
   uint32_t valid;  // a bit for each of this lane's four keys
 
   __device__ void load(const C* values, int first_channel, int width, int64_t channel_stride,
-                       const KvOffsets& offsets) {
+                       const KvOffsets<C, true>& offsets) {
     const int channel = threadIdx.x % kLanes / 4 * 8;
     const int first_key = threadIdx.x % 4 * 4;
     valid = offsets.valid >> first_key & 15;
@@ -140,22 +148,31 @@ struct Queries {
   static constexpr bool kIsConverted = !std::is_same_v<T, MmaType<C>>;
   static_assert(!kIsConverted || kIsBf16<T>, "only bf16 queries can be converted, to fp16");
 
+  const T* rows[2];
   Chunk chunks[2][kWidth / 32];
-  int positions[2];       // of each row's token; -1 for one that the sequence does not have
+  int positions[2];       // each row's token; after `load`, its position, or -1 if the sequence lacks that token
   float descale[2] = {};  // undoes the scaling of a converted row
 
-  __device__ Queries(const Params& p, const WorkTile& work, int first_channel, int width) {
+  // This reads no global memory. The empty statement keeps its arithmetic ahead of the PDL wait, where it is free.
+  __device__ Queries(const Params& p, const WorkTile& work, int first_channel) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = min(8 * half + int(threadIdx.x % kLanes / 4), work.rows - 1);  // spare rows repeat the last
       const WorkTile::Query query = work.query(p, row);
-      const T* from = static_cast<const T*>(p.q) + p.q_strides.of(work.batch, query.token, query.head) + first_channel;
+      const int channel = first_channel + 8 * quad_lane();
+      rows[half] = static_cast<const T*>(p.q) + p.q_strides.of(work.batch, query.token, query.head) + channel;
+      positions[half] = query.token;
+      asm volatile("" : "+l"(rows[half]), "+r"(positions[half]));
+    }
+  }
+
+  __device__ void load(const WorkTile& work, int width) {
 #pragma unroll
-      for (int i = 0; i < kWidth / 32; ++i) {
-        const int channel = 32 * i + 8 * quad_lane();
-        chunks[half][i].ld_global(or_zeros(channel < width, from) + channel);
-      }
-      positions[half] = query.token < work.tokens ? work.first_new + query.token : -1;
+    for (int half = 0; half < 2; ++half) {
+#pragma unroll
+      for (int i = 0; i < kWidth / 32; ++i)
+        chunks[half][i].ld_global(or_zeros(32 * i + 8 * quad_lane() < width, rows[half]) + 32 * i);
+      positions[half] = positions[half] < work.tokens ? work.first_new + positions[half] : -1;
     }
   }
 

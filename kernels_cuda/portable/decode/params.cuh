@@ -19,7 +19,7 @@ struct Params {
   float* partials;  // [units, splits, block_rows, dim + 4]
   int* counters;    // [units]: zero before and after the call
 
-  Strides q_strides, k_strides, v_strides, out_strides, k_new_strides, v_new_strides;
+  Strides q_strides, k_strides, v_strides, out_strides;
   int64_t v_channel, pages_row;  // the strides of a transposed v's channels, and of the page table's rows
   Scalars length_type, q_length_type, start_type, page_type, sink_type, k_scale_type, v_scale_type;
   // `group` is the query heads of a KV head, and `quads` is dim / 4. Split-KV launches `splits` blocks for a unit, and
@@ -29,6 +29,18 @@ struct Params {
   int tokens, block_rows, capacity, page_count, window, least_chunk, team_bits;
   // `k_factor` and `v_factor` are the scales that came as numbers. `scale` already has the first in it.
   float scale, softcap, k_factor, v_factor;
+  Strides k_new_strides, v_new_strides;
+};
+
+// A sequence's entry in a vector that may be null.
+struct Count : Index {
+  __device__ Count(const void* data, const Scalars& layout, int batch, int otherwise) : Index(data, layout, batch) {
+    low = otherwise;
+    load(data != nullptr);
+  }
+
+  // A negative count does too.
+  __device__ bool exceeds(int most) const { return (high != 0) | (uint32_t(low) > most); }
 };
 
 // One split of one unit. How a unit's keys are split depends on no other sequence's length.
@@ -53,11 +65,13 @@ struct WorkTile {
   }
 
   __device__ void find_keys(const Params& p) {
-    int length = p.lengths ? p.length_type.integer(p.lengths, batch) : p.capacity;
-    int start = p.starts ? p.start_type.integer(p.starts, batch) : 0;
-    tokens = p.q_lengths ? p.q_length_type.integer(p.q_lengths, batch) : p.tokens;
-    is_poisoned = uint32_t(length) > p.capacity || uint32_t(start) > p.capacity || uint32_t(tokens) > p.tokens;
-    if (is_poisoned) length = start = tokens = 0;
+    const Count given_length(p.lengths, p.length_type, batch, p.capacity);
+    const Count given_start(p.starts, p.start_type, batch, 0);
+    const Count given_tokens(p.q_lengths, p.q_length_type, batch, p.tokens);
+    is_poisoned = given_length.exceeds(p.capacity) | given_start.exceeds(p.capacity) | given_tokens.exceeds(p.tokens);
+    const int length = is_poisoned ? 0 : given_length.low;
+    const int start = is_poisoned ? 0 : given_start.low;
+    tokens = is_poisoned ? 0 : given_tokens.low;
     first_new = length - tokens;
 
     // The unit's keys run from its first token's window to its last token.
