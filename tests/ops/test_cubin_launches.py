@@ -269,6 +269,10 @@ CACHES = {
     "concatenated": lambda n: {name: empty(1, 2, n, 64).transpose(1, 2) for name in "kv"},
     "transposed": lambda n: {"k": empty(1, n, 2, 64), "v": empty(1, 2, 64, 4096).permute(0, 3, 1, 2)[:, :n]},
     "paged": lambda n: {"k": empty(9, 1, 2, 64), "v": empty(9, 1, 2, 64), "page_table": torch.zeros(1, n).int()},
+    "concatenated, as pages": lambda n: {
+        **{name: empty(2, n, 1, 64).permute(1, 2, 0, 3) for name in "kv"},
+        "page_table": torch.zeros(1, n).int(),
+    },
 }
 
 
@@ -329,7 +333,7 @@ def test_sparsity_splits_once_for_each_halving_of_the_blocks(capability, keys, l
         tileway.attention(q, k, k, sparsity=0.5)
     choice = ["regroup_basis", "regroup_project", *["regroup_split"] * levels, "regroup_summarize"]
     expected = [*choice, "tile_scores", "topk_bits"] if levels else choice[1:]
-    forward = ["sparse_select", "sparse_forward"] if capability == (9, 0) else ["portable_forward"]
+    forward = ["sparse_select", "sparse_forward"] if capability == (9, 0) else ["portable_forward_summarized"]
     assert kernels_of(driver.launches) == expected + forward
     splits = [launch.blocks for launch in driver.launches if launch.kernel == "regroup_split"]
     assert splits == [2 * (6 + 3) << level for level in range(levels)]

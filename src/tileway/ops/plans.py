@@ -40,9 +40,9 @@ Planner = Callable[..., Plan]
 
 
 class Growth(NamedTuple):
-    """Tensors whose second axis may grow from call to call, such as a KV cache, under one plan.
+    """Tensors whose first two axes may grow from call to call, such as a KV cache, under one plan.
 
-    That length and their strides are no part of the signature. `facts` stands in for them: it gives all that the plan
+    Those lengths and the strides are no part of the signature. `facts` stands in for them: it gives all that the plan
     assumes of them. The plan reads the rest on each call.
     """
 
@@ -132,7 +132,7 @@ def _signature(settings: Hashable, arguments: Arguments, growth: Growth) -> Hash
             if (kind := type(x)) is Tensor or kind is Parameter:
                 if x.is_meta or x.is_neg():  # The memory of a negative view holds other values than it does.
                     return None
-                layout = (x.dim(), x.shape[0], x.shape[2:]) if place in growth.places else (x.shape, x.stride())
+                layout = (x.dim(), x.shape[2:]) if place in growth.places else (x.shape, x.stride())
                 facts += layout, x.dtype, x.device, x.data_ptr() % ALIGNMENT, x.requires_grad
             elif x is None or kind in (float, int, bool, str, torch.dtype) or isinstance(x, Real):
                 facts += kind, x  # 1, 1.0 and True are equal, but not equally valid.
@@ -159,7 +159,7 @@ def _guard(settings: Hashable, arguments: Arguments, growth: Growth) -> Callable
     are_same = tensor_guard(tensors_of(arguments), sizes, strides)
     for index, place in enumerate(places):
         if place in growth.places:
-            sizes[index][1], strides[index] = None, [None] * len(strides[index])
+            sizes[index][:2], strides[index] = (None, None), [None] * len(strides[index])
     have_grown = tensor_guard(tensors_of(arguments), sizes, strides)
     others, sequences = others_of(arguments), repr(sequences_of(arguments)) if sequences_of(arguments) else ""
     facts_of, facts = growth.facts, growth.facts(arguments)

@@ -51,7 +51,7 @@ def prepare(tensors: Tensors, settings: Settings) -> Run:
 def _prepare_in_place(tensors: Tensors, settings: Settings) -> Run:
     """The cache's length and strides come with each call. The grid changes only once in `LEAST_CHUNK` keys."""
     q, k, _, out, _, lengths, starts, table, sinks, k_scale, v_scale, q_lengths, k_new, v_new = tensors
-    (batch, tokens, heads, dim), (pages, page_size, kv_heads, _) = q.shape, k.shape
+    (batch, tokens, heads, dim), (_, page_size, kv_heads, _) = q.shape, k.shape
     window, rows = min(settings.window or MAX_KEYS, MAX_KEYS), tokens * heads // kv_heads
     width = "64" if dim == 64 else "any" if dim % WIDTH else "128"
     name = (
@@ -63,7 +63,7 @@ def _prepare_in_place(tensors: Tensors, settings: Settings) -> Run:
     given = picker([place for place, x in enumerate(tensors) if x is not None])
     params: dict[str, object] = {
         **{name: None if x is None else PER_CALL for name, x in tensors._asdict().items()},
-        **dict.fromkeys(("partials", "counters", "capacity", "pages_row"), PER_CALL),
+        **dict.fromkeys(("partials", "counters", "page_count", "capacity", "pages_row"), PER_CALL),
         **dict.fromkeys(("k_strides", "v_strides", "v_channel"), PER_CALL),
         "q_strides": q.stride()[:3],
         "out_strides": out.stride()[:3],
@@ -81,7 +81,6 @@ def _prepare_in_place(tensors: Tensors, settings: Settings) -> Run:
         "page_size": None if table is None else divisor(page_size),
         "quads": divisor(dim // 4),
         "tokens": tokens,
-        "page_count": pages,
         "window": window,
         "least_chunk": LEAST_CHUNK,
         "team_bits": ((dim - 1) // WIDTH).bit_length(),
@@ -109,7 +108,8 @@ def _prepare_in_place(tensors: Tensors, settings: Settings) -> Run:
 
     def run(each: Tensors) -> None:
         k, v, table = each[1], each[2], each[7]
-        capacity, pages_row = (k.shape[1], 0) if table is None else (page_size * table.shape[1], table.stride(0))
+        pages, keys, _, _ = k.shape
+        capacity, pages_row = (keys, 0) if table is None else (page_size * table.shape[1], table.stride(0))
         chunks = -(-capacity // LEAST_CHUNK)
         launch, units, new_partials = launch_for(min(most_chunks, chunks))
         scratch = arrivals = 0
@@ -121,7 +121,7 @@ def _prepare_in_place(tensors: Tensors, settings: Settings) -> Run:
                 counters.address(device, units) if zeros is None else zeros.data_ptr(),
             )
         pointers = map(Tensor.data_ptr, given(each))
-        launch(*pointers, scratch, arrivals, capacity, pages_row, *k.stride()[:3], *v.stride())
+        launch(*pointers, scratch, arrivals, pages, capacity, pages_row, *k.stride()[:3], *v.stride())
 
     return run
 

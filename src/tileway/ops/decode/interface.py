@@ -51,7 +51,7 @@ class Steps(Protocol):
     def prepare(self, tensors: Tensors, settings: Settings) -> Run:
         """What appends `k_new` and `v_new`, and fills `out` and `lse`, for any tensors of the same signature.
 
-        It holds on to none. The cache's length and strides, and those of the page table, may change from call to call.
+        It holds on to none. The cache's length or number of pages, the table's width and their strides may change.
         """
 
     def prepare_merge(self, tensors: Parts, /) -> Callable[[Parts], tuple[Tensor, Tensor]]: ...

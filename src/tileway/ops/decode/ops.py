@@ -19,25 +19,24 @@ from tileway.runtime.torch_compat import increment_version
 
 
 def _growth(table_place: int) -> plans.Growth:
-    """k, v and the page table may grow under one plan. k and v are the second and the third argument."""
+    """The keys, the pool of pages and the page table may grow under one plan. k and v follow the first argument."""
 
     def facts(each: plans.Arguments) -> Hashable:
         k, v, table = each[1], each[2], each[table_place]
-        keys, (k_batch, k_key, k_head, k_channel), (v_batch, v_key, v_head, v_channel) = (
-            k.shape[1],
-            k.stride(),
-            v.stride(),
-        )
-        if table is not None:  # The pool of pages stays as it is.
-            pages = table.shape[1]
-            return k.shape, k.stride(), v.shape, v.stride(), table.stride(1), min(pages, 2), keys * pages > MAX_KEYS
+        (k_count, keys, _, _), (v_count, values, _, _) = k.shape, v.shape
+        if table is None:
+            sizes: Hashable = k_count, v_count, keys - values, min(keys, 2), keys > MAX_KEYS
+        else:
+            batch, pages = table.shape
+            of_table = batch, min(pages, 2), keys * pages > MAX_KEYS, table.stride(1)
+            sizes = min(k_count, 2), k_count - v_count, keys, values, of_table
+
+        # Whether a kernel can read a tensor in place follows from the kinds of its strides.
+        strides = k_batch, k_key, k_head, k_channel, v_batch, v_key, v_head, v_channel = k.stride() + v.stride()
         outer = k_batch | k_key | k_head | v_batch | v_key | v_head
-        is_usual = k_channel == v_channel == 1 and k_batch and k_key and k_head and v_batch and v_key and v_head
-        if 1 < keys == v.shape[1] <= MAX_KEYS and is_usual and not outer % 16:
-            return None
-        # Whether a kernel can read a tensor in place follows from these.
-        kinds = tuple((min(stride, 2), stride % 16) for stride in (*k.stride(), *v.stride()))
-        return kinds, keys - v.shape[1], min(keys, 2), keys > MAX_KEYS
+        if k_channel == v_channel == 1 and not outer % 16 and 0 not in strides:
+            return sizes
+        return sizes, tuple((min(stride, 2), stride % 16) for stride in strides)
 
     return plans.Growth((1, 2, table_place), facts)
 

@@ -25,7 +25,7 @@ _EVEN_WAVES = 4  # a sequence whose units fill the chip so many times leaves no 
 
 def prepare(tensors: Tensors, settings: Settings) -> Run:
     q, k, v, out, lse, lengths, starts, table, sinks, k_scale, v_scale, q_lengths, k_new, v_new = tensors
-    (batch, tokens, heads, dim), (pages, _, kv_heads, v_dim), device = q.shape, v.shape, q.device
+    (batch, tokens, heads, dim), (_, _, kv_heads, v_dim), device = q.shape, v.shape, q.device
     (capability, processors), group, is_paged = _chip(device), heads // kv_heads, table is not None
     width, vector = padded(v_dim), grain(v_dim, k.element_size())
 
@@ -50,7 +50,7 @@ def prepare(tensors: Tensors, settings: Settings) -> Run:
     def run(each: Tensors) -> None:
         # The cache may have grown since the plan was made.
         k, v, table = each.k, each.v, each.page_table
-        page_size, k_steps, v_steps = k.shape[1], steps(k), steps(v)
+        (pages, page_size, _, _), k_steps, v_steps = k.shape, steps(k), steps(v)
         capacity = page_size * (1 if table is None else table.shape[1])
         window = min(settings.window or capacity, capacity)
         keys = min(capacity, window + beyond_window)
