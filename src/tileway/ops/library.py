@@ -42,6 +42,11 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> An
     return getattr(torch.ops.tileway, name).default
 
 
+def home_of(operator: Any) -> Any:
+    """The `torch.library.Library` that holds an operator's registrations."""
+    return _libraries[operator.name()]
+
+
 class Operator:
     """A torch operator whose calls run plans.
 
@@ -89,9 +94,9 @@ class Operator:
             "backward": staticmethod(lambda *given: (*gradients(*given), None)),
         }
         self._recorded = type(name, (torch.autograd.Function,), methods)
-        torch.library.register_autograd(self.dispatched, gradients, setup_context=save, lib=_libraries[name])
+        torch.library.register_autograd(self.dispatched, gradients, setup_context=save, lib=home_of(self.dispatched))
         if backward is not None:
-            torch.library.register_autograd(backward.dispatched, twice, lib=_libraries[backward.dispatched.name()])
+            torch.library.register_autograd(backward.dispatched, twice, lib=home_of(backward.dispatched))
 
     def function(self, check: Callable[..., Sequence[Any]], *, after_forced: int = 0) -> Callable[..., Any]:
         """The body of a public function that gives this operator's results.

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
-from itertools import islice
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tileway.ops import library, plans
+from tileway.ops import library, plans, writers
 from tileway.ops.decode import arguments, reference, routes
 from tileway.ops.decode.interface import MAX_KEYS, Parts, Run, Settings, Steps, Tensors
 from tileway.ops.operands import Output
 from tileway.routing import select_steps
-from tileway.runtime import torch_compat
+from tileway.runtime import tracing
 from tileway.runtime.torch_compat import increment_version
 
 
@@ -104,11 +103,11 @@ def _dispatch(*values: Any) -> Tensor | tuple[Tensor, Tensor]:
     tensors, settings = _with_results(*values[:-1])
     *first, q_lengths, k_new, _ = tensors
     numbers = tuple(settings)[:-1]
-    torch_compat.guard_offsets(tensors.out)
+    tracing.guard_offsets(tensors.out)
     if k_new is None:
         decode_attention(*first, *numbers, values[-1], q_lengths)
     else:
-        torch_compat.guard_offsets(tensors.k, tensors.v)
+        tracing.guard_offsets(tensors.k, tensors.v)
         decode_attention_append(*tensors, *numbers, values[-1])
     return tensors.out if tensors.lse is None else (tensors.out, tensors.lse)
 
@@ -128,8 +127,8 @@ def _append_in_steps(*values: Any) -> bool:
     tensors, numbers = Tensors(*values[:count]), values[count:]
     k, v, (*_, k_scale, v_scale, forced) = tensors.k, tensors.v, numbers
     *first, k_scales, v_scales, q_lengths, k_new, v_new = values[:count]
-    is_one_base = torch_compat.functional_base(k) is torch_compat.functional_base(v)
-    if is_one_base or not torch_compat.share_functional_storage(k, v):
+    is_one_base = tracing.functional_base(k) is tracing.functional_base(v)
+    if is_one_base or not tracing.share_functional_storage(k, v):
         return False
     indices = tensors.lengths, tensors.starts, tensors.page_table
     for cache, new, scales, scale in ((k, k_new, k_scales, k_scale), (v, v_new, v_scales, v_scale)):
@@ -140,73 +139,16 @@ def _append_in_steps(*values: Any) -> bool:
     return True
 
 
-def _starts_its_storage(x: Tensor) -> bool:
-    """A symbolic offset counts as not zero, so that asking adds no guard."""
-    return isinstance(offset := x.storage_offset(), int) and offset == 0
-
-
-def _same_layout(x: Tensor) -> Tensor:
-    return x.new_empty_strided(x.shape, x.stride())
-
-
-# Inductor would drop a `clone`.
-_opaque_copy = library.define("opaque_copy(Tensor x) -> Tensor", lambda x: _same_layout(x).copy_(x), _same_layout)
-
-
-def _define_writer(name: str, schema: str, run: Callable[..., None], rewrite: Callable[..., bool] | None = None) -> Any:
-    """Defines an operator that writes, and the twin that `torch.compile` calls to write views.
-
-    Torch rebuilds a written view from its offset in the storage, which goes wrong if its base has an offset too. The
-    twin takes the bases, and for each view its rank, its offset from the base, its shape and its strides.
-    """
-    operator = library.define(f"{name}({schema}) -> ()", run, lambda *_: None)
-    places = torch_compat.written_arguments(operator)
-
-    def run_in_bases(views: list[int], *values: Any) -> None:
-        given, numbers = list(values), iter(views)
-        for place in places:
-            if (base := given[place]) is not None:
-                rank, offset = islice(numbers, 2)
-                shape, strides = tuple(islice(numbers, rank)), tuple(islice(numbers, rank))
-                given[place] = base.as_strided(shape, strides, base.storage_offset() + offset)
-        run(*given)
-
-    twin = library.define(f"{name}_in_bases(SymInt[] views, {schema}) -> ()", run_in_bases, lambda *_: None)
-
-    def trace(*values: Any) -> bool:
-        if rewrite is not None and rewrite(*values):
-            return True
-        written = {place: values[place] for place in places if values[place] is not None}
-        bases = {place: torch_compat.functional_base(x) for place, x in written.items()}
-        if all(bases[place] is x and _starts_its_storage(x) for place, x in written.items()):
-            return False
-        # Inductor cannot write a view whose base is unknown in place, and its own copy may read the wrong memory.
-        at_offsets = dict.fromkeys(x for x in bases.values() if not _starts_its_storage(x))
-        copies = {x: _opaque_copy(x) for x in at_offsets if torch_compat.is_functional_view(x)}
-        given, views = list(values), []
-        for place, x in written.items():
-            given[place] = copies.get(bases[place], bases[place])
-            views += [x.dim(), x.storage_offset() - bases[place].storage_offset(), *x.shape, *x.stride()]
-        twin(views, *given)
-        for base, copy in copies.items():
-            base.copy_(copy)
-        return True
-
-    torch_compat.when_functionalized(operator, library._libraries[operator.name()], trace)
-    torch_compat.refuse_wrong_copies(twin, library._libraries[twin.name()])
-    return operator
-
-
 _TENSORS = (
     "Tensor(a!) out, Tensor(b!)? lse, Tensor? lengths, Tensor? starts, Tensor? page_table, Tensor? sinks, "
     "Tensor? k_scales, Tensor? v_scales"
 )
 _NUMBERS = "SymInt? window, float? softcap, float scale, float k_scale, float v_scale, str forced"
 _run_operator = plans.Plans(_plan_operator, is_brief=True, growth=_growth(table_place=7)).run
-decode_attention = _define_writer(
+decode_attention = writers.define(
     "decode_attention", f"Tensor q, Tensor k, Tensor v, {_TENSORS}, {_NUMBERS}, Tensor? q_lengths=None", _read_only
 )
-decode_attention_append = _define_writer(
+decode_attention_append = writers.define(
     "decode_attention_append",
     f"Tensor q, Tensor(c!) k, Tensor(d!) v, {_TENSORS}, Tensor? q_lengths, Tensor k_new, Tensor v_new, {_NUMBERS}",
     _run_operator,
