@@ -52,6 +52,14 @@ def number(name: str, value: Any, *, least: float | None = None) -> float:
     return result
 
 
+def share(name: str, value: Any, *, allows_one: bool = True) -> float:
+    """A number from 0 to 1."""
+    result = number(name, value)
+    if not (0 <= result <= 1 if allows_one else 0 <= result < 1):
+        raise ValueError(f"{name} must lie in {'[0, 1]' if allows_one else '[0, 1)'}, got {result}")
+    return result
+
+
 def tensor(name: str, value: Any, dtypes: tuple[torch.dtype, ...], device: torch.device | None = None) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")

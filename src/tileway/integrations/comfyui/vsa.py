@@ -15,14 +15,13 @@ from tileway.integrations.comfyui import gates as gate_models
 from tileway.integrations.comfyui.hook import HOOK, Options, read_request, unboxed
 from tileway.integrations.comfyui.models import uncompiled
 from tileway.integrations.comfyui.patch import HookIgnoredError, Patch, intercepted
-from tileway.integrations.takeover.settings import valid_share
 from tileway.ops import validate
 from tileway.ops.vsa import vsa
 
 
 def with_vsa(model: Any, gates: str, sparsity: float, precision: str) -> Any:
     precision = validate.choice("precision", precision, validate.PRECISIONS)
-    sparsity = valid_share("sparsity", sparsity)
+    sparsity = validate.share("sparsity", sparsity)
     network = uncompiled(model.get_model_object("diffusion_model"))
     patcher = gate_models.load(gates, model, blocks=len(_self_attentions(network)), width=network.dim)
     clone = _Vsa(patcher, sparsity, precision).clone(model)

@@ -9,7 +9,6 @@ from tileway.integrations.diffusers import checkpoints, host, settings
 from tileway.integrations.diffusers.gates import Gates, find, gate_modules, warn_of_unused
 from tileway.integrations.diffusers.processor import RopeHook, VsaProcessor
 from tileway.integrations.gate_files import GATE, has_gates
-from tileway.integrations.takeover.settings import valid_share
 from tileway.ops import validate
 
 
@@ -26,7 +25,7 @@ class VsaHandle:
 
     @sparsity.setter
     def sparsity(self, value: float) -> None:
-        sparsity = valid_share("sparsity", value)
+        sparsity = validate.share("sparsity", value)
         for hook in self._hooks:
             hook.configure(hook.settings._replace(sparsity=sparsity))
 

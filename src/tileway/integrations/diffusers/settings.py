@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from tileway.integrations.takeover.settings import valid_share
 from tileway.ops import validate
 from tileway.ops.block_sparse.tiling import checked_tiling
 
@@ -44,7 +43,7 @@ def chosen(given: Mapping[str, Any], stored: Mapping[str, Any], *, blocks: int, 
         for name, value in given.items()
     }
     tile = checked_tiling((1, 1, 1), values["tile"], ()).box
-    sparsity = valid_share("sparsity", values["sparsity"])
+    sparsity = validate.share("sparsity", values["sparsity"])
     return Settings(sparsity, tile, _valid_layers(values["dense_layers"], blocks), has_gates)
 
 

@@ -32,8 +32,8 @@ class Settings:
     def __post_init__(self) -> None:
         checked = {
             "precision": validate.choice("precision", self.precision, validate.PRECISIONS),
-            "sparsity": _sparsity(self.sparsity),
-            "dense_until": valid_share("dense_until", self.dense_until),
+            "sparsity": validate.share("sparsity", self.sparsity, allows_one=False),
+            "dense_until": validate.share("dense_until", self.dense_until),
             "dense_layers": _indices("dense_layers", self.dense_layers),
             "min_tokens": validate.integer("min_tokens", self.min_tokens, least=0),
             "measure": validate.flag("measure", self.measure),
@@ -60,20 +60,6 @@ class Settings:
         is_early = progress is not None and progress < self.dense_until
         is_dense = block is not None and (block in self.dense_layers or block - blocks in self.dense_layers)
         return 0.0 if is_early or is_dense else self.sparsity
-
-
-def _sparsity(value: Any) -> float:
-    sparsity = validate.number("sparsity", value)
-    if not 0 <= sparsity < 1:
-        raise ValueError(f"sparsity must lie in [0, 1), got {sparsity}")
-    return sparsity
-
-
-def valid_share(name: str, value: Any) -> float:
-    share = validate.number(name, value)
-    if not 0 <= share <= 1:
-        raise ValueError(f"{name} must lie in [0, 1], got {share}")
-    return share
 
 
 def _indices(name: str, values: Any) -> tuple[int, ...]:

@@ -50,9 +50,7 @@ def attention(
             raise ValueError(f"key_mask must have shape ({batch} or 1, {keys}) as [batch, keys], got {got}")
     validate.no_gradients("attention", q=q, k=k, v=v)
     precision = validate.choice("precision", precision, validate.PRECISIONS)
-    sparsity = validate.number("sparsity", sparsity)
-    if not 0 <= sparsity < 1:
-        raise ValueError(f"sparsity must lie in [0, 1), got {sparsity}")
+    sparsity = validate.share("sparsity", sparsity, allows_one=False)
     if validate.flag("return_blocks", return_blocks) and sparsity == 0:
         raise ValueError("return_blocks needs a sparsity above 0, got 0: dense attention has no blocks")
     prefix, suffix = _exact_tokens(prefix, suffix, q.shape[1], keys)

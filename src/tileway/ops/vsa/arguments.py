@@ -69,9 +69,7 @@ def vsa(
     if len(given) != 1:
         raise ValueError(f"give exactly one of sparsity, topk and mask, got {' and '.join(given) or 'none'}")
     if sparsity is not None:
-        sparsity = validate.number("sparsity", sparsity)
-        if not 0 <= sparsity <= 1:
-            raise ValueError(f"sparsity must lie in [0, 1], got {sparsity}")
+        sparsity = validate.share("sparsity", sparsity)
     elif topk is not None:
         topk = min(validate.integer("topk", topk, least=1), tiling.num_video_tiles)
     else:
