@@ -90,13 +90,6 @@ def test_a_route_is_judged_by_its_own_blocks(monkeypatch):
     assert "wrong result" in measured(sparse.workload(inputs, 0.5, 0.02)).message
 
 
-def test_the_truth_for_one_head_is_the_oracles():
-    q, k, v = (x.double() for x in noise(heads=1, kv_heads=1).values())
-    query, key, mask = torch.randint(3, (300,)), 2 * torch.randint(4, (300,)), torch.rand(3, 8) < 0.4
-    expected = oracle.sparse_attention(q, k, v, [x[None, None] for x in (query, key, mask)])
-    torch.testing.assert_close(sparse.one_head(*(x[0, :, 0] for x in (q, k, v)), key, mask[query]), expected[0, :, 0])
-
-
 def test_a_peer_that_approximates_only_has_to_be_finite():
     workload = sparse.workload(noise(), 0.5, 1e-5)
     result = measured(workload, Peer("peer", lambda q, k, v: v, approximates=True))

@@ -43,7 +43,7 @@ def sparse_attention(
     visible = torch.cat([is_exact, ~taken & (sizes.mT > 0)], dim=3)
     q = q * (q.shape[-1] ** -0.5 if scale is None else scale)
     scores = torch.cat([q @ k.mT, q @ k_mean.mT + sizes.mT.log().to(q.dtype)], dim=3)
-    weights = scores.masked_fill(~visible, -math.inf).softmax(dim=3).masked_fill(~visible, 0)
+    weights = scores.masked_fill_(~visible, -math.inf).softmax(dim=3).masked_fill(~visible, 0)
     return (weights @ torch.cat([v, v_mean], dim=2)).transpose(1, 2)
 
 

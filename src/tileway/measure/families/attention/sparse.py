@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import product
@@ -31,34 +30,21 @@ def workload(
 
     def as_chosen(run: Callable[..., Any]) -> Workload:
         rows = sample(q.shape[1], SAMPLED_ROWS, q.device)
-        last_head = q[-1, rows, -1].double(), k[-1, :, -1].double(), v[-1, :, -1].double()
+        q_head, k_head, v_head = (x[-1:, :, -1:].double() for x in (q[:, rows], k, v))
         if sparsity:
             _, blocks = run(return_blocks=True)
-            query, key, mask = (x[-1, -1] for x in blocks)
-            truth, share = one_head(*last_head, key.long(), mask[query[rows]]), exact_share(*blocks)
+            query, key, mask = (x[-1:, -1:] for x in blocks)
+            truth = oracle.sparse_attention(q_head, k_head, v_head, (query[:, :, rows], key, mask))
+            share = exact_share(*blocks)
         else:
-            truth, share = oracle.attention(*(x[None, :, None] for x in last_head))[0, :, 0], 1.0
+            truth, share = oracle.attention(q_head, k_head, v_head), 1.0
 
         def check(out: Tensor) -> Deviation:
-            return against_truth("out", out[-1, rows, -1], truth, limit)
+            return against_truth("out", out[-1:, rows, -1:], truth, limit)
 
         return with_fields(check, exact_share=share, flops=share * 4.0 * q.numel() * k.shape[1])
 
     return with_fields(as_chosen=as_chosen)
-
-
-def one_head(q: Tensor, k: Tensor, v: Tensor, key_block: Tensor, taken: Tensor) -> Tensor:
-    """`oracle.sparse_attention` for one head and its `taken [queries, key blocks]`.
-
-    The oracle finds the means through a matrix of key blocks × keys, which no GPU holds at the longest shape.
-    """
-    sizes = key_block.bincount(minlength=taken.shape[1]).to(q.dtype)
-    sums = (x.new_zeros(len(sizes), x.shape[1]).index_add_(0, key_block, x) for x in (k, v))
-    k_mean, v_mean = (x / sizes.clamp(min=1)[:, None] for x in sums)
-    q = q * q.shape[1] ** -0.5
-    scores = torch.cat([q @ k.T, q @ k_mean.T + sizes.log()], dim=1)
-    scores.masked_fill_(torch.cat([~taken[:, key_block], taken], dim=1), -math.inf)
-    return scores.softmax(dim=1) @ torch.cat([v, v_mean])
 
 
 def sample(queries: int, most: int, device: torch.device) -> Tensor:
