@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from tileway.ops.attention import regroup_kernels
-from tileway.ops.attention.interface import BLOCK, REACH, Choice, Operands, Run, Sparsity
+from tileway.ops.attention.interface import BLOCK, REACH, Choice, Operands, Result, Run, Sparsity, padded_sparse
 from tileway.ops.attention.regroup_kernels import Slots, Summarized
-from tileway.ops.block_sparse import choice_kernels, masks, padding
+from tileway.ops.block_sparse import choice_kernels, masks
 from tileway.ops.block_sparse import interface as engine
 from tileway.ops.block_sparse.interface import Forward, Mask, Regrouped, Settings, Summaries
 from tileway.ops.block_sparse.tiling import Tiling
@@ -30,11 +30,7 @@ SCORE_SHARE, SCORE_BYTES = 0.5, 16 << 20
 
 
 def prepare_sparse(steps: engine.Steps, tensors: Operands, sparsity: Sparsity) -> Run:
-    def inputs(pad: padding.Resize, x: Operands) -> Operands:
-        return Operands(pad(x.q), pad(x.k), pad(x.v), x.key_mask)
-
-    prepare = padding.padded(partial(_prepare, steps), inputs, lambda crop, result: (crop(result[0]), result[1]))
-    return prepare(tensors, sparsity)
+    return padded_sparse(partial(_prepare, steps))(tensors, sparsity)
 
 
 def _prepare(steps: engine.Steps, tensors: Operands, sparsity: Sparsity) -> Run:
@@ -57,7 +53,7 @@ def _prepare(steps: engine.Steps, tensors: Operands, sparsity: Sparsity) -> Run:
         for heads in ranges
     ]
 
-    def run(each: Operands) -> tuple[Tensor, Choice | None]:
+    def run(each: Operands) -> Result:
         # The output is allocated only once the first block scores have been freed.
         (q, k, v), result = read(each[:3]), cache(out.new)
 

@@ -7,6 +7,8 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from tileway.ops.block_sparse.padding import Prepare, Resize, padded
+
 BLOCK = 64
 """The most queries, and the most keys, in a block."""
 
@@ -69,10 +71,21 @@ class Choice(NamedTuple):
     mask: Tensor  # bool [B, Hq, query blocks, key blocks]
 
 
-Run = Callable[[Operands], tuple[Tensor, Choice | None]]
-"""Gives the contiguous output, and the choice if `returns_choice`."""
+Result = tuple[Tensor, Choice | None]
+"""The contiguous output, and the choice if `returns_choice`."""
+
+Run = Callable[[Operands], Result]
 
 
 class Steps(Protocol):
     def prepare_sparse(self, tensors: Operands, /, sparsity: Sparsity) -> Run:
         """The inputs are checked, not empty, and may have any strides and any head size that the route takes."""
+
+
+def padded_sparse(prepare: Prepare[Operands, Sparsity, Result]) -> Prepare[Operands, Sparsity, Result]:
+    """The kernels have the engine's head sizes."""
+
+    def inputs(pad: Resize, x: Operands) -> Operands:
+        return Operands(pad(x.q), pad(x.k), pad(x.v), x.key_mask)
+
+    return padded(prepare, inputs, lambda crop, result: (crop(result[0]), result[1]))

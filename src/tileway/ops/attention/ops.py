@@ -11,7 +11,7 @@ from torch import Tensor
 from tileway.ops import library, plans
 from tileway.ops.attention import arguments, blocks, grouping, routes
 from tileway.ops.attention.arguments import Attention
-from tileway.ops.attention.interface import BLOCK, Choice, Layout, Operands, Run, Sparsity
+from tileway.ops.attention.interface import BLOCK, Choice, Layout, Operands, Result, Run, Sparsity
 from tileway.ops.block_sparse import interface as engine
 from tileway.ops.block_sparse.interface import Forward, Mask, Settings
 from tileway.ops.block_sparse.tiling import Tiling
@@ -65,7 +65,7 @@ def _taken(sparsity: float, ordinary_blocks: int) -> int:
 def _prepare_empty(sparsity: Sparsity) -> Run:
     """With no queries or no keys, the other side keeps its order, and the mask has no elements."""
 
-    def run(x: Operands) -> tuple[Tensor, Choice | None]:
+    def run(x: Operands) -> Result:
         q, out = x.q, x.q.new_zeros(x.q.shape)
         if not sparsity.returns_choice:
             return out, None

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tileway.ops.attention import grouping, ranking
-from tileway.ops.attention.interface import BLOCK, Choice, Operands, Sparsity
+from tileway.ops.attention.interface import BLOCK, Choice, Operands, Result, Sparsity
 from tileway.ops.attention.ranking import Summaries
 from tileway.ops.library import without_autocast
 from tileway.ops.operands import wide
@@ -25,7 +25,7 @@ class _KeyBlocks(NamedTuple):
 
 
 @without_autocast
-def sparse(x: Operands, sparsity: Sparsity) -> tuple[Tensor, Choice | None]:
+def sparse(x: Operands, sparsity: Sparsity) -> Result:
     # Group by content.
     queries, keys = grouping.regroup(x, sparsity)
     q, summaries = _blocks(x.q, queries), ranking.summaries(x, keys)

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import torch
-from torch import Tensor
 
 from tileway.kernels_triton.attention.summarised_forward import SCHEDULE, summarised_forward
 from tileway.kernels_triton.common.launch import launch, strided
 from tileway.ops.attention import grouping, ranking
-from tileway.ops.attention.interface import Choice, Operands, Sparsity
-from tileway.ops.block_sparse import padding
+from tileway.ops.attention.interface import Choice, Operands, Result, Sparsity, padded_sparse
 from tileway.ops.library import without_autocast
 from tileway.ops.operands import readable
 from tileway.ops.plans import as_is
 
 
 @without_autocast
-def sparse(x: Operands, sparsity: Sparsity) -> tuple[Tensor, Choice | None]:
+def sparse(x: Operands, sparsity: Sparsity) -> Result:
     queries, keys = grouping.regroup(x, sparsity)
     summaries, (batch, _, heads, dim) = ranking.summaries(x, keys), x.q.shape
     out, masks = x.q.new_empty(x.q.shape), []
@@ -33,8 +31,4 @@ def sparse(x: Operands, sparsity: Sparsity) -> tuple[Tensor, Choice | None]:
     return out, Choice(queries, keys, torch.cat(masks, dim=2)) if sparsity.returns_choice else None
 
 
-prepare_sparse = padding.padded(
-    as_is(sparse),
-    lambda pad, x: x._replace(q=pad(x.q), k=pad(x.k), v=pad(x.v)),
-    lambda crop, result: (crop(result[0]), result[1]),
-)
+prepare_sparse = padded_sparse(as_is(sparse))
