@@ -18,10 +18,10 @@ def prepare_forward(full: Entry, int8: Entry, x: Forward, settings: Settings) ->
     (q, k, v, gate), read = reader((x.q, x.k, x.v, x.gate))
     out, lse = Output(q, q.shape), Output(q, q.shape[:3], torch.float32)
     ungated = None if settings.ungated is None else Output(q, q.shape, settings.ungated)
-    key_masks = len(q) if settings.summaries else 0 if x.mask.keys is None else len(x.mask.keys)
+    token_tables = len(q) if settings.summaries else 0 if x.mask.keys is None else len(x.mask.keys)
     attend = (int8 if settings.allows_int8 else full).prepare(
         _queries(x, settings),
-        Streamed(k, v, settings.keys, x.mask.sizes is not None, key_masks, settings.summaries),
+        Streamed(k, v, settings.keys, x.mask.sizes is not None, token_tables, settings.summaries),
         q=rows(q),
         gate=rows(gate),
         coarse=rows(x.coarse),

@@ -45,7 +45,7 @@ def prepare(entry: Entry, stationary: Stationary, streamed: Streamed) -> Pack:
         "parts": parts,
         "slots": groups * GROUP,
         "summary_quarters": summary_groups * GROUP // QUARTER,
-        "tokens_batch": (heads * tokens_head or groups * GROUP) if streamed.key_masks > 1 else 0,
+        "tokens_batch": (heads * tokens_head or groups * GROUP) if streamed.token_tables > 1 else 0,
         "tokens_head": tokens_head,
         **stationary.mask_strides,
         "tile_count": tiling.num_tiles,

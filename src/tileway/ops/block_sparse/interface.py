@@ -14,12 +14,13 @@ from tileway.ops.block_sparse.tiling import Tiling
 class Regrouped(NamedTuple):
     """Blocks that differ from head to head, with summaries of the key blocks: see summaries.cuh. Only cubins take them.
 
-    Both tilings are whole blocks of slots, and the first key blocks hold the summaries. An 8-bit forward gathers k and
-    v through `keys`. A 16-bit forward takes copies of them that are in the order of the slots, summaries included.
+    Both tilings are whole blocks of slots, and the first key blocks hold the summaries. An 8-bit forward takes the
+    caller's k and v. A 16-bit forward takes copies in the order of the slots, summaries included, so there a slot's
+    row is its own number in every head.
     """
 
     queries: Tensor  # int32 [B, H, slots]: each slot's token, or -1
-    keys: Tensor  # In 8 bits, int32 [B, KV heads, slots], likewise. In 16, [B, slots]: each slot's own number, or -1.
+    keys: Tensor  # int32 [B, KV heads, slots], or [B, slots] for copies: each slot's row of k and v, or -1
     log_sizes: Tensor  # fp32 [B, slots]: of each summary's block
     summaries: tuple[Tensor, Tensor]  # of k and of v; in 8 bits, each is contiguous [B, summaries, KV heads, D]
 

@@ -62,7 +62,7 @@ class Streamed(NamedTuple):
     second: Tensor
     tiling: Tiling
     has_sizes: bool = False
-    key_masks: int = 0  # The rows of `Mask.keys`, if there is one. Regrouped keys have one for each sample.
+    token_tables: int = 0  # The samples for which `streamed_tokens` has a table, or 0 if it gives the tiling's.
     summaries: Summaries | None = None
 
 
@@ -82,7 +82,7 @@ def schedule_fields(stationary: Stationary, streamed: Streamed, other: tables.Sc
         "tiles": own.tiles,
         "heads": stationary.heads,
         "sharing_heads": stationary.heads // streamed.first.shape[2],
-        "streamed_batch": other.tokens.numel() if streamed.key_masks > 1 else 0,
+        "streamed_batch": other.tokens.numel() if streamed.token_tables > 1 else 0,
         "groups": len(own.tiles),
         "masks": stationary.mask_count,
         **stationary.mask_strides,

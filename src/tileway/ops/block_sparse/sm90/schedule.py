@@ -66,7 +66,7 @@ def prepare(entry: Entry, stationary: Stationary, streamed: Streamed, params: di
         attend = Launch(function, min(work_tiles, multiprocessors(device)), streams=streams, schedule=part, **params)
         launches.append((_select(part, masks * -(-count // _GROUPS) * strips, device) if is_masked else None, attend))
     new_selected = Output(x, (masks, step, strips * _WORDS), torch.int32).new if is_masked else None
-    order_of, index, hides_keys = stationary.prepare_order(device), device.index, streamed.key_masks > 0
+    order_of, index, has_tables = stationary.prepare_order(device), device.index, streamed.token_tables > 0
 
     def run(first: Tensor, second: Tensor, mask: Mask, stats: Tensor | None, operands: list[int]) -> None:
         tokens = streamed_tokens(other.tokens, mask)
@@ -74,7 +74,7 @@ def prepare(entry: Entry, stationary: Stationary, streamed: Streamed, params: di
             first, second = pack.run(first, second, mask, tokens)
         order, selected = order_of(mask), new_selected() if new_selected else None
         of_streams = streams_of(first, second)
-        tensors = order, mask.bits, selected, mask.sizes, stats, tokens if hides_keys else None
+        tensors = order, mask.bits, selected, mask.sizes, stats, tokens if has_tables else None
         of_schedule = counters.address(index, 1), *addresses(*tensors), *regrouped_fields(mask)
         for select, attend in launches:
             if select:
