@@ -33,14 +33,16 @@ class Results(NamedTuple):
     coarse_lse: Tensor
 
 
-def _parsed(values: Sequence[Any]) -> tuple[Vsa, bool, str, str]:
-    """The call, `trains`, `forced` and `precision`. The dispatcher leaves out the last when it has its default."""
-    trains, forced, *precision = values[12:]
-    return Vsa(*values[:12]), trains, forced, precision[0] if precision else "full"
+class _Options(NamedTuple):
+    """The operator's arguments after those of `Vsa`."""
+
+    trains: bool
+    forced: str
+    precision: str = "full"  # The dispatcher leaves it out when it has its default.
 
 
 def _plan_forward(*values: Any) -> plans.Plan:
-    call, trains, forced, precision = _parsed(values)
+    call, (trains, forced, precision) = Vsa(*values[:12]), _Options(*values[12:])
     arguments.vsa_operator(call, precision)
     (q, k, v, gate, mask), tiling, device = call[:5], call.tiling, call.q.device
     facts = routes.vsa_facts(q, tiling, is_gated=call.is_gated, is_masked=mask is not None, precision=precision)
@@ -123,7 +125,7 @@ def _bit_rows(call: Vsa) -> Tensor:
 
 
 def _shapes(*values: Any) -> Results:
-    call, trains, _, _ = _parsed(values)
+    call, trains = Vsa(*values[:12]), _Options(*values[12:]).trains
     q, tiles = call.q, call.tiling.num_tiles
     batch, tokens, heads, dim = q.shape
     out, chosen, lse = q.new_empty(q.shape), _bit_rows(call), q.new_empty(batch, tokens, heads, dtype=torch.float32)

@@ -37,9 +37,17 @@ def _engine(
     return steps, Settings(queries, keys, scale, allows_int8=call.allows_int8)
 
 
-def _plan_attention(*values: Any) -> plans.Plan:
-    q, k, v, mask, kv_sizes, block, scale, forced, *rest = values
-    precision = rest[0] if rest else "full"  # The dispatcher leaves it out when it has its default.
+def _plan_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor,
+    kv_sizes: Tensor | None,
+    block: int,
+    scale: float,
+    forced: str,
+    precision: str = "full",
+) -> plans.Plan:
     check = library.without_autocast(arguments.block_sparse_attention)
     check(q, k, v, mask, block=block, kv_sizes=kv_sizes, precision=precision)
     steps, settings = _engine(q, k, block, scale, forced, precision=precision)
