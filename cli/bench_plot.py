@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 FORMATS = (".png", ".svg", ".pdf")
 COLUMNS = 2
+WIDEST_LINEAR = 30  # Times that differ by a larger factor get a logarithmic axis.
 Rows = Sequence[Mapping[str, Any]]
 
 
@@ -50,7 +51,7 @@ def draw(rows: Rows, path: Path | str) -> None:
 
 
 def _draw_panel(axes: Axes, rows: Rows, key: str) -> None:
-    from matplotlib.ticker import PercentFormatter
+    from matplotlib.ticker import PercentFormatter, StrMethodFormatter
 
     has_modes = len({row["mode"] for row in rows}) > 1
     lines: dict[str, dict[float, Mapping[str, Any]]] = defaultdict(dict)
@@ -73,6 +74,9 @@ def _draw_panel(axes: Axes, rows: Rows, key: str) -> None:
         axes.set(xscale="log", yscale="log")
         axes.set_xticks(lengths, [f"{x:,.0f}" for x in lengths])
         axes.set_xticks([], minor=True)
+    elif key == "ms" and max(row[key] for row in rows) > WIDEST_LINEAR * min(row[key] for row in rows):
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
     else:
         axes.set_ylim(0, None)
     axes.grid(alpha=0.3)
