@@ -54,7 +54,7 @@ def load_cache(x, page, slot, head, channels, mask, TYPE: tl.constexpr, HAS_FP8:
 
 @triton.jit
 def store_cache(x, page, slot, head, channels, mask, rows, scale):
-    """An fp8 cache takes `rows / scale`, and any other takes the rows as they are."""
+    """An fp8 cache takes `rows / scale`, where 0 counts as 1. Any other takes the rows as they are."""
     if x[0].dtype.element_ty == tl.uint8:
-        rows = _to_e4m3(tl.div_rn(rows.to(tl.float32), scale))
+        rows = _to_e4m3(tl.div_rn(rows.to(tl.float32), tl.where(scale == 0, 1.0, scale)))
     tl.store(head_addresses(x, page[:, None], slot[:, None], head, channels[None, :]), rows, mask=mask)

@@ -1,7 +1,7 @@
 // Writes the new tokens' keys and values into the cache. T is their type, and C that of the cache.
 //
-// A block writes every new key among its own, so no block waits for another. Blocks that share a key write the same
-// bytes.
+// No block waits for another: one that reads a new key from the cache has written it. Blocks that share a key write the
+// same bytes.
 #pragma once
 #include "fp8.cuh"
 #include "params.cuh"
@@ -19,7 +19,7 @@ struct alignas(4 * sizeof(C)) Quad {
   __device__ Quad(const Quad<T, T>& from, float scale) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      if constexpr (kIsFp8<C>) at[i].bits = to_e4m3(float(from.at[i]) / scale);
+      if constexpr (kIsFp8<C>) at[i].bits = to_e4m3(float(from.at[i]) / (scale == 0 ? 1 : scale));
       else at[i] = from.at[i];
     }
   }

@@ -143,7 +143,7 @@ __device__ void decode(const Params& p) {
   Queries<T, C, kWidth> queries(p, work, first_channel);
   griddepcontrol_launch_and_wait();
 
-  work.find_keys(p);
+  work.find_keys(p, !kReadsNewTokens<C, kTransposed>);
   if (work.split >= work.splits) return;
   const bool appends = work.first_written < work.end;
   if (!kReadsNewTokens<C, kTransposed> && appends) {

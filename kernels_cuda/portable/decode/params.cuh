@@ -64,7 +64,8 @@ struct WorkTile {
     rows = min(p.tokens * int(p.group.value) - first_row, p.block_rows);
   }
 
-  __device__ void find_keys(const Params& p) {
+  // A block that `reads_back` new keys from the cache must also write those of earlier units.
+  __device__ void find_keys(const Params& p, bool reads_back) {
     const Count given_length(p.lengths, p.length_type, batch, p.capacity);
     const Count given_start(p.starts, p.start_type, batch, 0);
     const Count given_tokens(p.q_lengths, p.q_length_type, batch, p.tokens);
@@ -84,7 +85,8 @@ struct WorkTile {
     if (p.splits.value > 1) take_split(p);
 
     // The first split also writes those of the unit's own tokens that the start hides.
-    first_written = p.k_new ? max(split ? begin : min(begin, oldest), max(first_new, 0)) : end;
+    const int earliest = max(reads_back ? first_new : oldest, 0);
+    first_written = p.k_new ? max(split ? begin : min(begin, oldest), earliest) : end;
   }
 
   // The keys of a split are rounded up to a whole step for every warp.

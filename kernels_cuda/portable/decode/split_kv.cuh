@@ -55,9 +55,10 @@ struct Partial {
     const float sum = work.is_poisoned ? not_a_number() : row_sum;
     const float sink = p.sinks ? exp2_approx(p.sink_type.real(p.sinks, query.head) * kLog2e - row_max) : 0;
     const float v_scale = p.v_scale ? p.v_scale_type.real(p.v_scale, work.kv_head) : p.v_factor;
-    const float scale = sum == 0 ? 0 : __fdividef(v_scale, sum + sink);
+    const float scale = __fdividef(v_scale, sum + sink);
     T* out = static_cast<T*>(p.out) + p.out_strides.of(work.batch, query.token, query.head) + channel;
-    *reinterpret_cast<uint2*>(out) = {pack<T>(acc.x * scale, acc.y * scale), pack<T>(acc.z * scale, acc.w * scale)};
+    const uint2 channels = {pack<T>(acc.x * scale, acc.y * scale), pack<T>(acc.z * scale, acc.w * scale)};
+    *reinterpret_cast<uint2*>(out) = sum == 0 ? uint2{} : channels;
     const int64_t first_head = (int64_t(work.batch) * p.tokens + query.token) * p.kv_heads.value * p.group.value;
     if (p.lse && channel == 0) p.lse[first_head + query.head] = (row_max + __log2f(sum)) * kLn2;
   }

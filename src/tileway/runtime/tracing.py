@@ -16,7 +16,7 @@ from torch._subclasses import functional_tensor
 from torch.compiler import is_dynamo_compiling
 from torch.fx.experimental import proxy_tensor
 
-IS_KNOWN = torch.__version__ < "2.14"
+IS_KNOWN = torch.__version__ < "2.14.0.dev0"
 
 
 def when_functionalized(operator: Any, library: torch.library.Library, rewrite: Callable[..., bool]) -> None:
@@ -85,7 +85,7 @@ def refuse_wrong_copies(operator: Any, library: torch.library.Library) -> None:
 
 
 def guard_offsets(*written: Tensor) -> None:
-    """Under Dynamo, ties the graph to the storage offsets of overlapping inputs, if these tensors are in their storage.
+    """Under Dynamo, ties the graph to how overlapping inputs lie in one storage, if these tensors are in it.
 
     Torch replaces such inputs by views of their base at the offsets that it traced, but neither guards on those offsets
     nor keys its disk cache by them. A call with another layer's slices would write the first layer's.
@@ -108,11 +108,25 @@ def _guard_offsets_around_x(context: Any) -> None:
     if output.export or storage is None or len(sharing) < 2:
         return
     guards: Any = torch._C._dynamo.guards
-    for place in sorted(guards.compute_overlapping_tensors([each.example for each in sharing], symbolic=False)):
-        offset = TensorPropertySource(sharing[place].source, TensorProperty.STORAGE_OFFSET)
+    places = sorted(guards.compute_overlapping_tensors([each.example for each in sharing], symbolic=False))
+    for each in (sharing[place] for place in places):
+        offset = TensorPropertySource(each.source, TensorProperty.STORAGE_OFFSET)
         install_guard(offset.make_guard(GuardBuilder.EQUALS_MATCH))
+        install_guard(each.source.make_guard(_same_storage_as(sharing[places[0]].source)))
         # This node does nothing, but the disk cache's key includes the graph's code.
-        context.graph().call_function(add, (sharing[place].example.storage_offset(), 0))
+        context.graph().call_function(add, (each.example.storage_offset(), 0))
+
+
+def _same_storage_as(first: Any) -> Callable[[Any, Any], None]:
+    def add_guard(builder: Any, guard: Any) -> None:
+        sources = first, guard.originating_source
+        for source in sources:
+            builder.get_guard_manager_from_source(source)
+        names = (each.name() if callable(each.name) else each.name for each in sources)  # Older releases have a method.
+        code = " == ".join(f"{name}.untyped_storage()._cdata" for name in names)
+        builder.add_python_lambda_leaf_guard_to_root([code], [code])
+
+    return add_guard
 
 
 def _storage_id(x: Tensor) -> int | None:

@@ -1,7 +1,6 @@
 import pytest
 
 import tileway
-from tileway.integrations.takeover import calls
 
 
 @pytest.fixture
@@ -13,5 +12,5 @@ def taken(monkeypatch):
         keywords.append(rest)
         return tileway.attention(q, k, v, **rest)
 
-    monkeypatch.setattr(calls, "attention", attention)
+    monkeypatch.setattr("tileway.integrations.takeover.calls.attention", attention)
     return keywords

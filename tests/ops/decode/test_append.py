@@ -165,6 +165,33 @@ def test_an_fp8_cache_rounds_to_even_saturates_and_keeps_nan():
     assert_same(sample.inputs["v"].float()[0, 0, 0, :9], expected)
 
 
+def test_an_fp8_scale_of_zero_stores_no_nan():
+    sample = appending(lengths=[17], cache=FP8, k_scale=0.0, v_scale=0.0)
+    for name in NEW:
+        sample.inputs[name][:, 0] = 0
+    assert_appends(sample)
+    assert all(sample.inputs[name][:, :17].float().isfinite().all() for name in "kv")
+
+
+@uncompiled_routes
+def test_a_cache_made_in_inference_mode_is_written_outside_it():
+    sample = appending(lengths=[17])
+    with torch.inference_mode():
+        cache = {name: sample.inputs[name].clone() for name in "kv"}
+    sample(**cache)
+    assert_same([x[:, 14:17] for x in cache.values()], [sample.inputs[name] for name in NEW])
+
+
+@uncompiled_routes
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, of NaN
+def test_rows_beyond_q_lengths_are_zero_beside_a_value_that_is_nan():
+    sample = appending(lengths=[17], q_lengths=[1])
+    sample.inputs["v_new"][:, 0] = math.nan
+    out, _ = sample()
+    assert out[:, 0].isnan().all()
+    assert not out[:, 1:].any()
+
+
 @only("triton", "reference")
 @pytest.mark.parametrize("is_shared", [True, heavy(False)], ids=["shared", "apart"])
 def test_mla_where_k_new_wins_if_v_is_a_view_of_k(is_shared):

@@ -102,6 +102,15 @@ def test_when_deterministic_a_result_does_not_depend_on_the_batch(keys):
 
 @pytest.mark.gpu
 @fast_routes
+@pytest.mark.usefixtures("deterministic")
+def test_when_deterministic_a_short_windowed_draft_does_not_depend_on_the_batch_either():
+    sample = attention(240, [240] * 32, tokens=16, heads=(8, 8), window=200)
+    alone = {name: x[:1] for name, x in sample.tensors.items()}
+    assert_same(sample(**alone), tuple(x[:1] for x in sample()))
+
+
+@pytest.mark.gpu
+@fast_routes
 @pytest.mark.parametrize("is_deterministic", [False, True])
 def test_more_sequences_and_heads_than_counters(is_deterministic, request):
     if is_deterministic:

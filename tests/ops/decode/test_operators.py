@@ -93,6 +93,15 @@ def test_k_and_v_may_be_views_of_a_layer_of_one_buffer_made_in_the_graph_or_befo
 
 
 @one_route
+@backends
+def test_a_graph_for_interleaved_inputs_does_not_serve_those_of_two_buffers(backend):
+    step, sample = compiled(tileway.decode_attention, backend), appending()
+    first, second, third = (torch.stack([sample.inputs["k"], sample.inputs["v"]], 1) for _ in range(3))
+    assert_like_eager(sample.given(k=first[:, 0], v=first[:, 1]), step)
+    assert_like_eager(sample.given(k=second[:, 0], v=third[:, 1]), step)
+
+
+@one_route
 @pytest.mark.gpu
 @pytest.mark.slow
 @pytest.mark.parametrize("is_inference", [False, True])

@@ -94,7 +94,8 @@ def _prepare_in_place(tensors: Tensors, settings: Settings) -> Run:
     def launch_for(chunks: int) -> tuple[Launch, int, Callable[[], Tensor] | None]:
         """The launch for up to so many `LEAST_CHUNK`s of keys, its units, and what makes its split-KV scratch."""
         keys = chunks * LEAST_CHUNK
-        block_rows = _block_rows(rows, keys, processors // (batch * kv_heads))
+        # A unit's keys depend on its rows, so deterministic results need the same rows at every batch size.
+        block_rows = _block_rows(rows, keys, 0 if settings.is_deterministic else processors // (batch * kv_heads))
         row_tiles = -(-rows // block_rows)
         units = batch * kv_heads * row_tiles
         cuts = splits(units, keys, processors, is_ragged, settings.is_deterministic)

@@ -61,6 +61,7 @@ def merge(tensors: Parts) -> tuple[Tensor, Tensor]:
 prepare_merge = as_is(merge)
 
 
+@torch.inference_mode()  # Like a kernel, it can then write a cache that was made in that mode.
 def _append(settings: Settings, tensors: Tensors) -> None:
     """Writes each new key and value to its token's position, unless that is no place in the cache."""
     if tensors.k_new is None or tensors.v_new is None or not (tensors.k_new.numel() and tensors.k.numel()):
@@ -81,7 +82,7 @@ def _append(settings: Settings, tensors: Tensors) -> None:
         rows, stored = new.flatten(0, 1)[token], _indexable(cache)
         if cache.dtype != new.dtype:
             largest = torch.finfo(cache.dtype).max
-            rows = (rows.to(scale.dtype) / scale[:, None]).clamp(-largest, largest)
+            rows = (rows.to(scale.dtype) / scale.masked_fill(scale == 0, 1)[:, None]).clamp(-largest, largest)
             rows = rows.masked_fill(rows.isnan(), math.nan).to(cache.dtype)  # A CPU would keep a NaN's sign.
         stored[where] = _indexable(rows).where(is_written[token, None, None], stored[where])
 

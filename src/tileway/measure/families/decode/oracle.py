@@ -98,6 +98,7 @@ def _scaled(x: Tensor, scale: float | Tensor) -> Tensor:
 def _e4m3(x: Tensor, scale: float | Tensor) -> Tensor:
     """The byte of the fp8 number nearest to `x / scale` in fp32, or the even one of two. NaN is 0x7F."""
     divisor = torch.as_tensor(scale, dtype=torch.float32).cpu().reshape(-1, 1)
+    divisor = divisor.where(divisor != 0, 1)
     quotient = (x.cpu().double() / divisor.double()).float().contiguous()
     numbers = torch.arange(0x7F, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
     midpoints = (numbers[:-1] + numbers[1:]) / 2
