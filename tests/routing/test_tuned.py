@@ -112,6 +112,13 @@ def test_other_spellings_read_and_edit_like_a_clean_file(file, data):
     assert tuned.read().orders(GPU) == {"attend": ("triton",)}
 
 
+def test_several_dotted_keys_are_removed_at_once(file):
+    kept = f'"A100, tileway {VERSION}".pool = ["triton"]  # mine\n'
+    ops = ["attend", "inner", "pool"]
+    file.write_text("".join(f'{HEADER[1:-1]}.{op} = ["triton"]\n' for op in ops) + kept)
+    assert (tuned.remove(GPU, ops), file.read_text()) == (ops, kept)
+
+
 @pytest.mark.parametrize(
     ("text", "problem"),
     [

@@ -89,10 +89,12 @@ def save(gpu: str, orders: Mapping[str, Sequence[str]]) -> None:
 def remove(gpu: str, ops: Collection[str]) -> list[str]:
     """Removes these operations' orders for a model of GPU, and gives the operations that had one."""
     with document.editing(path(), _parse) as content:
-        table = content.get(_heading(content, gpu), {})
-        found = [op for op in ops if spelling(table, op) in table]
+        heading = _heading(content, gpu)
+        present = set(map(folded, content.get(heading, {})))
+        found = [op for op in ops if op in present]
         for op in found:
-            del table[spelling(table, op)]
+            # Dotted keys give a view that a deletion outdates, so the table is looked up each time.
+            del content[heading][spelling(content[heading], op)]
     return found
 
 
