@@ -134,7 +134,7 @@ def _prepare_choice(
             means, into = q_mean[:, start : start + step], bits.meta[:, :, queries.first_ordinary + start :]
             top = keys.first_ordinary, sparsity.taken, sparsity.scale
             choose = choice_kernels.prepare(means, k_mean[:, :columns], into, *top, bonus)
-            q_offset, offset = (int(x.storage_offset()) * x.element_size() for x in (means, into))
+            q_offset, offset = start * means.stride(1) * means.itemsize, int(into.storage_offset()) * into.itemsize
             chunks.append((choose, q_offset, offset))
 
     def run(q_mean: Tensor, k_mean: Tensor, log_sizes: Tensor, radii: Tensor) -> Tensor:
