@@ -56,4 +56,4 @@ def _derive(mask: Tensor, batch: int, spacing: int) -> Keys:
     if batch > 1:
         firsts = torch.arange(batch, device=mask.device)[:, None, None] * spacing
         table = (table.view(batch, tokens, keys) + firsts).view(batch * tokens, keys)
-    return Keys(ranks[:, -1], table)
+    return Keys(is_visible.sum(3).flatten(), table)
