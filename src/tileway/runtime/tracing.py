@@ -114,7 +114,9 @@ def _guard_offsets_around_x(context: Any) -> None:
         install_guard(offset.make_guard(GuardBuilder.EQUALS_MATCH))
         install_guard(each.source.make_guard(_same_storage_as(sharing[places[0]].source)))
         # This node does nothing, but the disk cache's key includes the graph's code.
-        context.graph().call_function(add, (each.example.storage_offset(), 0))
+        base = each.example._base
+        layout = each.example.storage_offset(), *(() if base is None else (*base.shape, *base.stride()))
+        context.graph().call_function(add, (str(layout), ""))
 
 
 def _same_storage_as(first: Any) -> Callable[[Any, Any], None]:
