@@ -1,4 +1,4 @@
-"""Small calls that reach every CUDA kernel and its branches, for compute-sanitizer (`make sanitize`)."""
+"""Small calls that reach every CUDA kernel and its branches, and Triton's cache write, for `make sanitize`."""
 
 import pytest
 import torch
@@ -14,9 +14,9 @@ from support.decode import (
     logits,
     merging,
 )
-from support.routes import only
+from support.routes import fast_routes, only
 
-pytestmark = [pytest.mark.gpu, pytest.mark.sanitize, pytest.mark.usefixtures("route"), only("cubin")]
+pytestmark = [pytest.mark.gpu, pytest.mark.sanitize, pytest.mark.usefixtures("route")]
 
 CALLS = {
     "short": lambda: attention(70, heads=(3, 1)),
@@ -30,6 +30,7 @@ CALLS = {
 }
 
 
+@only("cubin")
 @pytest.mark.parametrize("name", CALLS)
 def test_a_call(name):
     sample = CALLS[name]()
@@ -44,6 +45,7 @@ WRITES = {
 }
 
 
+@fast_routes
 @pytest.mark.parametrize("name", WRITES)
 def test_a_write(name):
     sample = WRITES[name]()
@@ -52,6 +54,7 @@ def test_a_write(name):
     assert_same_cache(sample, written)
 
 
+@fast_routes
 @pytest.mark.parametrize("options", [{}, {"cache": FP8, "transposed": True}], ids=str)
 @pytest.mark.parametrize("page", [None, 16])
 def test_indices_out_of_range_write_nothing(page, options):
@@ -67,6 +70,7 @@ def test_indices_out_of_range_write_nothing(page, options):
     assert_same_cache(sample, before)
 
 
+@only("cubin")
 def test_indices_out_of_range():
     sample = attention(300, [300] * 3, starts=[0] * 3, page=16)
     sample.options["lengths"][0], sample.options["starts"][1], sample.options["page_table"][2, 5] = 9999, -99, NO_PAGE
