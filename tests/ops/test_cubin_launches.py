@@ -325,6 +325,14 @@ def test_decode_overlaps_the_kernel_before_it_where_the_chip_can(capability, pdl
     assert [launch.pdl for launch in driver.launches] == [pdl]
 
 
+def test_a_padded_head_ranks_its_blocks_by_its_real_size():
+    q = empty(1, 200, 1, 16)
+    with fake_gpu() as driver:
+        tileway.attention(q, q, q, scale=-2.0, sparsity=0.5)
+    scores = driver.launches[kernels_of(driver.launches).index("tile_scores")]
+    assert fields_of(scores, "portable/tiles/scores")["reach"] == 3 * 2 / 16**0.5
+
+
 @on_both_kinds_of_chip
 @pytest.mark.parametrize(("keys", "levels"), [(64, 0), (65, 1), (4096, 6), (4097, 7)])
 def test_sparsity_splits_once_for_each_halving_of_the_blocks(capability, keys, levels):

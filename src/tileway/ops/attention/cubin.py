@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tileway.ops.attention import regroup_kernels
-from tileway.ops.attention.interface import BLOCK, REACH, Choice, Operands, Result, Run, Sparsity, padded_sparse
+from tileway.ops.attention.interface import BLOCK, Choice, Operands, Result, Run, Sparsity, padded_sparse
 from tileway.ops.attention.regroup_kernels import Slots, Summarized
 from tileway.ops.block_sparse import choice_kernels, masks
 from tileway.ops.block_sparse import interface as engine
@@ -125,7 +125,7 @@ def _prepare_choice(
 ) -> Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]:
     """From both means and the keys' log sizes and radii to the bit rows, which start with the summaries' bits."""
     (batch, rows, heads, dim), columns = q_mean.shape, keys.layout.ordinary_blocks
-    bonus = choice_kernels.Bonus(REACH * abs(sparsity.scale) / math.sqrt(dim), keys.length, k_mean.shape[1])
+    bonus = choice_kernels.Bonus(sparsity.reach, keys.length, k_mean.shape[1])
     chunks = []
     if sparsity.taken < columns:
         room = max(int(SCORE_SHARE * 2 * queries.layout.tokens * dim), SCORE_BYTES // (batch * heads))  # for each head

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
@@ -61,6 +62,12 @@ class Sparsity(NamedTuple):
     scale: float
     allows_int8: bool
     returns_choice: bool
+    dim: int  # the head size before any padding
+
+    @property
+    def reach(self) -> float:
+        """What a key block's rank gains for each unit of `|mean(q)| · radius`."""
+        return REACH * abs(self.scale) / math.sqrt(self.dim)
 
 
 class Choice(NamedTuple):

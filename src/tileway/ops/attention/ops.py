@@ -44,7 +44,7 @@ def _forward(each: plans.Arguments) -> Forward:
 def _plan_sparse(call: Attention, route: str) -> plans.Plan:
     queries, keys = _layouts(call)
     taken = _taken(call.sparsity, keys.ordinary_blocks)
-    sparsity = Sparsity(queries, keys, taken, call.scale, call.precision == "int8", call.return_blocks)
+    sparsity = Sparsity(queries, keys, taken, call.scale, call.precision == "int8", call.return_blocks, call.q.shape[3])
     if call.q.numel() == 0 or call.k.numel() == 0:
         attend = _prepare_empty(sparsity)
     else:

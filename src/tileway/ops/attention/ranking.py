@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tileway.ops.attention import grouping
-from tileway.ops.attention.interface import BLOCK, REACH, Operands, Sparsity
+from tileway.ops.attention.interface import BLOCK, Operands, Sparsity
 from tileway.ops.operands import wide
 
 
@@ -40,29 +40,27 @@ def summaries(x: Operands, keys: Tensor) -> Summaries:
 def rankings(x: Operands, queries: Tensor, slots: Tensor, keys: Summaries, sparsity: Sparsity) -> Iterator[Ranking]:
     """Covers all query blocks, in runs whose scores and their sort take about half the memory of a 16-bit output."""
     means, step = _means(x.q, queries), 2 * x.q.shape[3]
-    deviations = (_means(x.k, slots, _mean_square)[..., 0] - _mean_square(keys.k)[..., 0]).clamp(min=0).sqrt()
+    radii = (_means(x.k, slots, _square)[..., 0] - _square(keys.k)[..., 0]).clamp(min=0).sqrt()
     always, everything = sparsity.keys.exact_blocks, sparsity.keys.blocks
     for start, stop, exact in ((0, always, everything), (always, sparsity.queries.blocks, always + sparsity.taken)):
         for first in range(start, stop, step):
-            yield Ranking(
-                first, _order(means[:, :, first : min(first + step, stop)], keys, deviations, sparsity), exact
-            )
+            yield Ranking(first, _order(means[:, :, first : min(first + step, stop)], keys, radii, sparsity), exact)
 
 
-def _order(means: Tensor, keys: Summaries, deviations: Tensor, sparsity: Sparsity) -> Tensor:
+def _order(means: Tensor, keys: Summaries, radii: Tensor, sparsity: Sparsity) -> Tensor:
     """Prefix and suffix blocks come first and empty ones last. The others go as `REACH` says."""
     by_kv_head, log_size = means.reshape(*keys.k.shape[:2], -1, means.shape[3]), keys.log_size[:, :, None]
     scores = (by_kv_head @ keys.k.mT).mul_(sparsity.scale).add_(log_size)
-    reaches = torch.linalg.vector_norm(by_kv_head, dim=3, keepdim=True) * (REACH * abs(sparsity.scale))
-    scores.addcmul_(reaches, deviations[:, :, None])
+    reaches = torch.linalg.vector_norm(by_kv_head, dim=3, keepdim=True) * sparsity.reach
+    scores.addcmul_(reaches, radii[:, :, None])
     scores.nan_to_num_().masked_fill_(log_size.isneginf(), -math.inf)
     scores[..., : sparsity.keys.exact_blocks].fill_(math.inf)
     return scores.argsort(dim=3, descending=True, stable=True).view(*means.shape[:3], -1)
 
 
-def _mean_square(x: Tensor) -> Tensor:
+def _square(x: Tensor) -> Tensor:
     norm: Tensor = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=wide(x.dtype))
-    return norm.square() / x.shape[-1]
+    return norm.square()
 
 
 def _means(x: Tensor, slots: Tensor, of_rows: Callable[[Tensor], Tensor] = Tensor.detach) -> Tensor:

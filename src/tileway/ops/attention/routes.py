@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -47,17 +48,19 @@ def prepare_sparse(route: str, tensors: Operands, sparsity: Sparsity) -> Run:
 
 
 def _with_sparsity(route: Route[engine.Call]) -> Route[Call]:
-    def extended(base: Implementation[engine.Call]) -> Implementation[Call]:
-        def refuses(call: Call) -> list[str]:
-            is_too_long = route.is_fast and call.is_too_long_for_sparsity
-            length = [f"the sequence is longer than {MAX_SPARSE_TOKENS:,} with sparsity"] if is_too_long else []
-            return [*base.refuses(call.dense), *length]
+    return Route(route.name, *(_extended(each, route.is_fast) for each in route.implementations))
 
-        return Implementation(
-            base.module, refuses, lambda call: base.notes(call.dense), base.cubins, base.triton, chips=base.chips
-        )
 
-    return Route(route.name, *map(extended, route.implementations))
+@cache  # Routes that share an implementation still do.
+def _extended(base: Implementation[engine.Call], is_fast: bool) -> Implementation[Call]:
+    def refuses(call: Call) -> list[str]:
+        is_too_long = is_fast and call.is_too_long_for_sparsity
+        length = [f"the sequence is longer than {MAX_SPARSE_TOKENS:,} with sparsity"] if is_too_long else []
+        return [*base.refuses(call.dense), *length]
+
+    return Implementation(
+        base.module, refuses, lambda call: base.notes(call.dense), base.cubins, base.triton, chips=base.chips
+    )
 
 
 def _describe(*args: Any, **kwargs: Any) -> tuple[Call, torch.device]:
