@@ -16,6 +16,8 @@ import tileway
 
 def signature(function):
     """The parameters as they are written in a definition, without annotations."""
+    if inspect.isbuiltin(function):  # From torch 2.14 on, an autograd function's `apply` is.
+        return "(*args, **kwargs)"
     parameters = inspect.signature(function).parameters.values()
     return str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters]))
 

@@ -32,8 +32,6 @@ def define(name: str, schema: str, run: Callable[..., None], rewrite: Callable[.
     twin takes the bases, and for each view its rank, its offset from the base, its shape and its strides.
     """
     operator = library.define(f"{name}({schema}) -> ()", run, lambda *_: None)
-    if not tracing.IS_KNOWN:
-        return operator
     places = tracing.written_arguments(operator)
 
     def run_in_bases(views: list[int], *values: Any) -> None:

@@ -1,7 +1,6 @@
 """Steers `torch.compile` around its mistakes with written tensors that lie inside a larger buffer.
 
-This takes private names that have no public counterpart, so it applies only to the releases that it was tested with.
-A later torch traces the plain operator.
+Every torch from 2.8 to 2.16 makes some of them, in silence. The private names here have no public counterpart.
 """
 
 from __future__ import annotations
@@ -15,8 +14,6 @@ from torch import Tensor
 from torch._subclasses import functional_tensor
 from torch.compiler import is_dynamo_compiling
 from torch.fx.experimental import proxy_tensor
-
-IS_KNOWN = torch.__version__ < "2.14.0.dev0"
 
 
 def when_functionalized(operator: Any, library: torch.library.Library, rewrite: Callable[..., bool]) -> None:
@@ -90,7 +87,7 @@ def guard_offsets(*written: Tensor) -> None:
     Torch replaces such inputs by views of their base at the offsets that it traced, but neither guards on those offsets
     nor keys its disk cache by them. A call with another layer's slices would write the first layer's.
     """
-    if IS_KNOWN and is_dynamo_compiling():
+    if is_dynamo_compiling():
         from torch._dynamo.comptime import comptime
 
         for x in written:  # noqa: B007
