@@ -33,7 +33,7 @@ def decode_call(empty, dim):
     ],
 )
 def test_which_steps_transformers_gives_to_decode_attention(dtype, dim, width, expected):
-    assert decode.has_fast_route(dtype, 1, dim, width) is expected
+    assert decode.has_fast_route(dtype, dim, width) is expected
 
 
 @pytest.mark.parametrize(

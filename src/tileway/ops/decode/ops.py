@@ -12,7 +12,7 @@ from tileway.ops import library, plans, writers
 from tileway.ops.decode import arguments, reference, routes
 from tileway.ops.decode.interface import MAX_KEYS, Parts, Run, Settings, Steps, Tensors
 from tileway.ops.operands import Output
-from tileway.routing import select_steps
+from tileway.routing import forced, select_steps
 from tileway.runtime import tracing
 from tileway.runtime.torch_compat import increment_version
 
@@ -154,7 +154,24 @@ decode_attention_append = writers.define(
     _run_operator,
     _append_in_steps,
 )
-call_decode = plans.eager(plans.Plans(_plan_call, is_brief=True, growth=_growth(table_place=6)), _dispatch)
+_calls = plans.Plans(_plan_call, is_brief=True, growth=_growth(table_place=6))
+call_decode = plans.eager(_calls, _dispatch)
+
+
+def bind(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    lengths: Tensor | None = None,
+    page_table: Tensor | None = None,
+    window: int | None = None,
+    softcap: float | None,
+    scale: float | None,
+) -> tuple[plans.Plan | None, plans.Arguments]:
+    """An eager call's plan, if it has one, and the arguments that follow v. It serves any q, k and v like these."""
+    others = None, lengths, None, page_table, None, 1.0, 1.0, None, None, None, window, softcap, scale, False, forced()
+    return _calls.find((q, k, v, *others)), others
 
 
 def _plan_merge(outs: Tensor, lses: Tensor, sinks: Tensor | None, forced: str) -> plans.Plan:
