@@ -6,8 +6,8 @@
 #include "fp8.cuh"
 #include "params.cuh"
 
-// Whether attention reads the new tokens where they came from. It can if the cache would hold the same bytes in the same
-// order, and the write is then off its path. Otherwise it reads them back from the cache, after a barrier.
+// Whether attention reads the new tokens where they came from. It can if the cache would hold the same bytes in the
+// same order, and the write is then off its path. Otherwise it reads them back from the cache, after a barrier.
 template <class C, bool kTransposed>
 constexpr bool kReadsNewTokens = !kIsFp8<C> && !kTransposed;
 

@@ -478,7 +478,6 @@ def test_the_host_never_waits(kind, route, decode):
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("padding", ["none", "right_and_holes"])
 @pytest.mark.parametrize("kind", ["llama", "mistral", "gemma2"])
-def test_layers_that_share_a_plan_equal_eager(kind, padding, cache, monkeypatch):
-    """While `decode_attention` is wrapped, as in the other tests, every layer calls it."""
-    monkeypatch.setattr(tileway, "decode_attention", decode_attention)
+def test_layers_that_share_a_plan_equal_eager(kind, padding, cache):
+    tileway.decode_attention = decode_attention  # every layer would call the spy, whose fixture undoes this too
     assert_close(*(logits(model, PADDINGS[padding], cache) for model in pair(kind, num_key_value_heads=3)))
