@@ -41,6 +41,14 @@ def is_capturing(device: int) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
+def queue(device: int) -> Hashable:
+    """A value that two calls share only if this device runs them in order: on one stream, and in one graph or none."""
+    stream = current_stream(device)
+    if stream and is_capturing(device):  # The legacy stream, whose handle is 0, cannot be captured.
+        return stream, held_by_graph(device).setdefault("identity", object())
+    return stream
+
+
 def in_one_order(run: Callable[[Arguments], Result], device: int) -> Callable[[Arguments], Result]:
     """`run`, moved from the per-thread default stream to the legacy one, which waits for every thread's.
 

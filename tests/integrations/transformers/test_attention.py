@@ -265,6 +265,16 @@ def test_the_cache_is_read_in_place_by_indices_derived_once_a_step(decode):
     ]
 
 
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("padding", ["none", "left"])
+def test_generate_derives_indices_at_most_once_a_step_in_inference_mode_too(padding, cache):
+    inputs = {"input_ids": tokens(PROMPT), "attention_mask": torch.tensor(PADDINGS[padding] or [[1] * PROMPT] * 3)}
+    options, (ours, eager) = {"max_new_tokens": 3, "cache_implementation": cache}, pair("llama")
+    with torch.inference_mode(), patch.object(pages, "_derive", wraps=pages._derive) as derive:
+        assert torch.equal(ours.generate(**inputs, **options), eager.generate(**inputs, **options))
+    assert derive.call_count <= 2
+
+
 @pytest.mark.parametrize("kind", ["llama", "gpt_oss"])
 def test_a_step_reads_no_value_on_the_host(kind):
     """A meta tensor has none, so this needs no GPU."""

@@ -1,5 +1,7 @@
 """The later layers of a step run the first one's plan, unless anything about their call differs."""
 
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -8,9 +10,11 @@ import torch
 
 import tileway
 from support.routes import DEVICE, HAS_GPU
-from support.tensors import noise
-from tileway.integrations.transformers import decode, repeats
+from support.tensors import assert_same, noise
+from tileway.integrations.transformers import decode, pages, repeats
+from tileway.integrations.transformers.masks import create
 from tileway.ops.decode import ops
+from tileway.runtime import streams
 
 DTYPE = torch.bfloat16 if HAS_GPU else torch.float32
 MASKS = {
@@ -33,17 +37,20 @@ def operands(**changes):
     return {"q": q, "k": k, "v": v, "sinks": None, "softcap": None, "scale": None} | changes
 
 
+def attend(layer, mask, call):
+    return decode.attend(SimpleNamespace(layer_idx=layer), mask=mask, **call)
+
+
 def assert_as_alone(layer, mask, call):
     """A module without a layer's number shares nothing."""
-    out, alone = (decode.attend(SimpleNamespace(layer_idx=each), mask=mask, **call) for each in (layer, None))
-    torch.testing.assert_close(out, alone, rtol=0, atol=0)
+    assert_same(attend(layer, mask, call), attend(None, mask, call))
 
 
 @masks
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_only_the_first_layer_of_each_step_is_judged(make_mask, mode, judged):
+    mask, layers = make_mask(), [0, 1, 2, 0, 1, 2]  # `create` too makes its masks outside inference mode
     with mode():
-        mask, layers = make_mask(), [0, 1, 2, 0, 1, 2]
         for layer in layers:
             assert_as_alone(layer, mask, operands())
     assert judged.call_count == len(layers) + 2
@@ -69,17 +76,83 @@ def test_a_layer_that_differs_is_judged_and_the_next_like_the_first_is_not(make_
     assert judged.call_count == 3 + 2
 
 
-def test_a_mask_that_is_rewritten_between_two_layers_counts():
-    mask = MASKS["holes"]()
-    assert_as_alone(0, mask, operands())
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_mask_that_is_rewritten_between_two_layers_counts(mode):
+    with mode():
+        mask = MASKS["holes"]()
+        assert_as_alone(0, mask, operands())
+        mask[0, ..., 0] = False
+        assert_as_alone(1, mask, operands())
+
+
+def test_a_model_whose_first_attention_comes_late_gets_no_plan_of_an_earlier_model(judged):
+    """Steps without a mask have no tensor that tells them apart."""
+    pattern = pytest.importorskip("transformers.masking_utils").causal_mask_function
+    for layers in ([0, 1], [3, 7, 11]):
+        judged.reset_mock()
+        assert create(batch_size=2, q_length=1, kv_length=5, q_offset=4, mask_function=pattern) is None
+        for layer in layers:
+            assert_as_alone(layer, None, operands())
+        assert judged.call_count == len(layers) + 1
+
+
+@pytest.mark.parametrize(
+    ("places", "derived"),
+    [
+        ([(0, None), (7, None)], 2),
+        ([(7, None), (7, "a")], 2),
+        ([(7, "a"), (7, None)], 2),
+        ([(7, "a"), (7, "b")], 2),
+        ([(7, "a"), (7, "a")], 1),
+        ([(7, None), (7, None)], 1),
+    ],
+    ids=["two streams", "into a graph", "out of a graph", "two graphs", "one graph", "one stream"],
+)
+def test_indices_serve_only_the_stream_and_the_graph_that_derived_them(places, derived):
+    """Each place is a made-up stream, and the graph that it is being captured into."""
+    mask, held = MASKS["holes"](), {"a": {}, "b": {}}
+    stand_ins = {
+        "current_stream": lambda _: places[layer][0],
+        "is_capturing": lambda _: places[layer][1] is not None,
+        "held_by_graph": lambda _: held[places[layer][1]],
+    }
+    with (
+        patch.multiple(streams, **stand_ins),
+        patch.object(torch.Tensor, "is_cuda", True),
+        patch.object(pages, "_derive", wraps=pages._derive) as derive,
+    ):
+        for layer in range(2):
+            attend(layer, mask, operands())
+    assert derive.call_count == derived
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layers", [[0, 1], [1]], ids=["a step", "a later layer alone"])
+def test_a_graph_follows_its_mask(layers):
+    mask, call, graph = MASKS["holes"](), operands(), torch.cuda.CUDAGraph()
+    attend(0, mask, call)
+    with torch.cuda.graph(graph):
+        results = [attend(layer, mask, call) for layer in layers]
     mask[0, ..., 0] = False
-    assert_as_alone(1, mask, operands())
+    graph.replay()
+    assert_same(results, [attend(None, mask, call)] * len(layers))
+
+
+def test_threads_that_step_at_once():
+    def steps(mask, call):
+        return [attend(layer, mask, call) for layer in [0, 1, 2] * 5]
+
+    holes = MASKS["holes"]()
+    jobs = [(mask, operands(scale=scale)) for mask in (None, holes, holes.flip(0)) for scale in (0.1, 0.2)]
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        results = list(pool.map(steps, *zip(*jobs, strict=True)))
+    assert_same(results, [[attend(None, *job)] * 15 for job in jobs])
 
 
 def test_a_layer_that_trains_is_left_to_sdpa():
     assert_as_alone(0, None, operands())
     call = operands(q=operands()["q"].requires_grad_())
-    assert decode.attend(SimpleNamespace(layer_idx=1), mask=None, **call) is None
+    assert attend(1, None, call) is None
 
 
 def test_autocast_casts_in_every_layer():
@@ -93,6 +166,24 @@ def test_an_override_reaches_a_later_layer(judged):
     with tileway.use_route("reference"):
         assert_as_alone(1, None, operands())
     assert judged.call_count == 4
+
+
+def test_the_deterministic_mode_reaches_a_later_layer(judged, request):
+    assert_as_alone(0, None, operands())
+    request.getfixturevalue("deterministic")
+    assert_as_alone(1, None, operands())
+    assert judged.call_count == 4
+
+
+@masks
+def test_no_operand_is_kept(make_mask, judged):
+    mask, call = make_mask(), operands()
+    watched = [weakref.ref(call[name].untyped_storage()) for name in "qkv"]
+    attend(0, mask, call)
+    judged.reset_mock()
+    del call
+    assert len(repeats._firsts) == 1
+    assert [each() for each in watched] == [None] * 3
 
 
 def test_nothing_outlives_the_mask():

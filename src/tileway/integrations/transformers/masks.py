@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from tileway.integrations.transformers import models
+from tileway.integrations.transformers import models, repeats
 from tileway.runtime import torch_compat
 
 _NO_SKIP = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
@@ -32,12 +32,16 @@ def create(*, config: Any = None, **arguments: Any) -> Tensor | None:
     kind = models.SKIPPABLE if config is None else models.masks_needed(type(config))
     if is_compiling():
         return _mask(kind, arguments | {"config": config}, None)[0]
+    repeats.begin_step()
     causal = _pattern(**arguments)
     is_step = arguments.get("q_length") == 1 and arguments.get("allow_is_causal_skip", True)
     if is_step and kind != models.ADDITIVE and causal and causal.window is None and causal.lengths is None:
         return None  # The token sees the whole cache, even if SDPA would get a mask for a full window.
+    is_inference_step = arguments.get("q_length") == 1 and torch.is_inference_mode_enabled()
     with torch.inference_mode(False):  # An inference tensor has no version.
         mask, causal = _mask(kind, arguments | {"config": config}, causal)
+        if mask is not None and is_inference_step:
+            mask = mask.contiguous()  # Otherwise `generate` would do that, and get an inference tensor.
     if mask is not None and not mask.is_inference():
         setattr(mask, _VERSION, torch_compat.version(mask))
         setattr(mask, _CAUSAL, causal)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tileway.runtime import torch_compat
+from tileway.runtime import streams, torch_compat
 
 _MEMO = "_tileway_memo"
 
@@ -36,16 +36,24 @@ def view(cache: Tensor) -> tuple[Tensor, int] | tuple[None, None]:
 
 
 def visible_keys(mask: Tensor, batch: int, spacing: int, layer: int | None) -> Keys:
-    """The indices into such a view. A step's layers share them."""
-    if not isinstance(layer, int) or torch.compiler.is_compiling():
+    """The indices into such a view. A step's layers share them, if the mask has a `state`."""
+    if not isinstance(layer, int) or torch.compiler.is_compiling() or mask.is_inference():
         return _derive(mask, batch, spacing)
-    facts = batch, spacing, None if mask.is_inference() else torch_compat.version(mask)
+    facts = batch, spacing, state(mask)
     known, first_layer, keys = getattr(mask, _MEMO, (None, 0, None))
-    # Coming back to a layer is a new step, and in inference mode nothing else shows that the mask was rewritten.
+    # Coming back to a layer is a new step, and nothing else shows that a graph's replay has rewritten the mask.
     if keys is None or known != facts or layer <= first_layer:
         keys = _derive(mask, batch, spacing)
         setattr(mask, _MEMO, (facts, layer, keys))
     return keys
+
+
+def state(mask: Tensor) -> object:
+    """While this stays the same, so do a mask's indices. An inference tensor has none, since no write to it shows.
+
+    Another stream might read the indices before they are written, and another graph would not derive them anew.
+    """
+    return torch_compat.version(mask), mask.is_cuda and streams.queue(mask.get_device())
 
 
 def _derive(mask: Tensor, batch: int, spacing: int) -> Keys:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 import tileway
+from tileway.integrations.transformers import pages
 from tileway.ops import plans
 from tileway.ops.decode import api, ops
 from tileway.ops.operands import ALIGNMENT
@@ -53,6 +54,8 @@ def remember(layer: object, operands: Operands, mask: Tensor | None, views: Oper
     """Takes a call that `decode_attention` has just served, on these `views` of the layer's operands."""
     if torch_compat.is_dispatcher_watched() or not isinstance(layer, int) or _first(layer, mask) is not None:
         return
+    if mask is not None and mask.is_inference():
+        return
     _firsts.pop(key := id(mask), None)
     is_wrapped = tileway.decode_attention is not api.decode_attention  # A wrapper must see every call.
     is_cast = any(x.dtype != view.dtype for x, view in zip(operands, views, strict=True))
@@ -62,6 +65,11 @@ def remember(layer: object, operands: Operands, mask: Tensor | None, views: Oper
         facts = _facts(operands, mask, (options["softcap"], options["scale"]))
         watch = None if mask is None else weakref.ref(mask, lambda _: _firsts.pop(key, None))
         _firsts[key] = _First(layer, facts, fits, [(x.shape, x.stride()) for x in views], plan, others, watch)
+
+
+def begin_step() -> None:
+    """Steps without a mask share one key, so another model's entry would pass for that of an earlier layer."""
+    _firsts.pop(id(None), None)
 
 
 def _first(layer: object, mask: Tensor | None) -> _First | None:
@@ -77,5 +85,5 @@ def _facts(operands: Operands, mask: Tensor | None, numbers: tuple[float | None,
     q, k, v = operands
     addresses = q.data_ptr(), k.data_ptr(), v.data_ptr()
     misalignment = gcd(*addresses) % ALIGNMENT and [address % ALIGNMENT for address in addresses]
-    version = None if mask is None or mask.is_inference() else torch_compat.version(mask)
-    return numbers, misalignment, version, forced(), torch.is_grad_enabled(), torch_compat.is_any_autocast_enabled()
+    modes = torch.is_grad_enabled(), torch_compat.is_any_autocast_enabled(), torch_compat.is_deterministic()
+    return numbers, misalignment, None if mask is None else pages.state(mask), forced(), modes
