@@ -51,7 +51,7 @@ def _error_cells(row: Row, peers: Sequence[str]) -> list[Cell]:
         _number(row.mean_error, ".2%"),
         _number(row.worst_error, ".2%"),
         status(False) if row.ms is None else f"{row.ms:.3f}",
-        *(_ratio(row.speedup.get(peer)) for peer in peers),
+        *(_speedup(row.speedup.get(peer)) for peer in peers),
     ]
 
 
@@ -63,34 +63,44 @@ def _print_failures(rows: Sequence[Row]) -> None:
 
 def _print_times(rows: Sequence[Row], title: str) -> None:
     peers = list(dict.fromkeys(peer for row in rows for peer in row.speedup))
-    has_memory = any(row.peak_bytes is not None for row in rows)
     is_short = all(row.mode in ("graph", "host", "host+backward") for row in rows)
     unit, factor = ("us", 1e3) if is_short else ("ms", 1)
-    has_rate = any(row.tflops is not None for row in rows)
-    has_share = any(row.exact_share is not None for row in rows)
-    numbers = [unit, *(["TFLOP/s", "error"] if has_rate else []), *(["exact pairs"] if has_share else [])]
-    numbers += [f"vs {peer}" for peer in peers]
-    numbers += ["peak MiB", "x output"] if has_memory else []
-    lines = []
-    for mode, group in groupby(rows, lambda row: row.mode):
-        for index, row in enumerate(group):
-            time = status(False) if row.ms is None else f"{row.ms * factor:.3f}"
-            cells = ["" if index else mode, row.contender, time]
-            if has_rate:
-                cells += [_number(row.tflops, ".4g"), _number(row.error, ".2%")]
-            if has_share:
-                cells.append(_number(row.exact_share, ".1%"))
-            cells += [_ratio(row.speedup.get(peer)) for peer in peers]
-            if row.peak_bytes is not None:
-                cells += [f"{row.peak_bytes / 2**20:.0f}", _ratio(row.peak_per_output)]
-            lines.append(cells)
-    print_table(("mode", "contender", *numbers), lines, title=title, numbers=numbers)
+    figures = [_figures(row, peers) for row in rows]
+    numbers = [column for column in figures[0] if any(each[column] for each in figures)]
+    lines, last_mode = [], None
+    for row, own in zip(rows, figures, strict=True):
+        time = status(False) if row.ms is None else f"{row.ms * factor:.3f}"
+        lines.append(["" if row.mode == last_mode else row.mode, row.contender, time, *(own[name] for name in numbers)])
+        last_mode = row.mode
+    print_table(("mode", "contender", unit, *numbers), lines, title=title, numbers=(unit, *numbers))
+    for contender, caveat in dict.fromkeys((row.contender, row.caveat) for row in rows if row.caveat):
+        print(f"{contender} {caveat}.\n")
+
+
+def _figures(row: Row, peers: Sequence[str]) -> dict[str, str]:
+    """The cells after the time, by column. A column that no row fills is left out."""
+    return {
+        "TFLOP/s": _number(row.tflops, ".4g"),
+        "GB/s": _number(row.gbps, ".4g"),
+        "error": _number(row.error, ".2%"),
+        "exact pairs": _number(row.exact_share, ".1%"),
+        **{f"vs {peer}": _speedup(row.speedup.get(peer)) for peer in peers},
+        "peak MiB": "" if row.peak_bytes is None else f"{row.peak_bytes / 2**20:.0f}",
+        "x output": _ratio(row.peak_per_output),
+    }
 
 
 def _target_cells(row: Row, outcome: Outcome) -> tuple[Cell, ...]:
     result = "peer not timed" if outcome.met is None else status(outcome.met, "met", "not met")
     target, measured = f"{outcome.kind} {_ratio(outcome.target, outcome.unit)}", _ratio(outcome.measured, outcome.unit)
     return f"{row.op}, {row.shape}, {row.values}, {row.mode}", row.route or "", outcome.of, target, measured, result
+
+
+def _speedup(value: float | None) -> str:
+    from tileway.measure.timing import NOISE
+
+    is_level = value is not None and max(value, 1 / value) < 1 + NOISE
+    return f"level, {_ratio(value)}" if is_level else _ratio(value)
 
 
 def _ratio(value: float | None, unit: str = "x") -> str:

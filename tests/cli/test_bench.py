@@ -1,4 +1,5 @@
 import json
+import re
 import sys
 from dataclasses import replace
 from functools import partial
@@ -7,11 +8,13 @@ import pytest
 import torch
 
 from support import mishaps
+from tileway.cli.bench_report import print_rows
 from tileway.cli.bench_subjects import chosen
 from tileway.measure import suites
 from tileway.measure.cases import Benchmark, Mode, Peer, Target
 from tileway.measure.families.attention.peers import peers
 from tileway.measure.families.vsa import shapes
+from tileway.measure.rows import Row
 from tileway.routing import operations
 
 pytestmark = pytest.mark.slow
@@ -40,6 +43,8 @@ def test_one_run_gives_the_tables_and_the_json(cli, tmp_path):
         assert (row["ok"], row["device"], row["peak_bytes"]) == (True, "cpu", None)
         assert any(f"{row['ms'] * factor:.3f}" in done.out for factor in (1, 1e3))
         assert not row["route"] or (row["error"] < (1e-2 if row["op"] in IN_BF16 else 1e-5) and row["speedup"])
+        assert not row["route"] or row["mode"] != "forward" or row["tflops"] or row["gbps"]
+    assert "\ndense SDPA attends to every key, and quantises nothing.\n" in done.out
     assert "\n[1/" in done.err
 
 
@@ -102,6 +107,13 @@ def test_a_wrong_result_of_ours_fails_and_a_missed_target_shows(cli, with_cases)
     assert done.code == 1
     assert "tileway reference failed on block_mean, other, ones, forward: wrong result" in done.out
     assert "not met" in done.out
+
+
+def test_a_difference_inside_the_noise_is_level(capsys):
+    label = "op", "shape", "values", "forward", "tileway cubin", "cubin", "gpu"
+    print_rows([Row(*label, ok=True, ms=1, speedup={"peer": ratio}) for ratio in (0.94, 0.96, 1.04, 1.06)])
+    cells = re.findall(r"(?:level, )?\d\.\d\dx", capsys.readouterr().out)
+    assert cells == ["0.94x", "level, 0.96x", "level, 1.04x", "1.06x"]
 
 
 def test_plot_without_matplotlib_says_so_before_any_timing(cli, monkeypatch, tmp_path):

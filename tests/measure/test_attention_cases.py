@@ -68,6 +68,27 @@ def test_the_8_bit_peers_take_the_heads_first_and_return_our_layout(monkeypatch)
         torch.testing.assert_close(peer.call(**peer.arrange(**inputs)), oracle.attention(**inputs))
 
 
+def test_flash_attention_4_takes_our_layout(monkeypatch):
+    cute = SimpleNamespace(flash_attn_func=lambda q, k, v: (oracle.attention(q, k, v), None))
+    monkeypatch.setitem(sys.modules, "flash_attn.cute", cute)
+    (peer,) = (each for each in on_an_h100("attention")[0].peers if each.name == "FlashAttention-4")
+    inputs = {name: torch.randn(1, 9, 2, 8) for name in "qkv"}
+    assert peer.why_absent() == ""
+    torch.testing.assert_close(peer.call(**peer.arrange(**inputs)), oracle.attention(**inputs))
+
+
+@pytest.mark.parametrize(
+    ("op", "shape", "values", "what", "expected"),
+    [
+        ("block_sparse_attention", "Wan 1.3B", "independent", "speed over cuDNN block-sparse", (1.08, 1.25, 1.5)),
+        ("block_sparse_attention", "Wan 14B", "independent", "speed over cuDNN block-sparse", (1.2, 1.41, 1.5)),
+        ("vsa", "Wan 14B", "even", "speed over the faster of FastVideo CUDA and FastVideo Triton", (2.4, 2.8, 1.5)),
+    ],
+)
+def test_the_16_bit_forward_is_held_against_the_strongest_peer(op, shape, values, what, expected):
+    assert outcomes(op, shape, values, "cubin", Mode.FORWARD) == {what: expected}
+
+
 def test_a_peer_that_cannot_run_says_why(monkeypatch):
     monkeypatch.setitem(sys.modules, "sageattention", None)
     monkeypatch.setitem(sys.modules, "comfy_kitchen", SimpleNamespace(int8_attention_is_available=lambda: False))

@@ -38,6 +38,22 @@ def test_determinism_holds_for_our_route_and_for_nothing_after_it(monkeypatch):
         assert not torch.are_deterministic_algorithms_enabled()
 
 
+@pytest.mark.parametrize(
+    ("mode", "teraflop", "gigabytes"),
+    [(Mode.FORWARD, 2, 3), (Mode.BACKWARD, 5, None), (Mode.TRAINING, 7, None), (Mode.HOST, None, None)],
+)
+def test_the_rates_count_the_passes_that_are_timed(mode, teraflop, gigabytes):
+    def prepare(device):
+        return Workload({"x": torch.ones(4, device=device)}, lambda x: x * x, flops=2e12, moved_bytes=3 * 10**9)
+
+    def work(contender):
+        found = bench.Stopwatch(0)(Entry("vsa", Benchmark("small", "ones", prepare, []), mode, contender))
+        return [rate and pytest.approx(rate * found.ms / 1e3) for rate in (found.tflops, found.gbps)]
+
+    assert work("reference") == [teraflop, gigabytes]
+    assert work(Peer("other work", lambda x: x * x, yardstick=True)) == [None, None]
+
+
 def test_only_8_bit_contenders_get_the_looser_bound():
     def call(x, precision="full"):
         return x * (1.04 if precision == "int8" else 1)

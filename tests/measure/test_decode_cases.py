@@ -1,18 +1,24 @@
 """What decode and draft give to `bench`: peers that do the same work, and records that a child can receive."""
 
+import sys
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounter
 
+import tileway
 from support.benchmarks import on_an_h100
 from tileway.measure.accuracy import relative_error
 from tileway.measure.bench import _warm_up
-from tileway.measure.cases import Mode, Peer
+from tileway.measure.cases import Mode, Peer, cases_of
 from tileway.measure.dense import FLASH
 from tileway.measure.families.decode import benchmarks
 from tileway.measure.timing import MAX_HOST_CALLS
+from tileway.routing import operations
 
 CPU = torch.device("cpu")
 SHAPE = benchmarks.Shape(batch=3, heads=8, kv_heads=2, keys=64)
@@ -43,6 +49,40 @@ def test_the_pages_are_shuffled_and_hold_the_contiguous_cache():
     assert workload.check(call()).ok
     assert not workload.check(call(page_table=torch.arange(12).view(3, 4))).ok
     assert torch.equal(_warm_up(replace(benchmarks.CONTIGUOUS, yardstick=True), workload, Mode.GRAPH)[0](), call())
+
+
+def test_flashinfer_plans_once_and_reads_the_same_pages(monkeypatch):
+    plans = []
+
+    class Wrapper:
+        def __init__(self, workspace, kv_layout, use_tensor_cores):
+            assert (workspace.dtype, kv_layout, use_tensor_cores) == (torch.uint8, "NHD", True)
+
+        def plan(self, indptr, indices, last_page_len, heads, kv_heads, dim, page_size, q_data_type):
+            assert (heads, kv_heads, dim, page_size, q_data_type) == (8, 2, 128, 16, torch.bfloat16)
+            assert {x.dtype for x in (indptr, indices, last_page_len)} == {torch.int32}
+            table = torch.stack([indices[start:end] for start, end in pairwise(indptr)])
+            plans.append({"page_table": table, "lengths": (indptr.diff() - 1) * page_size + last_page_len})
+
+        def run(self, q, cache):
+            return tileway.decode_attention(q[:, None], *cache, **plans[-1])[:, 0]
+
+    monkeypatch.setitem(sys.modules, "flashinfer", SimpleNamespace(BatchDecodeWithPagedKVCacheWrapper=Wrapper))
+    workload = benchmarks._paged(SHAPE, CPU)
+    timed, *_ = _warm_up(benchmarks.FLASHINFER, workload, Mode.GRAPH)
+    assert torch.equal(timed(), workload.call(**workload.inputs))
+    assert (len(plans), benchmarks.FLASHINFER.why_absent()) == (1, "")
+
+
+@pytest.mark.parametrize("op", ["merge_attention", "draft_attention", "markov_logits"])
+def test_a_chain_compiles_to_one_graph(op):
+    (peer,) = (each for each in on_an_h100(op)[0].peers if each.name.startswith("compiled"))
+    workload, backend = cases_of(operations()[op]).benchmarks(CPU)[0].prepare(CPU), CompileCounter()
+    torch.compiler.reset()
+    with torch.compiler.set_stance(force_backend=backend):
+        timed, checked, _ = _warm_up(peer, workload, Mode.GRAPH)
+        timed()
+    assert (checked.ok, backend.frame_count) == (True, 1)
 
 
 def test_the_bf16_peer_holds_the_values_of_the_fp8_cache():

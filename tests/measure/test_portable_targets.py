@@ -13,7 +13,7 @@ from tileway.routing import devices, operations
 
 def outcomes(op, mode, peer, speedup):
     """The portable route's speed targets at Wan 1.3B, when it is that much faster than the peer."""
-    benchmark = on_an_h100(op)[0]
+    benchmark = next(each for each in on_an_h100(op) if each.values == "independent")
     assert (benchmark.shape, mode in benchmark.modes) == ("Wan 1.3B", True)
     (rival,) = (each for each in benchmark.peers if each.name == peer)
     ours, theirs = (Entry(op, benchmark, mode, each) for each in ("cubin_portable", rival))

@@ -43,6 +43,12 @@ def test_fastvideo_gets_its_training_arguments_and_no_copy(workload, monkeypatch
     assert "cannot be used" in benchmarks.FASTVIDEO.why_absent()
 
 
+def test_the_stand_ins_default_takes_32_keys_a_tile(workload):
+    out = benchmarks.STAND_IN.call(**workload.inputs)
+    assert torch.equal(out, workload.call(**workload.inputs, kv_tile=32))
+    assert not torch.equal(out, workload.call(**workload.inputs))
+
+
 @pytest.mark.parametrize("op", CASES)
 def test_the_gpu_records_reach_a_child(op):
     (benchmark,) = on_an_h100(op)

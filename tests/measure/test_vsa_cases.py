@@ -10,8 +10,9 @@ import torch
 
 import tileway
 from support.benchmarks import on_an_h100
-from tileway.measure.families.vsa import oracle, peers, shapes
+from tileway.measure.families.vsa import benchmarks, cudnn, oracle, peers, shapes
 from tileway.measure.families.vsa.cases import CASES
+from tileway.routing import devices
 
 CPU = torch.device("cpu")
 SHAPE = replace(shapes.SMALL, grid=(5, 10, 13))
@@ -64,6 +65,45 @@ def test_the_gpu_records_reach_a_child(op):
     assert len({(benchmark.shape, benchmark.values) for benchmark in received}) == len(received)
     for benchmark in received:
         assert {name for target in benchmark.targets for name in target.peers} <= {p.name for p in benchmark.peers}
+
+
+@pytest.fixture
+def cudnn_api(monkeypatch):
+    """Stands in for cuDNN, which takes contiguous heads-first tensors and int32 lists, and returns dicts."""
+
+    def forward(q, k, v, blocks, sparse_block_size=64):
+        assert (blocks.dtype, sparse_block_size, all(x.is_contiguous() for x in (q, k, v))) == (torch.int32, 64, True)
+        mask = torch.zeros(*blocks.shape[:3], k.shape[2] // 64, dtype=torch.bool).scatter_(3, blocks.long(), True)
+        out, lse = oracle.block_sparse_attention(*(x.transpose(1, 2) for x in (q, k, v)), mask, return_lse=True)
+        return {"o_tensor": out.transpose(1, 2).contiguous(), "lse_tensor": lse.transpose(1, 2)}
+
+    def backward(d_out, q, k, v, out, lse, blocks, *, sparse_block_size):
+        assert (out.shape, lse.shape) == (q.shape, q.shape[:3])
+        _, gradients = torch.autograd.functional.vjp(
+            lambda *qkv: forward(*qkv, blocks, sparse_block_size)["o_tensor"], (q, k, v), d_out
+        )
+        return dict(zip(("dq_tensor", "dk_tensor", "dv_tensor"), gradients, strict=True))
+
+    calls = {"forward": forward, "fp8_forward": forward, "backward": backward}
+    api = SimpleNamespace(**{f"block_sparse_attention_{name}": call for name, call in calls.items()})
+    monkeypatch.setitem(sys.modules, cudnn._API, api)
+
+
+@pytest.mark.usefixtures("cudnn_api")
+def test_cudnn_gets_the_same_mask_and_gives_the_same_gradients():
+    workload = benchmarks._block_sparse_attention(SHAPE, CPU)
+    leaves = [workload.inputs[name].requires_grad_() for name in "qkv"]
+    fp8, full = (peer.call(**peer.arrange(**workload.inputs)) for peer in (cudnn.BLOCK_SPARSE_FP8, cudnn.BLOCK_SPARSE))
+    ours, upstream = workload.call(**workload.inputs), torch.randn_like(full)
+    torch.testing.assert_close((fp8, full), (ours, ours))
+    torch.testing.assert_close(*(torch.autograd.grad(out, leaves, upstream) for out in (full, ours)))
+
+
+@pytest.mark.usefixtures("cudnn_api")
+@pytest.mark.parametrize(("arch", "reason"), [("sm89", "its kernels need SM90 or newer"), ("sm90", "")])
+def test_cudnn_is_skipped_on_older_chips(arch, reason, monkeypatch):
+    monkeypatch.setattr(devices, "chip_of", lambda _: devices.parse_arch(arch))
+    assert cudnn.BLOCK_SPARSE.why_absent() == reason
 
 
 def test_the_fastvideo_peer_tiles_and_untiles_as_its_kernel_expects(monkeypatch):

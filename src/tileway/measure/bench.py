@@ -22,6 +22,9 @@ from tileway.measure.timing import time_call, time_graph, time_host
 from tileway.routing import RouteError
 
 _TIMERS = {Mode.GRAPH: time_graph, Mode.HOST: time_host, Mode.HOST_TRAINING: time_host}
+_FORWARDS = (Mode.FORWARD, Mode.INT8, Mode.GRAPH, Mode.TRAINING_FORWARD)
+# As is usual for attention, a backward counts as 2.5 forwards, whatever it recomputes.
+_ARITHMETIC = dict.fromkeys(_FORWARDS, 1.0) | {Mode.BACKWARD: 2.5, Mode.TRAINING: 3.5, Mode.DETERMINISTIC: 3.5}
 
 
 @dataclass(frozen=True)
@@ -70,8 +73,10 @@ class Stopwatch:
             call, checked, output_bytes = _warm_up(contender, workload, entry.timed_mode)
             timing = _TIMERS.get(entry.timed_mode, time_call)(call, device, self.budget)
         measurement = replace(checked, ms=timing.ms, runs=timing.runs, peak_bytes=timing.peak_bytes)
-        if workload.flops and not contender.yardstick and entry.mode in (Mode.FORWARD, Mode.INT8):
-            measurement = replace(measurement, tflops=workload.flops / timing.ms / 1e9)
+        if workload.flops and not contender.yardstick and entry.mode in _ARITHMETIC:
+            measurement = replace(measurement, tflops=workload.flops * _ARITHMETIC[entry.mode] / timing.ms / 1e9)
+        if workload.moved_bytes and not contender.yardstick and entry.mode in _FORWARDS:
+            measurement = replace(measurement, gbps=workload.moved_bytes / timing.ms / 1e6)
         if timing.peak_bytes is None:
             return measurement
         return replace(measurement, peak_per_output=timing.peak_bytes / output_bytes)

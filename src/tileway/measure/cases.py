@@ -62,6 +62,7 @@ class Peer:
     `arrange(**inputs)` gives the inputs that it takes instead, such as another layout of them. That is not timed.
     A peer that `is_8_bit` is held to the looser bound of `precision="int8"`, and competes only in `Mode.INT8`.
     One that `approximates` the work in a way of its own has no oracle, so its result only has to be finite.
+    A `caveat` says how its work differs from ours. It completes a sentence that starts with the name.
     """
 
     name: str
@@ -72,6 +73,7 @@ class Peer:
     arrange: Callable[..., Mapping[str, Tensor]] = dict
     is_8_bit: bool = False
     approximates: bool = False
+    caveat: str = ""
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,8 @@ class Workload:
     """A benchmark's tensors, the operation's `call(**inputs)`, and the `check` of a result before it is timed.
 
     The timed calls take `inputs` too, unless there are `steps`: then each timed forward takes the next of those.
-    `flops` is the useful arithmetic of one forward, which leaves out padding.
+    `flops` is the useful arithmetic of one forward, which leaves out padding. A forward that memory bounds gives its
+    `moved_bytes` instead: what it writes, and what it reads if it reads each value that it needs once.
 
     Where each route chooses what to approximate, `as_chosen(run)` gives the workload with the `check`, the `flops` and
     the `exact_share` of query-key pairs that follow from its choice. `run(**options)` is its call on the inputs.
@@ -91,9 +94,15 @@ class Workload:
     check: Callable[[Tensor], Deviation] | None = None
     steps: Sequence[Mapping[str, Tensor]] = ()
     flops: float | None = None
+    moved_bytes: int | None = None
     exact_share: float | None = None
     as_chosen: Callable[[Callable[..., Any]], Workload] | None = None
     head_errors: Callable[[Tensor], Sequence[float]] | None = None
+
+
+def nbytes(*tensors: Tensor) -> int:
+    """The size of all these tensors."""
+    return sum(x.nbytes for x in tensors)
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,8 @@ def heads_first_views(q: Tensor, k: Tensor, v: Tensor, **_: Tensor) -> dict[str,
     return {"q": q.transpose(1, 2), "k": k.transpose(1, 2), "v": v.transpose(1, 2)}
 
 
-def _heads_first_copies(**inputs: Tensor) -> dict[str, Tensor]:
+def heads_first_copies(**inputs: Tensor) -> dict[str, Tensor]:
+    """q, k and v as contiguous `[batch, heads, seq, dim]`."""
     # `contiguous` would leave the strides of an axis of length 1 as they are, and cuDNN reads those too.
     return {name: x.new_empty(x.shape).copy_(x) for name, x in heads_first_views(**inputs).items()}
 
@@ -33,10 +34,11 @@ def _only(backend: str) -> AbstractContextManager[object]:
     return sdpa_kernel(getattr(SDPBackend, backend))
 
 
-SDPA = Peer("SDPA", _sdpa, arrange=_heads_first_copies)
+SDPA = Peer("SDPA", _sdpa, arrange=heads_first_copies)
 CUDNN = replace(SDPA, name="SDPA cuDNN", setting=partial(_only, "CUDNN_ATTENTION"))
 FLASH = replace(SDPA, name="SDPA FlashAttention", setting=partial(_only, "FLASH_ATTENTION"))
 SDPA_NAMES = (CUDNN.name, FLASH.name)
+EXACT = "attends to every key, and quantises nothing"
 
 
 def sdpa_backends(device: torch.device) -> list[Peer]:
@@ -47,8 +49,8 @@ def sdpa_backends(device: torch.device) -> list[Peer]:
 def dense_attention(device: torch.device) -> Peer:
     """Attention over all tokens in tileway's layout, on cuDNN where that runs: it is the fastest on Hopper."""
     if device.type == "cuda" and _cudnn_runs(device):
-        return Peer("dense cuDNN", _dense, CUDNN.setting, yardstick=True)
-    return Peer("dense SDPA", _dense, yardstick=True)
+        return Peer("dense cuDNN", _dense, CUDNN.setting, yardstick=True, caveat=EXACT)
+    return Peer("dense SDPA", _dense, yardstick=True, caveat=EXACT)
 
 
 def _dense(q: Tensor, k: Tensor, v: Tensor, **_: Tensor) -> Tensor:

@@ -68,6 +68,7 @@ class Measurement:
     exact_share: float | None = None
     ms: float | None = None
     tflops: float | None = None
+    gbps: float | None = None
     runs: int = 0
     peak_bytes: int | None = None
     peak_per_output: float | None = None
@@ -104,6 +105,7 @@ class Row(Measurement, _Label):
     targets: tuple[Outcome, ...] = ()
     axis: str | None = None
     x: float | None = None
+    caveat: str = ""
 
 
 def distinct(entries: Iterable[Entry]) -> list[Entry]:
@@ -136,7 +138,8 @@ def _row(entry: Entry, measured: Mapping[Hashable, Measurement], peers: Mapping[
         for target in targets
     )
     label = *entry.case, entry.mode.value, entry.name, entry.route, device
-    return Row(*label, **asdict(result), speedup=speedup, targets=outcomes, axis=entry.axis, x=entry.x)
+    caveat = entry.contender.caveat if isinstance(entry.contender, Peer) else ""
+    return Row(*label, **asdict(result), speedup=speedup, targets=outcomes, axis=entry.axis, x=entry.x, caveat=caveat)
 
 
 def _over_own(target: Target, entry: Entry, measured: Mapping[Hashable, Measurement]) -> Outcome:

@@ -11,6 +11,7 @@ from functools import cache, partial
 import torch
 
 BUDGET_SECONDS = 0.25
+NOISE = 0.05  # Two times that differ by less than this share count as equal.
 MIN_RUNS = 3
 MAX_RUNS = 200
 GRAPH_CALLS = 20

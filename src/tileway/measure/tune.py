@@ -14,10 +14,9 @@ from tileway.measure.isolation import Failure, run_isolated
 from tileway.measure.rows import Entry, Measurement
 from tileway.measure.site import default_device, sort_routes
 from tileway.measure.smoke import Refusal, outcome_of
-from tileway.measure.timing import BUDGET_SECONDS
+from tileway.measure.timing import BUDGET_SECONDS, NOISE
 from tileway.routing import Operation, RouteError, devices, plan
 
-NOISE = 0.05  # Two times that differ by less than this share count as equal.
 TIMEOUT_SECONDS = 300  # for one route in one mode, compiling included
 
 

@@ -30,11 +30,12 @@ TARGETS = (
 
 def _benchmarks(device: torch.device) -> list[Benchmark]:
     if device.type != "cuda":
-        return [Benchmark(SMALL.name, "independent", partial(_workload, SMALL), (), MODES)]
+        return [Benchmark(SMALL.name, "independent", partial(_workload, SMALL, "independent"), (), MODES)]
     targets = TARGETS if has_targets(device) else ()
     return [
-        Benchmark(shape.name, "independent", partial(_workload, shape), _peers(shape), MODES, targets)
+        Benchmark(shape.name, values, partial(_workload, shape, values), _peers(shape), MODES, targets)
         for shape in (WAN_1_3B, WAN_14B)
+        for values in ("even", "independent")
     ]
 
 
@@ -48,14 +49,15 @@ def _why_absent(otherwise: Callable[[], str]) -> str:
     return "the stand-in hides the real package: run without --fastvideo" if finder.is_added() else otherwise()
 
 
-def _workload(shape: Shape, device: torch.device) -> Workload:
-    layout, inputs = tileway.TileLayout(shape.grid), shape.inputs(device, smooth=False)
+def _workload(shape: Shape, values: str, device: torch.device) -> Workload:
+    layout, inputs = tileway.TileLayout(shape.grid), shape.inputs(device, even=values == "even")
     check = shape.checker(**inputs)
     tiled = {name: layout.tile(x).transpose(1, 2).contiguous() for name, x in inputs.items()}
     return Workload(
         {**tiled, "sizes": layout.sizes(device)},
         partial(_attend, STAND_IN, shape.topk),
         lambda out: check(layout.untile(out.transpose(1, 2))),
+        flops=shape.useful_flops(inputs["q"], inputs["k"]),
     )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from torch import Tensor
 import tileway
 from tileway.measure.cases import Peer
 from tileway.measure.dense import SDPA, sdpa_backends
+from tileway.measure.peers import why_unusable
 from tileway.measure.site import default_device
 
 SOL_ATTN = "comfy-kitchen sol_attn"
@@ -19,13 +21,23 @@ REGROUPED_SOL_ATTN = "comfy-kitchen regrouped"
 
 
 def peers(device: torch.device) -> list[Peer]:
-    """SDPA on each of its fast back ends, and on a GPU the 8-bit kernels of other packages."""
-    theirs = [*sdpa_backends(device), *((SAGE_ATTENTION, COMFY_KITCHEN) if device.type == "cuda" else ())]
-    return [replace(peer, call=partial(_tokens_first, peer)) for peer in theirs]
+    """SDPA on each of its fast back ends, and on a GPU the kernels of other packages."""
+    sdpa = [_tokens_first(peer) for peer in sdpa_backends(device)]
+    return [*sdpa, FLASH_ATTENTION_4, SAGE_ATTENTION, COMFY_KITCHEN] if device.type == "cuda" else sdpa
 
 
-def _tokens_first(peer: Peer, **inputs: Tensor) -> Tensor:
+def _tokens_first(peer: Peer) -> Peer:
+    """The peer takes its inputs heads first, and its output is viewed in our layout."""
+    return replace(peer, call=partial(_transposed, peer), arrange=SDPA.arrange)
+
+
+def _transposed(peer: Peer, **inputs: Tensor) -> Tensor:
     return peer.call(**inputs).transpose(1, 2)
+
+
+def _flash_attention_4(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    out: Tensor = import_module("flash_attn.cute").flash_attn_func(q, k, v)[0]
+    return out
 
 
 def _sageattn(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -33,25 +45,13 @@ def _sageattn(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return out
 
 
-def _why_no_sageattention() -> str:
-    try:
-        import_module("sageattention")
-    except Exception as error:  # noqa: BLE001 (another package's import can fail in any way)
-        return f"sageattention cannot be used: {error}"
-    return ""
-
-
 def _int8_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     out: Tensor = import_module("comfy_kitchen").int8_attention(q, k, v)
     return out
 
 
-def _why_no_comfy_kitchen() -> str:
-    try:
-        is_available = import_module("comfy_kitchen").int8_attention_is_available()
-    except Exception as error:  # noqa: BLE001 (another package's import can fail in any way)
-        return f"comfy-kitchen cannot be used: {error}"
-    return "" if is_available else "the extension of comfy-kitchen does not load here"
+def _lacks_int8_attention(kitchen: ModuleType) -> str:
+    return "" if kitchen.int8_attention_is_available() else "the extension of comfy-kitchen does not load here"
 
 
 def sol_attn_peers(sparsity: float, head_dim: int, *, is_self_attention: bool = True) -> list[Peer]:
@@ -59,14 +59,11 @@ def sol_attn_peers(sparsity: float, head_dim: int, *, is_self_attention: bool = 
 
     It always multiplies in INT8, but it competes with our full precision too, since it is what users would run instead.
     """
-    call, why_absent = (
-        partial(_sol_attn, topk_ratio=1 - sparsity),
-        partial(_why_no_sol_attn, head_dim, is_self_attention),
-    )
-    return [
-        Peer(SOL_ATTN, call, why_absent=why_absent, approximates=True),
-        Peer(REGROUPED_SOL_ATTN, partial(call, key_order_from=0), why_absent=why_absent, approximates=True),
-    ]
+    call = partial(_sol_attn, topk_ratio=1 - sparsity)
+    why_absent = partial(_why_no_comfy_kitchen, partial(_lacks_sol_attn, head_dim, is_self_attention))
+    caveat = "chooses other blocks than we do, and always multiplies in INT8"
+    on_runs = Peer(SOL_ATTN, call, why_absent=why_absent, approximates=True, caveat=caveat)
+    return [on_runs, replace(on_runs, name=REGROUPED_SOL_ATTN, call=partial(call, key_order_from=0))]
 
 
 def _sol_attn(q: Tensor, k: Tensor, v: Tensor, **options: float) -> Tensor:
@@ -74,13 +71,10 @@ def _sol_attn(q: Tensor, k: Tensor, v: Tensor, **options: float) -> Tensor:
     return out
 
 
-def _why_no_sol_attn(head_dim: int, is_self_attention: bool) -> str:
+def _lacks_sol_attn(head_dim: int, is_self_attention: bool, kitchen: ModuleType) -> str:
     if not is_self_attention:
         return "it is timed only where q, k and v have one shape"
-    try:
-        is_available = import_module("comfy_kitchen").sol_attn_is_available(default_device(), head_dim)
-    except Exception as error:  # noqa: BLE001 (another package's import can fail in any way)
-        return f"comfy-kitchen cannot be used: {error}"
+    is_available = kitchen.sol_attn_is_available(default_device(), head_dim)
     return "" if is_available else f"comfy-kitchen has no kernel for head size {head_dim} on this device"
 
 
@@ -90,5 +84,11 @@ def our_dense_attention() -> list[Peer]:
     return [full, replace(full, name="dense tileway int8", call=partial(full.call, precision="int8"), is_8_bit=True)]
 
 
-SAGE_ATTENTION = Peer("SageAttention", _sageattn, why_absent=_why_no_sageattention, arrange=SDPA.arrange, is_8_bit=True)
-COMFY_KITCHEN = replace(SAGE_ATTENTION, name="comfy-kitchen", call=_int8_attention, why_absent=_why_no_comfy_kitchen)
+_why_no_comfy_kitchen = partial(why_unusable, "comfy-kitchen", "comfy_kitchen")
+_why_no_int8_attention = partial(_why_no_comfy_kitchen, _lacks_int8_attention)
+_why_no_sageattention = partial(why_unusable, "sageattention", "sageattention")
+_why_no_flash_attention_4 = partial(why_unusable, "flash-attn-4", "flash_attn.cute")
+
+FLASH_ATTENTION_4 = Peer("FlashAttention-4", _flash_attention_4, why_absent=_why_no_flash_attention_4)
+SAGE_ATTENTION = _tokens_first(Peer("SageAttention", _sageattn, why_absent=_why_no_sageattention, is_8_bit=True))
+COMFY_KITCHEN = _tokens_first(Peer("comfy-kitchen", _int8_attention, why_absent=_why_no_int8_attention, is_8_bit=True))

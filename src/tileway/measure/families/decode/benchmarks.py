@@ -11,9 +11,11 @@ from torch import Tensor
 
 import tileway
 from tileway.measure.accuracy import Deviation, against_truth
-from tileway.measure.cases import Benchmark, Mode, Peer, Target, Workload, bar_and_goal
+from tileway.measure.cases import Benchmark, Mode, Peer, Target, Workload, bar_and_goal, nbytes
 from tileway.measure.dense import CUDNN, FLASH, SDPA, SDPA_NAMES, heads_first_views, sdpa_backends
 from tileway.measure.families.decode import oracle
+from tileway.measure.families.decode.flashinfer import FLASHINFER
+from tileway.measure.peers import compiled
 from tileway.measure.site import has_targets
 from tileway.measure.timing import MAX_HOST_CALLS
 
@@ -68,7 +70,7 @@ def _merge(outs: Tensor, lses: Tensor) -> Tensor:
 CONTIGUOUS = Peer(
     "contiguous cubin", tileway.decode_attention, partial(tileway.use_route, decode_attention="cubin"), arrange=_unpaged
 )
-BF16_CACHE = replace(CONTIGUOUS, name="bf16 cubin", arrange=_widened)
+BF16_CACHE = replace(CONTIGUOUS, name="bf16 cubin", arrange=_widened, caveat="reads twice the bytes")
 READ_ONLY = replace(CONTIGUOUS, name="read-only cubin", arrange=_without_new)
 ONE_TOKEN_FEWER = replace(CONTIGUOUS, name="16-token cubin", yardstick=True, arrange=_without_first_token)
 # The same keys as a batch of ten show what the length alone costs.
@@ -113,10 +115,10 @@ def decode_attention(device: torch.device) -> list[Benchmark]:
     for shape, targets in TARGETS.items():
         peers = [CUDNN, FLASH, KEY_COPY] if shape == BUSY else [CUDNN, FLASH]
         modes = (Mode.GRAPH, Mode.HOST) if shape in SHORT else (Mode.GRAPH,)
-        paged = partial(_paged, shape)
+        paged, paged_peers = partial(_paged, shape), [CONTIGUOUS] if shape in SHORT else [CONTIGUOUS, FLASHINFER]
         benchmarks += [
             Benchmark(str(shape), "independent", partial(_contiguous, shape), peers, modes, targets),
-            Benchmark(f"{shape} paged", "independent", paged, [CONTIGUOUS], (Mode.GRAPH,), PAGED_TARGETS),
+            Benchmark(f"{shape} paged", "independent", paged, paged_peers, (Mode.GRAPH,), PAGED_TARGETS),
         ]
         if shape not in SHORT:
             fp8 = partial(_contiguous, shape, cache=torch.float8_e4m3fn)
@@ -138,7 +140,8 @@ def merge_attention(device: torch.device) -> list[Benchmark]:
     """A batch's results from 8 shards of its cache."""
     if device.type != "cuda":
         return [Benchmark("small", "independent", partial(_parts, 2), [MERGE_CHAIN])]
-    return [Benchmark("8 parts batch 64", "independent", partial(_parts, 64), [MERGE_CHAIN], (Mode.GRAPH, Mode.HOST))]
+    peers = [MERGE_CHAIN, compiled(MERGE_CHAIN)]
+    return [Benchmark("8 parts batch 64", "independent", partial(_parts, 64), peers, (Mode.GRAPH, Mode.HOST))]
 
 
 def _writes() -> list[Benchmark]:
@@ -212,7 +215,7 @@ def _workload(q: Tensor, k: Tensor, v: Tensor) -> Workload:
     def check(out: Tensor) -> Deviation:
         return against_truth("out", out[-1].flatten(), truth.flatten(), WRONG)  # With one token, SDPA's order is ours.
 
-    return Workload({"q": q, "k": k, "v": v}, tileway.decode_attention, check)
+    return Workload({"q": q, "k": k, "v": v}, tileway.decode_attention, check, moved_bytes=nbytes(q, k, v, q))
 
 
 def _paged(shape: Shape, device: torch.device) -> Workload:
@@ -228,4 +231,5 @@ def _parts(batch: int, device: torch.device) -> Workload:
     outs = torch.randn(8, batch, 1, BUSY.heads, BUSY.head_dim, dtype=torch.bfloat16, device=device)
     lses = torch.randn(outs.shape[:4], device=device)
     check = partial(against_truth, "out", truth=oracle.merge_attention(outs.double(), lses.double())[0], limit=WRONG)
-    return Workload({"outs": outs, "lses": lses}, lambda outs, lses: tileway.merge_attention(outs, lses)[0], check)
+    inputs, moved = {"outs": outs, "lses": lses}, nbytes(outs, lses, outs[0], lses[0])
+    return Workload(inputs, lambda outs, lses: tileway.merge_attention(outs, lses)[0], check, moved_bytes=moved)

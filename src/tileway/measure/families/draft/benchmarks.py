@@ -9,8 +9,9 @@ from torch import Tensor
 
 import tileway
 from tileway.measure.accuracy import Deviation, against_truth
-from tileway.measure.cases import Benchmark, Mode, Peer, Workload, bar_and_goal
+from tileway.measure.cases import Benchmark, Mode, Peer, Workload, bar_and_goal, nbytes
 from tileway.measure.families.draft import oracle, shapes
+from tileway.measure.peers import compiled
 from tileway.measure.site import has_targets
 
 TOKENS, HEADS, VOCABULARY = 5, 32, 129_280
@@ -36,13 +37,12 @@ def _markov_fp32(base: Tensor, prev: Tensor, embed: Tensor, weight: Tensor) -> T
 
 
 def _markov_bf16(base: Tensor, prev: Tensor, embed: Tensor, weight: Tensor) -> Tensor:
-    """It rounds the sum to bf16, which changes which tokens are accepted."""
     return base + embed[prev] @ weight.T
 
 
-ATTENTION_CHAIN = Peer("PyTorch bf16 chain", _attention_chain, arrange=_gathered)
+ATTENTION_CHAIN = Peer("PyTorch bf16 chain", _attention_chain, arrange=_gathered, caveat="is handed its keys gathered")
 MARKOV_FP32 = Peer("PyTorch fp32 chain", _markov_fp32)
-MARKOV_BF16 = Peer("PyTorch bf16 chain", _markov_bf16)
+MARKOV_BF16 = Peer("PyTorch bf16 chain", _markov_bf16, caveat="rounds to bf16, which changes the accepted tokens")
 
 
 ATTENTION_TARGETS = bar_and_goal("cubin", Mode.GRAPH, 3.5, 6.0, (ATTENTION_CHAIN.name,))
@@ -50,10 +50,11 @@ MARKOV_TARGETS = bar_and_goal("cubin", Mode.GRAPH, 1.2, 1.5, (MARKOV_BF16.name,)
 
 
 def draft_attention(device: torch.device) -> list[Benchmark]:
-    """Full rings. The chain is handed its keys already gathered."""
+    """Full rings."""
     peers = [ATTENTION_CHAIN]
     if device.type != "cuda":
         return [Benchmark("small", "independent", partial(_attention, 1), peers)]
+    peers.append(compiled(ATTENTION_CHAIN))
     targets = ATTENTION_TARGETS if has_targets(device) else ()
     return [
         Benchmark(f"draft batch {batch}", "independent", partial(_attention, batch), peers, modes, targets)
@@ -66,6 +67,7 @@ def markov_logits(device: torch.device) -> list[Benchmark]:
     peers = [MARKOV_FP32, MARKOV_BF16]
     if device.type != "cuda":
         return [Benchmark("small", "independent", partial(_markov, 1000), peers)]
+    peers.append(compiled(MARKOV_BF16))
     name, targets = f"batch 8 {VOCABULARY} words", MARKOV_TARGETS if has_targets(device) else ()
     return [Benchmark(name, "independent", partial(_markov, VOCABULARY), peers, (Mode.GRAPH, Mode.HOST), targets)]
 
@@ -78,10 +80,11 @@ def _attention(batch: int, device: torch.device) -> Workload:
     def check(out: Tensor) -> Deviation:
         return against_truth("out", out[-SAMPLED:], truth, WRONG)
 
-    return Workload(tensors, tileway.draft_attention, check)
+    return Workload(tensors, tileway.draft_attention, check, moved_bytes=nbytes(*tensors.values(), tensors["q"]))
 
 
 def _markov(vocabulary: int, device: torch.device) -> Workload:
     tensors = shapes.markov(8, vocabulary, device)
     check = partial(against_truth, "out", truth=oracle.markov_logits(**tensors), limit=WRONG)
-    return Workload(tensors, tileway.markov_logits, check)
+    moved = nbytes(tensors["weight"], tensors["embed"][tensors["prev"]]) + 2 * tensors["base"].nbytes
+    return Workload(tensors, tileway.markov_logits, check, moved_bytes=moved)

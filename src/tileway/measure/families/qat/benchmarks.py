@@ -14,6 +14,7 @@ from tileway.measure.accuracy import Deviation, against_truth
 from tileway.measure.cases import Benchmark, Mode, Peer, Workload, bar_and_goal
 from tileway.measure.dense import dense_attention
 from tileway.measure.families.qat import oracle
+from tileway.measure.peers import why_unusable
 from tileway.measure.site import has_targets
 
 SAMPLED_ROWS = 64
@@ -40,6 +41,7 @@ SMALL = Shape("small", 600, 2, head_dim=64, dtype=torch.float64)
 
 
 _FASTVIDEO_MODULE = "fastvideo_kernel.triton_kernels.attn_qat_train"
+_STAND_IN_MODULE = "tileway.integrations.fastvideo.kernel.triton_kernels.attn_qat_train"
 # These are the flags that FastVideo trains with, in order: an autograd function's `apply` takes no keywords.
 _FASTVIDEO_FLAGS = {
     "use_qat_qkv_backward": True,
@@ -55,28 +57,28 @@ _FASTVIDEO_FLAGS = {
 }
 
 
-def _fastvideo(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _fastvideo(module: str, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """FastVideo needs contiguous `[batch, heads, seq, dim]` tensors. Ours are views of such, so none is copied."""
     operands = (x.transpose(1, 2).contiguous() for x in (q, k, v))
-    out: Tensor = import_module(_FASTVIDEO_MODULE).attention(
-        *operands, False, q.shape[3] ** -0.5, *_FASTVIDEO_FLAGS.values()
-    )
+    out: Tensor = import_module(module).attention(*operands, False, q.shape[3] ** -0.5, *_FASTVIDEO_FLAGS.values())
     return out.transpose(1, 2)
-
-
-def _why_absent() -> str:
-    try:
-        import_module(_FASTVIDEO_MODULE)
-    except Exception as error:  # noqa: BLE001 (another package's import can fail in any way)
-        return f"fastvideo-kernel cannot be used: {error}"
-    return ""
 
 
 def _copy(x: Tensor) -> Tensor:
     return x.clone()
 
 
-FASTVIDEO = Peer("FastVideo Attn-QAT", _fastvideo, why_absent=_why_absent)
+FASTVIDEO = Peer(
+    "FastVideo Attn-QAT",
+    partial(_fastvideo, _FASTVIDEO_MODULE),
+    why_absent=partial(why_unusable, "fastvideo-kernel", _FASTVIDEO_MODULE),
+    caveat="rounds its weights in tiles of 32 keys, except on SM100, and our routes in tiles of 128",
+)
+STAND_IN = Peer(
+    "stand-in default",
+    partial(_fastvideo, _STAND_IN_MODULE),
+    caveat="is tileway doing FastVideo's arithmetic, as under `tileway run --fastvideo`",
+)
 COPY = Peer("PyTorch copy", _copy, yardstick=True)
 
 
@@ -92,7 +94,7 @@ def qat_attention(device: torch.device) -> list[Benchmark]:
     if device.type != "cuda":
         return [Benchmark(SMALL.name, "independent", partial(_attention, SMALL), [dense_attention(device)], MODES)]
     targets = TARGETS if has_targets(device) else ()
-    peers = [FASTVIDEO, dense_attention(device)]
+    peers = [FASTVIDEO, STAND_IN, dense_attention(device)]
     return [Benchmark(VIDEO.name, "independent", partial(_attention, VIDEO), peers, MODES, targets)]
 
 
@@ -112,10 +114,10 @@ def _attention(shape: Shape, device: torch.device) -> Workload:
         deviations = (against_truth("out", out[:, -SAMPLED_ROWS:, -1:], truth, WRONG) for truth in truths)
         return min(deviations, key=lambda deviation: deviation.error)
 
-    return Workload({"q": q, "k": k, "v": v}, tileway.qat_attention, check)
+    return Workload({"q": q, "k": k, "v": v}, tileway.qat_attention, check, flops=4.0 * q.numel() * shape.tokens)
 
 
 def _quantize(shape: Shape, device: torch.device) -> Workload:
     x = shape.noise(device).contiguous()
     check = partial(against_truth, "out", truth=oracle.nvfp4_fake_quantize(x), limit=0)
-    return Workload({"x": x}, tileway.nvfp4_fake_quantize, check)
+    return Workload({"x": x}, tileway.nvfp4_fake_quantize, check, moved_bytes=2 * x.nbytes)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tileway.measure.accuracy import Deviation, against_truth
-from tileway.measure.cases import Benchmark, Mode, Peer, Target, Workload, bar_and_goal
+from tileway.measure.cases import Benchmark, Mode, Peer, Target, Workload, bar_and_goal, nbytes
 from tileway.measure.families.vdn_branch import oracle
 from tileway.measure.families.vdn_branch.peers import STAGED_CHAIN, staged_chain
 from tileway.measure.families.vdn_branch.shapes import CONVS, H3, SMALL, Shape, with_convs
@@ -56,10 +56,12 @@ def workload(shape: Shape, device: torch.device) -> Workload:
     def check(out: Tensor) -> Deviation:
         return against_truth("out", out[:, :, -1:], truth, OUT_LIMIT)
 
-    return Workload(inputs, partial(with_convs, api.linear_branch, grid=shape.grid), check)
+    call = partial(with_convs, api.linear_branch, grid=shape.grid)
+    return Workload(inputs, call, check, moved_bytes=nbytes(*inputs.values(), inputs["v"]))
 
 
 def _text_state(shape: Shape, device: torch.device) -> Workload:
     inputs = shape.prompt(PROMPT, device)
     truth = oracle.text_state(inputs["k"].double(), inputs["v"].double(), inputs["beta"].double())
-    return Workload(inputs, api.text_state, partial(against_truth, "out", truth=truth, limit=OUT_LIMIT))
+    check = partial(against_truth, "out", truth=truth, limit=OUT_LIMIT)
+    return Workload(inputs, api.text_state, check, moved_bytes=nbytes(*inputs.values(), truth.float()))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tileway.measure.accuracy import Deviation, against_truth
-from tileway.measure.cases import Benchmark, Mode, Peer, Workload, bar_and_goal
+from tileway.measure.cases import Benchmark, Mode, Peer, Workload, bar_and_goal, nbytes
 from tileway.measure.families.vdn_stages import oracle, shapes
 from tileway.measure.families.vdn_stages.shapes import H3, SMALL, Shape
 from tileway.measure.site import has_targets
@@ -40,14 +40,13 @@ def of(stage: str, device: torch.device) -> list[Benchmark]:
 
 
 def _moved_bytes(stage: str, shape: Shape) -> int:
-    """What a call writes, and what it reads if it reads each value that it needs once."""
     arguments = getattr(shapes, stage)(shape, torch.device("meta"))
     tensors, results = shapes.split(arguments)[0], _as_tuple(getattr(api, stage)(**arguments))
     if stage == "gather_linear_state":
         los, his = (set(ends) for ends in zip(*arguments["bounds"], strict=True))
         tensors["prefix"] = tensors["prefix"][: sum(lo > 0 for lo in los)]
         tensors["suffix"] = tensors["suffix"][: sum(hi < shape.frames - 1 for hi in his)]
-    return sum(x.nbytes for x in (*tensors.values(), *results))
+    return nbytes(*tensors.values(), *results)
 
 
 def on_tokens(stage: str, shape: Shape, device: torch.device) -> Workload:
@@ -67,14 +66,15 @@ def on_tokens(stage: str, shape: Shape, device: torch.device) -> Workload:
         ]
         return max(deviations, key=lambda deviation: deviation.error)
 
-    return Workload(tensors, lambda **each: _as_tuple(run(**each))[0], check)
+    return Workload(tensors, lambda **each: _as_tuple(run(**each))[0], check, moved_bytes=_moved_bytes(stage, shape))
 
 
 def _gather(shape: Shape, device: torch.device) -> Workload:
     tensors, options = shapes.split(shapes.gather_linear_state(shape, device))
     truth = oracle.gather_linear_state(**_doubled(tensors), bounds=options["bounds"])
     check = partial(against_truth, "out", truth=truth, limit=WRONG)
-    return Workload(tensors, partial(api.gather_linear_state, **options), check)
+    moved = _moved_bytes("gather_linear_state", shape)
+    return Workload(tensors, partial(api.gather_linear_state, **options), check, moved_bytes=moved)
 
 
 def _last(x: Tensor, frames: int, among: int) -> Tensor:

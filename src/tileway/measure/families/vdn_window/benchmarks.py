@@ -47,7 +47,9 @@ def workload(grid: Grid, heads: int, device: torch.device) -> Workload:
     def check(out: Tensor) -> Deviation:
         return against_truth("out", out[:, rows, -1:], truth, WRONG)
 
-    return Workload({"q": q, "k": k, "v": v}, partial(api.window_attention, grid=grid), check)
+    frames = torch.arange(0, tokens, tokens // grid[0])  # The first token of a frame stands for all of them.
+    flops = 4.0 * q.numel() * tokens * oracle.sees(frames[:, None], frames, grid=grid).double().mean().item()
+    return Workload({"q": q, "k": k, "v": v}, partial(api.window_attention, grid=grid), check, flops=flops)
 
 
 def _flex(grid: Grid, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

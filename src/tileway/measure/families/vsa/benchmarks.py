@@ -11,9 +11,9 @@ from torch import Tensor
 
 import tileway
 from tileway.measure.accuracy import Deviation, against_truth
-from tileway.measure.cases import Benchmark, Mode, Peer, Sweep, Target, Workload, bar_and_goal
-from tileway.measure.dense import FLASH, SDPA_NAMES, dense_attention, sdpa_backends
-from tileway.measure.families.vsa import oracle
+from tileway.measure.cases import Benchmark, Mode, Peer, Sweep, Target, Workload, bar_and_goal, nbytes
+from tileway.measure.dense import EXACT, FLASH, SDPA_NAMES, dense_attention, sdpa_backends
+from tileway.measure.families.vsa import cudnn, oracle
 from tileway.measure.families.vsa.peers import (
     FASTVIDEO_CUDA,
     FASTVIDEO_TRITON,
@@ -27,6 +27,7 @@ from tileway.measure.site import has_targets
 
 BOTH_PASSES = (Mode.FORWARD, Mode.TRAINING)
 MODES = (*BOTH_PASSES, Mode.DETERMINISTIC)
+FASTVIDEO = (FASTVIDEO_CUDA, FASTVIDEO_TRITON)
 SPARSITIES = (0.0, 0.5, 0.7, 0.8, 0.9, 0.95)
 MEMORY_TARGETS = [Target("bar", route, Mode.FORWARD, 1.6) for route in ("cubin", "cubin_portable", "triton")]
 INT8_MEMORY_TARGETS = [
@@ -36,13 +37,12 @@ INT8_MEMORY_TARGETS = [
 
 
 def _targets(forward_bar: float) -> list[Target]:
-    fastvideo = (FASTVIDEO_CUDA, FASTVIDEO_TRITON)
     return [
-        *bar_and_goal("cubin", Mode.FORWARD, forward_bar, 2.2, fastvideo),
+        *bar_and_goal("cubin", Mode.FORWARD, forward_bar, 2.2, FASTVIDEO),
         Target("bar", "triton", Mode.FORWARD, 1.15, (FASTVIDEO_TRITON,)),
         *MEMORY_TARGETS,
-        *bar_and_goal("cubin", Mode.TRAINING, 1.6, 2.2, fastvideo),
-        *bar_and_goal("cubin", Mode.DETERMINISTIC, 1.35, 1.8, fastvideo),
+        *bar_and_goal("cubin", Mode.TRAINING, 1.6, 2.2, FASTVIDEO),
+        *bar_and_goal("cubin", Mode.DETERMINISTIC, 1.35, 1.8, FASTVIDEO),
     ]
 
 
@@ -64,11 +64,19 @@ def _int8_targets(shape: Shape, bar: float, goal: float) -> list[Target]:
     ]
 
 
+def _cudnn_targets(bar: float, goal: float) -> list[Target]:
+    return [*bar_and_goal("cubin", Mode.FORWARD, bar, goal, (cudnn.BLOCK_SPARSE.name,))]
+
+
 BLOCK_SPARSE_TARGETS = {
-    WAN_1_3B: _rate_targets(WAN_1_3B) + _int8_targets(WAN_1_3B, 1.35, 1.6),
-    WAN_14B: _int8_targets(WAN_14B, 1.55, 1.85),
+    WAN_1_3B: _cudnn_targets(1.08, 1.25) + _rate_targets(WAN_1_3B) + _int8_targets(WAN_1_3B, 1.35, 1.6),
+    WAN_14B: _cudnn_targets(1.2, 1.41) + _int8_targets(WAN_14B, 1.55, 1.85),
 }
-EVEN_TARGETS = [*bar_and_goal("cubin", Mode.INT8, 1.2, 1.45, over=Mode.FORWARD), *INT8_MEMORY_TARGETS]
+EVEN_TARGETS = [
+    *bar_and_goal("cubin", Mode.FORWARD, 2.4, 2.8, FASTVIDEO),
+    *bar_and_goal("cubin", Mode.INT8, 1.2, 1.45, over=Mode.FORWARD),
+    *INT8_MEMORY_TARGETS,
+]
 PORTABLE_TARGETS = [
     *bar_and_goal("cubin_portable", Mode.FORWARD, 1.6, 2.0, (TRITON_WITHOUT_WGMMA,)),
     *bar_and_goal("cubin_portable", Mode.BACKWARD, 1.2, 1.5, (TRITON_WITHOUT_WGMMA,)),
@@ -81,7 +89,7 @@ HOST_TARGETS = [
 
 
 def vsa(device: torch.device) -> list[Benchmark]:
-    """Each shape on each kind of input. Even inputs carry the targets of 8 bits, and independent ones the others."""
+    """Each shape on each kind of input. Even inputs come first, since they are the ones that do not favour us."""
     on_gpu = device.type == "cuda"
     targets = TARGETS if has_targets(device) else {}
     benchmarks = []
@@ -92,13 +100,19 @@ def vsa(device: torch.device) -> list[Benchmark]:
             peer = triton_without_wgmma(shape.grid, shape.topk)
             independent = replace(independent, peers=[*peers, peer], modes=(*MODES, Mode.BACKWARD))
         smooth = Benchmark(shape.name, "smooth", partial(_vsa, shape, "smooth"), peers, MODES)
-        even = Benchmark(shape.name, "even", partial(_vsa, shape, "even"), peers, (Mode.FORWARD, Mode.INT8))
-        benchmarks += [independent, smooth, replace(even, targets=EVEN_TARGETS if shape in targets else ())]
-    # At 756,000 tokens, all the tiles' scores would take more than three times the output's memory.
-    for values in ("independent", "smooth") if on_gpu else ():
-        prepare, peer = partial(_vsa, LONG, values), ten_videos(LONG.grid, LONG.topk, values)
-        benchmarks.append(Benchmark(LONG.name, values, prepare, [peer], BOTH_PASSES, MEMORY_TARGETS))
+        even = Benchmark(shape.name, "even", partial(_vsa, shape, "even"), peers, (*MODES, Mode.INT8))
+        benchmarks += [replace(even, targets=EVEN_TARGETS if shape in targets else ()), independent, smooth]
+    if on_gpu:
+        benchmarks += [_long_video(values, device) for values in ("independent", "smooth")]
     return [*benchmarks, _host_time(device)]
+
+
+def _long_video(values: str, device: torch.device) -> Benchmark:
+    """At 756,000 tokens, all the tiles' scores would take more than three times the output's memory."""
+    peer, targets = ten_videos(LONG.grid, LONG.topk, values), list(MEMORY_TARGETS)
+    if values == "independent" and has_targets(device):
+        targets += bar_and_goal("cubin", Mode.FORWARD, 1.35, 1.1, (peer.name,), time=True)
+    return Benchmark(LONG.name, values, partial(_vsa, LONG, values), [peer], BOTH_PASSES, targets)
 
 
 def _host_time(device: torch.device) -> Benchmark:
@@ -125,7 +139,8 @@ def block_sparse_attention(device: torch.device) -> list[Benchmark]:
     """Full blocks, and a random mask with the shape's count of blocks in each row."""
     if device.type != "cuda":
         return _stage(_block_sparse_attention, SMALL, dense_attention(device), (*BOTH_PASSES, Mode.INT8))
-    peers = [dense_attention(device), replace(FLASH, yardstick=True)]
+    dense = dense_attention(device), replace(FLASH, yardstick=True, caveat=EXACT)
+    peers = [cudnn.BLOCK_SPARSE, cudnn.BLOCK_SPARSE_FP8, *dense]
     modes = {WAN_1_3B: (*BOTH_PASSES, Mode.BACKWARD, Mode.INT8), WAN_14B: (Mode.FORWARD, Mode.INT8)}
     targets = BLOCK_SPARSE_TARGETS if has_targets(device) else {}
     return [
@@ -171,21 +186,22 @@ def _block_sparse_attention(shape: Shape, device: torch.device) -> Workload:
     def check(out: Tensor) -> Deviation:
         return against_truth("out", out[:, -64:, -1:], truth, WRONG)
 
-    call = partial(tileway.block_sparse_attention, mask=mask)
-    return Workload({"q": q, "k": k, "v": v}, call, check, flops=4.0 * q.numel() * 64 * shape.topk)
+    inputs = {"q": q, "k": k, "v": v, "mask": mask}
+    return Workload(inputs, tileway.block_sparse_attention, check, flops=4.0 * q.numel() * 64 * shape.topk)
 
 
 def _block_mean(shape: Shape, device: torch.device) -> Workload:
     x = shape.noise(64 * shape.tiles, device)
     check = partial(against_truth, "out", truth=oracle.block_mean(x.double()), limit=WRONG)
-    return Workload({"x": x}, tileway.block_mean, check)
+    return Workload({"x": x}, tileway.block_mean, check, moved_bytes=x.nbytes + x.nbytes // 64)
 
 
 def _topk_mask(shape: Shape, device: torch.device) -> Workload:
     # Distinct scores, because `torch.topk` may break a tie either way.
     scores = torch.rand(1, shape.heads, shape.tiles, shape.tiles, device=device).argsort().float() / shape.tiles - 0.5
-    check = partial(against_truth, "the mask", truth=oracle.topk_mask(scores, shape.topk), limit=0)
-    return Workload({"scores": scores}, partial(tileway.topk_mask, k=shape.topk), check)
+    truth = oracle.topk_mask(scores, shape.topk)
+    call, check = partial(tileway.topk_mask, k=shape.topk), partial(against_truth, "the mask", truth=truth, limit=0)
+    return Workload({"scores": scores}, call, check, moved_bytes=nbytes(scores, truth))
 
 
 def _with_topk(scores: Tensor, k: int) -> Tensor:

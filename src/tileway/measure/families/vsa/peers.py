@@ -6,9 +6,10 @@ import os
 import sys
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 from unittest.mock import patch
 
@@ -18,6 +19,7 @@ from torch import Tensor
 import tileway
 from tileway.measure.cases import Peer
 from tileway.measure.families.vsa.oracle import tile_of_token
+from tileway.measure.peers import why_unusable
 from tileway.measure.site import default_device, sort_routes
 from tileway.ops.vsa.routes import BLOCK_MEAN, VSA
 from tileway.routing import devices
@@ -85,9 +87,10 @@ def without_wgmma(kernels: Collection[Any]) -> Iterator[None]:
 def fastvideo_peers(grid: tuple[int, int, int], topk: int) -> list[Peer]:
     """FastVideo's video sparse attention on each of its two routes."""
     call = partial(_fastvideo_vsa, grid, topk)
+    why_absent = partial(why_unusable, "fastvideo-kernel", "fastvideo_kernel.block_sparse_attn")
     return [
-        Peer(name, call, partial(_fastvideo_route, triton), partial(_why_absent, triton))
-        for name, triton in ((FASTVIDEO_CUDA, False), (FASTVIDEO_TRITON, True))
+        Peer(FASTVIDEO_CUDA, call, partial(_fastvideo_route, triton=False), partial(why_absent, _lacks_cuda_kernels)),
+        Peer(FASTVIDEO_TRITON, call, partial(_fastvideo_route, triton=True), why_absent),
     ]
 
 
@@ -113,30 +116,15 @@ def _fastvideo_indices(grid: tuple[int, int, int], device: torch.device) -> tupl
     return sizes.int(), tokens, slots, slots[tokens.argsort()]
 
 
-def _why_absent(triton: bool) -> str:
-    try:
-        kernels = import_module("fastvideo_kernel.block_sparse_attn")
-        if triton:
-            return ""
-        if not kernels._is_sm90():
-            return "its kernels need an SM90 GPU"
-        # Without this question, FastVideo would run its Triton kernels under the name of its CUDA ones.
-        if None in kernels._get_sm90_ops():
-            return "the extension of fastvideo-kernel does not load beside this torch"
-    except Exception as error:  # noqa: BLE001 (another package's import can fail in any way)
-        return f"fastvideo-kernel cannot be used: {error}"
+def _lacks_cuda_kernels(kernels: ModuleType) -> str:
+    if not kernels._is_sm90():
+        return "its kernels need an SM90 GPU"
+    # Without this question, FastVideo would run its Triton kernels under the name of its CUDA ones.
+    if None in kernels._get_sm90_ops():
+        return "the extension of fastvideo-kernel does not load beside this torch"
     return ""
 
 
-@contextmanager
-def _fastvideo_route(triton: bool) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in ("FASTVIDEO_VSA_TRITON", "FASTVIDEO_KERNEL_VSA_FORCE_TRITON")}
-    os.environ.update(dict.fromkeys(before, str(int(triton))))
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value
+def _fastvideo_route(triton: bool) -> AbstractContextManager[object]:
+    names = "FASTVIDEO_VSA_TRITON", "FASTVIDEO_KERNEL_VSA_FORCE_TRITON"
+    return patch.dict(os.environ, dict.fromkeys(names, str(int(triton))))
