@@ -7,11 +7,12 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from tileway.ops import library, plans
+from tileway.ops import plans, writers
 from tileway.ops.draft import arguments, reference, routes
 from tileway.ops.draft.interface import Attention, Markov, Steps
 from tileway.ops.operands import Output
 from tileway.routing import select_steps
+from tileway.runtime import tracing
 from tileway.runtime.torch_compat import increment_version
 
 T = TypeVar("T", Attention, Markov)
@@ -60,35 +61,38 @@ def _plan_markov(*values: Any) -> plans.Plan:
     return _plan(tensors, prepare(tensors), arguments.markov_indices)
 
 
-def _define(schema: str, planner: plans.Planner) -> Any:
+def _define(name: str, schema: str, planner: plans.Planner) -> Any:
     run = plans.Plans(planner, is_brief=True).run
 
     def returning_nothing(*values: Any) -> None:
         run(*values)
 
-    return library.define(f"{schema} -> ()", returning_nothing, lambda *_: None)
+    return writers.define(name, schema, returning_nothing)
 
 
 def _dispatch_attention(*values: Any) -> Tensor:
     tensors, scale = arguments.draft_attention(*values[:-1])
     tensors = _with_out(tensors)
+    tracing.guard_offsets(tensors.out)
     draft_attention(*tensors, scale, values[-1])
     return tensors.out
 
 
 def _dispatch_markov(*values: Any) -> Tensor:
     tensors = _with_out(arguments.markov_logits(*values[:-1]))
+    tracing.guard_offsets(tensors.out)
     markov_logits(*tensors, values[-1])
     return tensors.out
 
 
 draft_attention = _define(
-    "draft_attention(Tensor q, Tensor ring, Tensor positions, Tensor slots, Tensor lo, Tensor last, Tensor block, "
-    "Tensor sinks, Tensor(a!) out, float scale, str forced)",
+    "draft_attention",
+    "Tensor q, Tensor ring, Tensor positions, Tensor slots, Tensor lo, Tensor last, Tensor block, "
+    "Tensor sinks, Tensor(a!) out, float scale, str forced",
     _plan_attention,
 )
 markov_logits = _define(
-    "markov_logits(Tensor base, Tensor prev, Tensor embed, Tensor weight, Tensor(a!) out, str forced)", _plan_markov
+    "markov_logits", "Tensor base, Tensor prev, Tensor embed, Tensor weight, Tensor(a!) out, str forced", _plan_markov
 )
 call_attention = plans.eager(plans.Plans(_plan_attention, is_brief=True), _dispatch_attention)
 call_markov = plans.eager(plans.Plans(_plan_markov, is_brief=True), _dispatch_markov)
