@@ -14,8 +14,8 @@ from support import attention, decode, draft, qat, sparsity, vdn_branch, vdn_sta
 from support.files import files
 from support.routes import only
 from support.sample import Sample
-from support.sanitizer import judged_on_cpu
-from support.tensors import assert_same, noise
+from support.sanitizer import exact, follows, judged_on_cpu, near
+from support.tensors import noise
 from tileway.integrations.fastvideo.kernel.triton_kernels import attn_qat_train
 from tileway.measure.accuracy import against_truth, assert_accurate
 from tileway.measure.families.qat.smoke import LIMITS
@@ -27,18 +27,6 @@ ENTRY_POINT = re.compile(r"^@triton\.jit\(.*?^def (\w+)", re.MULTILINE | re.DOTA
 def accurate(sample):
     # The call that finds `vsa`'s tiles tracks gradients too, since a forward that saves nothing is another kernel.
     judged_on_cpu(sample.tracked() if sample.is_differentiable else sample).assert_accurate()
-
-
-def near(sample):
-    decode.assert_near(sample(), sample.moved("cpu").truth())
-
-
-def follows(sample):
-    draft.assert_follows(sample(), sample.moved("cpu").truth())
-
-
-def exact(sample):
-    assert_same(sample().cpu(), sample.moved("cpu").truth().float())
 
 
 def like_the_reference(sample):

@@ -5,6 +5,8 @@ from dataclasses import replace
 import torch
 
 import tileway
+from support import decode, draft
+from support.tensors import assert_same
 
 
 def judged_on_cpu(sample):
@@ -15,3 +17,15 @@ def judged_on_cpu(sample):
         return sample.plain(**{name: x.cpu() if torch.is_tensor(x) else x for name, x in (arguments | choice).items()})
 
     return replace(sample, plain=on_cpu)
+
+
+def near(sample):
+    decode.assert_near(sample(), sample.moved("cpu").truth())
+
+
+def follows(sample):
+    draft.assert_follows(sample(), sample.moved("cpu").truth())
+
+
+def exact(sample):
+    assert_same(sample().cpu(), sample.moved("cpu").truth().float())
