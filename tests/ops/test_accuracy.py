@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import tileway
 from support.operations import exact_attentions, function_of
 from support.sample import Sample
+from support.sanitizer import judged_on_cpu
 from support.tensors import coins, noise
 from support.vdn_window import window
 from support.vsa import attention, layer
@@ -22,6 +23,15 @@ from tileway.measure.accuracy import against_plain, assert_accurate, relative_er
 @pytest.mark.parametrize("times", [1, 8, 32])
 def test_large_queries_and_keys(sample, times):
     sample.given(**{name: times * sample.inputs[name] for name in "qk"}).assert_accurate()
+
+
+@pytest.mark.usefixtures("route")
+@exact_attentions
+def test_fp16_values_near_3000_behind_keys_with_a_mean(draw):
+    """A sum of a few dozen of them overflows fp16."""
+    sample = replace(draw(batch=1, heads=1).mapped(torch.Tensor.half), is_differentiable=False)
+    q, k, v = (sample.inputs[name] for name in "qkv")
+    judged_on_cpu(sample.given(q=q / 8, k=k + 1, v=3000 + 50 * v)).assert_accurate()
 
 
 def with_one_hot_key(sample, score):

@@ -11,8 +11,10 @@ from torch.utils.checkpoint import checkpoint
 import tileway
 from support.operations import (
     attentions,
+    attentions_in_each_precision,
     differentiable,
     differentiable_but_the_branch,
+    in_every_form,
     inference_only,
     trained_attentions,
 )
@@ -69,6 +71,7 @@ def test_an_override_changed_before_the_backward(draw, first, second, monkeypatc
 @pytest.mark.heavy
 @pytest.mark.usefixtures("route")
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode], ids=["no_grad", "inference_mode"])
+@in_every_form
 def test_modes_without_grad_give_the_same_bits(sample, mode):
     expected = sample.results()["out"]
     with mode():
@@ -102,7 +105,7 @@ def test_an_inference_only_operation_refuses_to_drop_a_gradient(sample):
 
 @pytest.mark.heavy
 @pytest.mark.usefixtures("route")
-@attentions
+@attentions_in_each_precision
 @pytest.mark.parametrize("came_as", [torch.float32, torch.float16], ids=str)
 def test_autocast_casts_the_inputs_and_changes_nothing_else(sample, came_as):
     other = sample.mapped(lambda x: x.to(came_as))

@@ -10,7 +10,7 @@ import torch
 
 import tileway
 from support.fake_driver import fake_gpu
-from support.operations import SAMPLES
+from support.operations import SAMPLES, in_every_form_of_triton
 from support.routes import HAS_GPU
 from support.tensors import assert_same
 from tileway.integrations.fastvideo.kernel.triton_kernels import attn_qat_train
@@ -49,11 +49,11 @@ def explained(sample):
     return tileway.explain(sample.function, **sample.inputs, **sample.options)
 
 
-@pytest.mark.parametrize("name", SAMPLES)
-def test_the_next_route_runs_in_that_call_and_from_then_on(name, break_kernels):
-    sample, broken = SAMPLES[name](), break_kernels()
+@in_every_form_of_triton
+def test_the_next_route_runs_in_that_call_and_from_then_on(sample, break_kernels):
+    broken = break_kernels()
     with tileway.use_route("reference"):
-        expected = sample.results()
+        expected = sample.mapped(torch.clone).results()
     assert explained(sample).route == "triton"
     with pytest.warns(tileway.RouteWarning, match="shared memory, Required: 116736"):
         assert_same(sample.results(), expected)

@@ -13,9 +13,10 @@ import torch
 import tileway
 from support.fake_driver import fake_gpu
 from support.memory import peak_bytes
-from support.operations import WITH_PRECISION, with_cubins
+from support.operations import WITH_PRECISION, in_every_form_of_cubins
 from support.routes import HAS_GPU
 from tileway.ops import plans, validate
+from tileway.routing import devices, operations
 from tileway.runtime import manifest, torch_compat
 
 FORWARD = ["tile_mean", "tile_scores", "topk_bits", "sparse_forward", "sparse_select", "sparse_forward"]
@@ -83,12 +84,28 @@ def assert_a_warm_call_only_launches(call, capability=(9, 0)):
     assert not [file for file in entered if file.endswith(("arguments.py", "routes.py", "resolver.py"))]
 
 
-@with_cubins
-def test_a_warm_call_repeats_its_launches_and_checks_nothing(sample):
-    assert_a_warm_call_only_launches(sample.moved("cpu").results)
+@in_every_form_of_cubins
+@on_both_kinds_of_chip
+def test_a_warm_call_repeats_its_launches_and_checks_nothing(sample, capability):
+    is_on_hopper_alone = sample.function is tileway.qat_attention
+    assert_a_warm_call_only_launches(sample.moved("cpu").results, (9, 0) if is_on_hopper_alone else capability)
 
 
-@with_cubins
+@in_every_form_of_cubins
+@pytest.mark.parametrize("forced", ["cubin", "cubin_portable"])
+def test_a_call_launches_only_cubins_that_its_route_has_verified(sample, forced):
+    """Otherwise a damaged one would be an error in the middle of a call, and no reason to take the next route."""
+    sample, cubins = sample.moved("cpu"), set()
+    with fake_gpu() as driver, tileway.use_route(forced):
+        sample.results()
+        decision = tileway.explain(sample.function, **sample.inputs, **sample.options)
+    for each in (decision, *decision.stages):
+        cubins.update(operations()[each.op].route(each.route).on(devices.parse_arch("sm90")).cubins)
+    assert driver.launches
+    assert {each.kernel for each in driver.launches} <= {name for cubin in cubins for name in manifest.kernels(cubin)}
+
+
+@in_every_form_of_cubins
 def test_a_plan_holds_no_tensor_of_a_call(sample):
     with fake_gpu():
         own = sample.given(**{name: x.to("cpu", copy=True) for name, x in sample.tensors.items()})

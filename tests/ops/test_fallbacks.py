@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import tileway
-from support.operations import inference_only, trained_attentions, with_cubins
+from support.operations import in_every_form_of_cubins, inference_only, trained_attentions, with_cubins
 from support.routes import HAS_GPU, IS_HOPPER
 from support.tensors import assert_same
 from tileway.routing import devices, operations, selector
@@ -61,7 +61,7 @@ def route_warnings(*calls):
 
 @pytest.mark.gpu
 @needs_hopper
-@with_cubins
+@in_every_form_of_cubins
 def test_hopper_takes_the_cubins_without_a_word(sample):
     decision = tileway.explain(sample.function, **sample.inputs, **sample.options)
     assert {each.route for each in (decision, *decision.stages)} == {"cubin"}

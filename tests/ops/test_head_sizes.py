@@ -23,7 +23,7 @@ pytestmark = pytest.mark.parametrize("name", CALLS)
 
 
 @pytest.mark.usefixtures("route", "deterministic")
-@pytest.mark.parametrize("dim", [heavy(8), 40, heavy(72), heavy(96), heavy(120)])
+@pytest.mark.parametrize("dim", [heavy(8), 40, *map(heavy, (72, 80, 96, 112, 120))])
 def test_outputs_and_gradients(name, dim):
     many = 2 if HAS_GPU else 1
     CALLS[name](batch=many, heads=many, dim=dim).assert_accurate()

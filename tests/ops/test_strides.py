@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import tileway
-from support.operations import differentiable, differentiable_but_the_branch, in_each_precision
+from support import decode
+from support.operations import INT8, TRAINED_BUT_THE_BRANCH, among, differentiable, form, in_each_precision
 from support.routes import fast_routes
 from support.tensors import COPIED, LAYOUTS, assert_same, far_apart, laid_out
 from tileway.measure.accuracy import relative_error
@@ -85,7 +86,7 @@ def test_nan_stays_in_its_sample_and_head(sample):
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("much_memory")
-@differentiable_but_the_branch
+@among(TRAINED_BUT_THE_BRANCH, INT8["vsa"], INT8["block_sparse_attention"])
 @pytest.mark.parametrize("axis", [0, 1, 2], ids=["batch", "seq", "heads"])
 def test_views_of_one_tensor_of_more_than_2_31_elements(draw, axis):
     # With three samples and heads every stride fits 32 bits, and only its product with an index does not.
@@ -94,3 +95,25 @@ def test_views_of_one_tensor_of_more_than_2_31_elements(draw, axis):
     far = far_apart(fused, 0)
     views = {name: x.movedim(0, axis) for name, x in zip(sample.inputs, far.unbind(1), strict=True)}
     assert_agree(sample.given(**views).results(), sample.results())
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("much_memory")
+@fast_routes
+@among(
+    TRAINED_BUT_THE_BRANCH | {"topk_mask", "decode_attention", "merge_attention"},
+    form("decode_attention", "decode_attention_with_a_write", partial(decode.writing, keys=24)),
+)
+@pytest.mark.parametrize("axis", ["batch", "heads"])
+def test_66_000_samples_or_heads(draw, axis):
+    """Three of them are repeated. A tensor has that axis where it is longer in a call with five."""
+    three, five = (draw(**{"batch": 1, "heads": 1, axis: count}) for count in (3, 5))
+
+    def repeated(name, x):
+        return x.repeat([1 if m == n else 22_000 for m, n in zip(x.shape, five.tensors[name].shape, strict=True)])
+
+    results = three.given(**{name: repeated(name, x) for name, x in three.tensors.items()}).results()
+    expected = three.results()
+    for end in (slice, lambda length: slice(-length, None)):
+        ends = {name: results[name][tuple(map(end, x.shape))].contiguous() for name, x in expected.items()}
+        assert_agree(ends, expected)

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from support.operations import LARGE, in_each_precision, on_their_routes
+from support.operations import LARGE, in_every_form, on_their_routes
 from support.tensors import assert_same
 from tileway.ops import plans
 from tileway.runtime import tables
@@ -13,7 +13,7 @@ from tileway.runtime import tables
 pytestmark = [pytest.mark.usefixtures("route"), pytest.mark.heavy]
 
 
-@in_each_precision
+@in_every_form
 def test_a_forward_is_repeatable_in_any_mode(sample):
     assert_same(sample(), sample())
 
@@ -29,7 +29,7 @@ def test_the_same_bits_every_time(name, request):
 
 @pytest.mark.usefixtures("deterministic")
 @pytest.mark.parametrize("value", [math.nan, math.inf], ids=str)
-@in_each_precision
+@in_every_form
 def test_a_call_on_nothing_but_nan_ends_and_leaves_nothing_behind(sample, value):
     expected = sample.results()
     sample.mapped(lambda x: torch.full_like(x, value)).results()
@@ -37,7 +37,7 @@ def test_a_call_on_nothing_but_nan_ends_and_leaves_nothing_behind(sample, value)
 
 
 @pytest.mark.usefixtures("deterministic")
-@in_each_precision
+@in_every_form
 def test_results_may_be_written_to_and_share_no_memory(sample):
     expected = {name: x.clone() for name, x in sample.results().items()}
     returned = (sample.tracked() if sample.is_differentiable else sample)()
@@ -47,7 +47,7 @@ def test_results_may_be_written_to_and_share_no_memory(sample):
 
 
 @pytest.mark.usefixtures("deterministic")
-@in_each_precision
+@in_every_form
 def test_the_default_dtype_and_device_change_nothing(sample, monkeypatch):
     expected = sample.results()
     monkeypatch.setattr(tables, "_cache", type(tables._cache)())  # so that the tables are built anew

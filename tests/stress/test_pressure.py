@@ -15,21 +15,28 @@ from support.tensors import assert_same
 
 pytestmark = [pytest.mark.usefixtures("route", "deterministic"), only("auto")]
 
+# Each is an operation, and which of `OPTIONS` its call has.
+OPTIONS = {"precision", "sparsity", "k_new"}
+FORMS = {
+    **{name: (name, set()) for name in GENERATORS},
+    **{f"{name}_in_int8": (name, {"precision"}) for name in WITH_PRECISION},
+    "sparse_attention": ("attention", {"sparsity"}),
+    "sparse_attention_in_int8": ("attention", {"sparsity", "precision"}),
+    "decode_attention_with_a_write": ("decode_attention", {"k_new"}),
+}
 
-@pytest.fixture(
-    params=[
-        *(pytest.param((name, "full"), id=name, marks=pytest.mark.operation(name)) for name in GENERATORS),
-        *(
-            pytest.param((name, "int8"), id=f"{name}_in_int8", marks=pytest.mark.operation(name))
-            for name in WITH_PRECISION
-        ),
-    ]
-)
+
+def options_of(name, sample):
+    given = OPTIONS & (sample.inputs.keys() | sample.options.keys())
+    return given - {"sparsity"} if name == "vsa" else given  # There it only stands for `topk`.
+
+
+@pytest.fixture(params=[pytest.param(x, id=label, marks=pytest.mark.operation(x[0])) for label, x in FORMS.items()])
 def sample(request):
-    """The largest of a few random calls in one precision."""
-    name, precision = request.param
+    """The largest of a few random calls of one form."""
+    name, options = request.param
     samples = (GENERATORS[name](Dice(seed, is_small=not HAS_GPU)).sample for seed in count())
-    few = islice((each for each in samples if each.options.get("precision", "full") == precision), 8)
+    few = islice((each for each in samples if options_of(name, each) == options), 8)
     return max(few, key=lambda each: sum(x.numel() for x in each.inputs.values()))
 
 

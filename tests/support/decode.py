@@ -159,4 +159,10 @@ def _ragged(batch=2, heads=2):
     return attention(70, lengths, heads=(2 * heads, heads), stale=1)  # an expanded cache would expose NaN
 
 
+def writing(batch=2, heads=2, keys=600):
+    """By default it is split. Repeating it writes the same values again, and so gives the same result."""
+    lengths = torch.randint(keys // 2, keys + 1, (batch,)).tolist()
+    return attention(keys, lengths, tokens=3, heads=(2 * heads, heads), append=True)
+
+
 SAMPLES = {"decode_attention": _ragged, "merge_attention": merging}

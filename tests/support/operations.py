@@ -16,7 +16,7 @@ from tileway.routing import operations
 
 FAMILIES = (vsa, attention, qat, decode, draft, vdn_window, vdn_branch, vdn_stages)
 SAMPLES = {name: draw for family in FAMILIES for name, draw in family.SAMPLES.items()}
-OF_LENGTH = vsa.OF_LENGTH | attention.OF_LENGTH | qat.OF_LENGTH
+OF_LENGTH = vsa.OF_LENGTH | attention.OF_LENGTH | qat.OF_LENGTH | vdn_window.OF_LENGTH
 LARGE = vsa.LARGE | attention.LARGE | qat.LARGE
 
 
@@ -34,47 +34,58 @@ def _taking(parameter):
     return {name for name in SAMPLES if parameter in signature(function_of(name)).parameters}
 
 
-def _among(names):
+def among(names, *forms):
     draws = [heavy(name) if name in vdn_branch.SAMPLES else name for name in SAMPLES if name in names]
-    return pytest.mark.parametrize("draw", draws, indirect=True)
+    return pytest.mark.parametrize("draw", [*draws, *forms], indirect=True)
 
 
 def in_int8(sample):
     return replace(sample.given(precision="int8"), is_differentiable=False)
 
 
+def form(name, label, draw, mark=pytest.mark.heavy):
+    """A `draw` of an operation with options that take other kernels, or other paths through them."""
+    return pytest.param(draw, marks=[mark, pytest.mark.operation(name)], id=label)
+
+
 def _int8_draw(name):
     """Triton has no 8-bit products, so its interpreter would only repeat the call in full precision."""
-    marks = pytest.mark.heavy, pytest.mark.operation(name)
-    return pytest.param(lambda **shape: in_int8(SAMPLES[name](**shape)), marks=marks, id=f"{name}_in_int8")
+    return form(name, f"{name}_in_int8", lambda **shape: in_int8(SAMPLES[name](**shape)))
 
 
-def _sparse_draw(precision, mark):
+def _sparse_draw(precision, mark=pytest.mark.heavy):
     def draw(**shape):
         return attention.sparse_with_everything(**shape).given(precision=precision)
 
-    return pytest.param(draw, marks=[mark, pytest.mark.operation("attention")], id=f"sparse_attention_in_{precision}")
+    return form("attention", f"sparse_attention_in_{precision}", draw, mark)
 
 
 WITH_PRECISION = sorted(_taking("precision"))
 WITHOUT_CUBINS = {name for name in SAMPLES if not any(route.cubins for route in operations()[name].routes)}
 _TRAINED = {name for name in SAMPLES if torch._C._dispatch_has_kernel_for_dispatch_key(f"tileway::{name}", "Autograd")}
 
-# Each narrows a test's `draw` and `sample` fixtures.
-attentions = _among(_taking("scale"))
-trained_attentions = _among(_taking("scale") & _TRAINED)
-exact_attentions = _among(_taking("scale") - {"qat_attention", "draft_attention"})  # those follow a recurrence
-differentiable = _among(_TRAINED)
-# The linear branch has limits of its own and many kernels to compile, so it has its own versions of some tests.
-differentiable_but_the_branch = _among(_TRAINED - vdn_branch.SAMPLES.keys())
-_INFERENCE_ONLY = SAMPLES.keys() - _TRAINED - {"topk_mask"}  # which detaches its input
-inference_only = _among(_INFERENCE_ONLY)
-in_one_launch = _among(_INFERENCE_ONLY - attention.SAMPLES.keys())  # a key mask first becomes a table
-with_out = _among(_taking("out"))
-with_cubins = _among(SAMPLES.keys() - WITHOUT_CUBINS)
+INT8 = {name: _int8_draw(name) for name in WITH_PRECISION}
+_SPARSE = _sparse_draw("full")
+_LOSSY = *INT8.values(), _SPARSE, _sparse_draw("int8", pytest.mark.gpu)
+_WRITE = form("decode_attention", "decode_attention_with_a_write", decode.writing)
 
-# This widens them, for a test that does not judge accuracy.
-_SPARSE = _sparse_draw("full", pytest.mark.heavy), _sparse_draw("int8", pytest.mark.gpu)
-in_each_precision = pytest.mark.parametrize(
-    "draw", [*SAMPLES, *map(_int8_draw, WITH_PRECISION), *_SPARSE], indirect=True
-)
+# Each narrows a test's `draw` and `sample` fixtures.
+attentions = among(_taking("scale"))
+trained_attentions = among(_taking("scale") & _TRAINED)
+exact_attentions = among(_taking("scale") - {"qat_attention", "draft_attention"})  # those follow a recurrence
+differentiable = among(_TRAINED)
+# The linear branch has limits of its own and many kernels to compile, so it has its own versions of some tests.
+TRAINED_BUT_THE_BRANCH = _TRAINED - vdn_branch.SAMPLES.keys()
+differentiable_but_the_branch = among(TRAINED_BUT_THE_BRANCH)
+_INFERENCE_ONLY = SAMPLES.keys() - _TRAINED - {"topk_mask"}  # which detaches its input
+in_one_launch = among(_INFERENCE_ONLY - attention.SAMPLES.keys())  # a key mask first becomes a table
+with_out = among(_taking("out"))
+with_cubins = among(SAMPLES.keys() - WITHOUT_CUBINS)
+
+# These widen them, for a test that does not judge accuracy. Only `in_each_precision` leaves every input unwritten.
+in_each_precision = pytest.mark.parametrize("draw", [*SAMPLES, *_LOSSY], indirect=True)
+in_every_form = pytest.mark.parametrize("draw", [*SAMPLES, *_LOSSY, _WRITE], indirect=True)
+attentions_in_each_precision = among(_taking("scale"), *_LOSSY)
+inference_only = among(_INFERENCE_ONLY, *_LOSSY, _WRITE)
+in_every_form_of_triton = among(SAMPLES, _SPARSE, _WRITE)
+in_every_form_of_cubins = among(SAMPLES.keys() - WITHOUT_CUBINS, *INT8.values(), _SPARSE, _sparse_draw("int8"), _WRITE)

@@ -19,3 +19,4 @@ def window(grid=(6, 3, 5), prefix=7, *, batch=1, heads=2, dim=128, dtype=torch.b
 
 
 SAMPLES = {"window_attention": lambda batch=2, heads=2: window((4, 3, 5), 0, batch=batch, heads=heads, radius=0)}
+OF_LENGTH = {"window_attention": lambda n: window((n + 3, 3, 5), n + 1, heads=1, dim=64)}

@@ -45,7 +45,7 @@ def test_two_unrelated_lengths(call, queries, keys):
 
 
 @in_both_precisions
-@pytest.mark.parametrize("heads", [heavy((10, 2)), (4, 2), heavy((3, 3))], ids=str)
+@pytest.mark.parametrize("heads", [heavy((10, 2)), on_a_gpu((28, 4)), (4, 2), heavy((3, 3))], ids=str)
 def test_grouped_heads(call, heads):
     assert_right(call(40, 200, make=masked, batch=1, heads=heads))
 

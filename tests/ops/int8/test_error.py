@@ -34,7 +34,7 @@ def long_rows(dim):
 
 
 @dtypes
-@dims
+@pytest.mark.parametrize("dim", [64, 128, 72, 80, 96, 112])
 def test_noise(name, dim, dtype):
     assert_within(SAMPLES[name](dim=dim, dtype=dtype))
 
