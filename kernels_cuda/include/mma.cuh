@@ -1,4 +1,4 @@
-// `mma.sync` and `movmatrix`: the warp-wide matrix instructions that every chip from sm80 on has.
+// `mma.sync`, `ldmatrix` and `movmatrix`: the warp-wide matrix instructions that every chip from sm80 on has.
 #pragma once
 #include "numbers.cuh"
 
@@ -23,10 +23,10 @@ __device__ inline void mma(float (&c)[4], const uint32_t (&a)[4], const uint32_t
 // be unsigned.
 template <bool kIsUnsigned>
 __device__ inline void mma_int8(uint32_t* d, const uint32_t* a, const uint32_t* b, const uint32_t* c) {
-#define TW_MMA(type)                                                                                \
-  asm("mma.sync.aligned.m16n8k32.row.col.s32." type                                                 \
-      ".s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%10, %11, %12, %13};"                 \
-      : "=r"(d[0]), "=r"(d[1]), "=r"(d[2]), "=r"(d[3])                                              \
+#define TW_MMA(type)                                                                \
+  asm("mma.sync.aligned.m16n8k32.row.col.s32." type                                 \
+      ".s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%10, %11, %12, %13};" \
+      : "=r"(d[0]), "=r"(d[1]), "=r"(d[2]), "=r"(d[3])                              \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "r"(c[0]), "r"(c[1]), "r"(c[2]), "r"(c[3]))
   if constexpr (kIsUnsigned) TW_MMA("u8");
   else TW_MMA("s8");
@@ -34,15 +34,20 @@ __device__ inline void mma_int8(uint32_t* d, const uint32_t* a, const uint32_t* 
 }
 
 // Loads four matrices of 8 rows by 16 bytes from shared memory. Lanes 8 i to 8 i + 7 give the rows of matrix i.
+template <bool kTransposed = false>
 __device__ inline void ldmatrix(uint32_t (&words)[4], uint32_t address) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-               : "r"(address)
-               : "memory");
+#define TW_LDMATRIX(form)                                                                 \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])           \
+               : "r"(address)                                                             \
+               : "memory")
+  if constexpr (kTransposed) TW_LDMATRIX(".trans");
+  else TW_LDMATRIX("");
+#undef TW_LDMATRIX
 }
 
 // Transposes an 8 x 8 matrix of 16-bit values, of which a lane holds (g, p) and (g, p + 1).
-__device__ inline uint32_t transpose(uint32_t pair) {
+__device__ inline uint32_t movmatrix_trans(uint32_t pair) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
   return pair;
 }

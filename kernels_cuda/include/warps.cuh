@@ -1,4 +1,4 @@
-// Where a thread is in its warp, and reductions over a quad: the four lanes that share a row of an mma accumulator.
+// Where a thread is in its warp, and reductions. A quad is the four lanes that share a row of an mma accumulator.
 #pragma once
 #include <cstdint>
 
@@ -14,6 +14,15 @@ __device__ inline int64_t warp_in_grid() { return int64_t{blockIdx.x} * (blockDi
 // Tells the compiler that every lane has the same `x`. Loops and addresses that follow from it use uniform registers.
 __device__ inline int uniform(int x) { return __shfl_sync(kAllLanes, x, 0); }
 __device__ inline int warp_index() { return uniform(threadIdx.x / kLanes); }
+
+// Counts the lanes below this one whose bit is set in `ballot`.
+__device__ inline int count_lower_lanes(uint32_t ballot) { return __popc(ballot & ((1u << lane_index()) - 1)); }
+
+__device__ inline float warp_sum(float x) {
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2) x += __shfl_xor_sync(kAllLanes, x, distance);
+  return x;
+}
 
 __device__ inline float quad_sum(float x) {
   x += __shfl_xor_sync(kAllLanes, x, 1);

@@ -14,12 +14,15 @@ template <int D>
 struct PackedGroup {
   static constexpr int kHeadDim = D;
 
-  // A row is a key, with its channels in the order of `quantize_rows`.
+  // One quarter's keys. A row is a key, with its channels in the order of `quantize_rows`.
   struct Keys {
     CoreMatrix halves[2][D / 16];
   };
-  // A row is a channel, with the keys in the order in which a quad holds their weights: 0, 1, 8, 9, 2, 3, 10, 11, …
-  // The even rows of `tail` are ones, so the matmul that weighs the values also sums the weights as they were rounded.
+
+  // One quarter's values. A row is a channel, with the keys in the order in which a quad holds their weights:
+  // 0, 1, 8, 9, 2, 3, 10, 11, …
+  //
+  // The even rows of `tail` are ones, so weights · v also gives row_sum, from the weights as they were rounded.
   // Each word of row 1 is the keys' scale, or NaN if there is no key, and the other odd rows are NaN: see `key_scales`.
   //
   // No kernel masks a single key. One that does not exist has zeros for its value and for its ones, and repeats
@@ -42,34 +45,34 @@ struct PackedGroup {
   static constexpr uint32_t kToMasked = 32;
 };
 
-// What was taken out of a head's keys and values.
+// The mean that the pack pass subtracted from a head's keys, and the scales by which it divided the values.
 template <int D>
 struct alignas(16) PackedChannels {
   float key_means[D], value_scales[D];
   float poison;  // NaN if any key is not finite, and otherwise 0
 };
 
-// A scale is never smaller, so that zeros divide, and so that the product of two scales is not zero.
+// The least scale of q or k. It spares a row of zeros a division by zero, and the product of two is not zero.
 constexpr float kLeastScale = 0x1p-60f;
 
 // Unlike fmaxf, this keeps a NaN. No INT8 can hold one, so a NaN in q, k or v reaches the output through its scale.
-__device__ inline float max_or_nan(float a, float b) {
+__device__ inline float max_nan(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 }
 
-// Reduces over the lanes whose indices differ only in the bits from kFirst up to kEnd, which are powers of two.
+// Returns the maximum over the lanes whose indices differ only in the bits from kFirst up to kEnd.
+// Both are powers of two.
 template <int kFirst, int kEnd>
-__device__ inline float lanes_max_or_nan(float x) {
+__device__ inline float lanes_max_nan(float x) {
 #pragma unroll
-  for (int distance = kFirst; distance < kEnd; distance *= 2)
-    x = max_or_nan(x, __shfl_xor_sync(kAllLanes, x, distance));
+  for (int distance = kFirst; distance < kEnd; distance *= 2) x = max_nan(x, __shfl_xor_sync(kAllLanes, x, distance));
   return x;
 }
 
 // A lane's share of a warp's 16 rows in fp32, laid out as by `load_chunks`.
 template <int D>
-struct WideRows {
+struct Fp32Rows {
   float chunks[D / 16][8];
 
   template <class T>
@@ -81,11 +84,11 @@ struct WideRows {
   }
 
   // Returns this lane's largest magnitude in one of its two rows.
-  __device__ float largest(int row) const {
-    float most = 0;
+  __device__ float amax(int row) const {
+    float result = 0;
 #pragma unroll
-    for (int i = 0; i < D / 4; ++i) most = max_or_nan(most, fabsf(chunks[i / 8 * 2 + row][i % 8]));
-    return most;
+    for (int i = 0; i < D / 4; ++i) result = max_nan(result, fabsf(chunks[i / 8 * 2 + row][i % 8]));
+    return result;
   }
 
   // Calls `use(x, row, channel)` for each of this lane's numbers.
@@ -95,8 +98,8 @@ struct WideRows {
     for (int i = 0; i < D / 2; ++i) use(chunks[i / 8][i % 8], i / 8 % 2, i / 16 * 32 + quad_lane() * 8 + i % 8);
   }
 
-  // Gives an INT8 A operand. Its channels are in an order of their own, which costs no shuffle: that is harmless,
-  // since the keys have the same order.
+  // Rounds each row, times its factor, into an INT8 A operand. The channels stay in the order in which they were
+  // loaded, which saves the shuffles. That is harmless, since queries and keys have the same order.
   __device__ void quantize_rows(uint32_t (&words)[D / 8], const float (&factors)[2]) const {
 #pragma unroll
     for (int i = 0; i < D / 8; ++i) words[i] = pack_int8(chunks[i / 4 * 2 + i % 2] + i / 2 % 2 * 4, factors[i % 2]);

@@ -2,8 +2,8 @@
 //
 // Eight bits cannot span a long row's weights, and FP8 wgmma adds in only 14 bits. So each round of one or two steps
 // subtracts its own maximum, whose weight becomes the largest byte, and the tensor cores add up that round alone. The
-// fp32 accumulator then moves to the round's scale, up or down, in the same FMA that adds the round. So a sink costs
-// only its own round any precision, and nothing branches on the data.
+// fp32 accumulator then moves to the round's scale, up or down, in the same FMA that adds the round. So an attention
+// sink costs only its own round any precision, and nothing branches on the data.
 //
 // Scores become fp16 pairs as soon as they are scaled, which halves the work on them. That rounding is far smaller
 // than the error that INT8 has already given them.
@@ -30,7 +30,7 @@ struct Packed {
   }
 };
 
-// Base-2 exponents are held in this unit, in which fp16 resolves 1/512 and reaches 2e9. Larger ones tie.
+// An exponent is a base-2 score times this. In fp16 it then resolves scores of 1/512, and saturates at 2e9.
 constexpr float kOctave = 0x1p-15f;
 // A weight is computed as its byte times this. In fp16 it is then subnormal, and its bits are that byte.
 constexpr float kByteUnit = 0x1p-24f;
@@ -48,31 +48,31 @@ class Int8Softmax {
   template <class T>
   __device__ void load_queries(uint32_t (&q)[D / 8], const PackedChannels<D>& channels, const Params& p,
                                const LaneRows& at) {
-    WideRows<D> rows;
+    Fp32Rows<D> rows;
     rows.template load<T>(p.q, at);
     float mean_scores[2] = {};
     rows.for_each([&](float x, int row, int channel) { mean_scores[row] += x * __ldg(channels.key_means + channel); });
     float factors[2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const float scale = max_or_nan(lanes_max_or_nan<1, 4>(rows.largest(row)) * (1.f / 127), kLeastScale);
+      const float scale = max_nan(lanes_max_nan<1, 4>(rows.amax(row)) * (1.f / 127), kLeastScale);
       factors[row] = copysignf(rcp_approx(scale), p.scale);
       scale_[row] = scale * (fabsf(p.scale) * (kLog2e * kOctave));
       row_sum_[row] = fmaf(scale, 0, __ldg(&channels.poison));  // NaN, unless the query and all keys are finite
 
-      // The lse must gain the score of the keys' mean. It waits there for the epilogue, which saves a register.
+      // The epilogue adds the score of the keys' mean to the lse. Until then `p.lse` keeps it, which saves a register.
       st_global_if(stores_lse(at, row), row_start<float, float>(p.lse, at, row), quad_sum(mean_scores[row]) * p.scale);
     }
     rows.quantize_rows(q, factors);
   }
 
-  // A round calls `take_scores` for each step, `rescale` once, `quantize_weights` for each step, then `add_product`.
+  // A round calls `scale_scores` for each step, `rescale` once, `quantize_weights` for each step, then `add_product`.
 
   // Scales a step's integer scores into exponents, and takes their maxima. A quarter whose scale is NaN is masked.
   // With `kHasBiases`, lane i holds the biases of keys 2 i and 2 i + 1.
   template <bool kOpensRound, bool kHasBiases, class Score>
-  __device__ void take_scores(half2 (&exponents)[16], const Score (&scores)[32], const uint32_t (&key_scales)[4],
-                              half2 lane_biases) {
+  __device__ void scale_scores(half2 (&exponents)[16], const Score (&scores)[32], const uint32_t (&key_scales)[4],
+                               half2 lane_biases) {
     half2 biases;
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
@@ -86,16 +86,16 @@ class Int8Softmax {
     }
   }
 
-  // Moves to the scale on which the round's maximum is the largest byte.
+  // Finds the round's maximum in each row, and the correction that takes `acc_` and `row_sum_` to its scale.
   __device__ void rescale() {
     const auto& [first, second] = lane_maxima_;
-    half2 most = __hmax2(__hmax2(__lows2half2(first, second), __highs2half2(first, second)), floor_);
-    most = __hmax2(most, __shfl_xor_sync(kAllLanes, most, 1));
-    most = __hmax2(most, __shfl_xor_sync(kAllLanes, most, 2));
-    correction_[0] = exp2_approx(__low2float(round_max_ - most) * (1 / kOctave));
-    correction_[1] = exp2_approx(__high2float(round_max_ - most) * (1 / kOctave));
-    floor_ = __hmax2(floor_, most - __float2half2_rn(kDeepestRound * kOctave));
-    round_max_ = most;
+    half2 new_max = __hmax2(__hmax2(__lows2half2(first, second), __highs2half2(first, second)), floor_);
+    new_max = __hmax2(new_max, __shfl_xor_sync(kAllLanes, new_max, 1));
+    new_max = __hmax2(new_max, __shfl_xor_sync(kAllLanes, new_max, 2));
+    correction_[0] = exp2_approx(__low2float(round_max_ - new_max) * (1 / kOctave));
+    correction_[1] = exp2_approx(__high2float(round_max_ - new_max) * (1 / kOctave));
+    floor_ = __hmax2(floor_, new_max - __float2half2_rn(kDeepestRound * kOctave));
+    round_max_ = new_max;
   }
 
   // Turns a step's exponents into an A operand of weights.
@@ -148,12 +148,11 @@ class Int8Softmax {
   // A round's scale lies at most so many octaves below the row's maximum, which keeps `acc_` finite.
   static constexpr float kDeepestRound = 32;
 
-  float scale_[2];        // takes an integer score times its keys' scale to an exponent
-  half2 lane_maxima_[2];  // two for each row, of this lane's exponents in the coming round
-  // These two hold an exponent for each row.
-  half2 floor_ = __float2half2_rn(-65504);  // the row's maximum less kDeepestRound
-  half2 round_max_ = floor_;                // the latest round's, whose weight is kLargest
+  float scale_[2];                          // takes an integer score times its keys' scale to an exponent
+  half2 lane_maxima_[2];                    // this lane's largest exponents in the round, in even and odd columns
+  half2 floor_ = __float2half2_rn(-65504);  // each row's running maximum, less kDeepestRound
+  half2 round_max_ = floor_;                // each row's maximum in the latest round, whose weight is kLargest
   float correction_[2];                     // takes `acc_` and `row_sum_` to the latest round's scale
-  float row_sum_[2];                        // the whole row's, in each lane of the quad
+  float row_sum_[2];                        // the sum over the whole row, in each lane of the quad
   float acc_[D / 2] = {};
 };

@@ -33,14 +33,14 @@ struct Schedule {
   const int* piece_tiles;  // [piece_count]: each piece's `tile` again, dense for the kernel that writes `selected`
   const int* sizes;        // the streamed tiles' sizes if only the GPU knows them, or null
   const float* stats;      // [batch * heads, slots, width]: row statistics that stream along (backward.cuh), or null
-  const int* streamed;     // [batch or 1, slots]: each streamed slot's token, or -1; on Hopper, only with a key mask
-  const float* log_sizes;  // [batch, slots]: see summaries.cuh; only a forward has them, and otherwise this is null
+  const int* streamed;     // [batch or 1, slots]: each streamed slot's token, or -1; Hopper's may be null
+  const float* log_sizes;  // [batch, slots]: the logarithm of each summary's size (summaries.cuh), or null
   int work_tiles, heads, groups;
-  int tokens_head;                   // the stride from a head to its `tokens`, or 0 if all have the same
-  int summary_groups;                // so many streamed groups hold summaries
-  int first_summarized;              // the tile of the first summary's block
+  int tokens_head;                   // the stride from a head to its `tokens`, or 0 if all heads share them
+  int summary_groups;                // how many of the first streamed groups hold summaries
+  int first_summarized;              // the tile that summary 0 stands for
   int streamed_batch;                // the stride from a sample to its row of `streamed`
-  int sharing_heads;                 // so many stationary heads in a row read the same streamed head
+  int sharing_heads;                 // how many stationary heads in a row read the same streamed head (GQA)
   int first_group, launch_groups;    // the stretch of `order` that this launch takes
   int masks, mask_batch, mask_head;  // the number of masks, and the strides from a sample and a head to their mask
   int rows, words, selected_words;

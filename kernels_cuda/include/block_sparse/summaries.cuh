@@ -1,8 +1,8 @@
-// How a block of keys that a query does not select still enters its softmax: as one key, the block's summary.
+// How a key tile that a query does not select still enters its softmax: as one key, its mean, called its summary.
 //
-// Summaries are keys like any others, in the first streamed groups, and every tile selects those groups. So they are a
-// work tile's first steps. They differ only in a bias on their scores: the logarithm of the block's size, or -inf if
-// the block is selected and so counts key by key.
+// Summaries are keys like any others, in the first streamed groups, and every query tile selects those groups. So they
+// are a work tile's first steps. They differ only in a bias on their scores: the logarithm of the key tile's size, or
+// -inf if that tile is selected and so counts key by key.
 #pragma once
 #include "block_sparse/schedule.cuh"
 
@@ -22,7 +22,7 @@ class SummaryBiases {
     return word >> tile % 32 & 1 ? -infinity() : log_size;
   }
 
-  // Returns those of summaries 2 i and 2 i + 1 of a group, in lane i.
+  // Returns, in lane i, the biases of a group's summaries 2 i and 2 i + 1.
   __device__ float2 of_group(const Schedule& s, int group) const {
     return {of(s, 64 * group + 2 * lane_index()), of(s, 64 * group + 2 * lane_index() + 1)};
   }

@@ -76,7 +76,7 @@ __device__ void forward(const Streams& streams, const Schedule& schedule, const 
   }
 }
 
-// Looking for summaries costs every step, 5% on an H100, so they have kernels of their own.
+// Looking for summaries slows every step, by 5% on an H100, so calls that have them take kernels of their own.
 template <class T, int D, class Config>
 __device__ void summarized_forward(const Streams& streams, const Schedule& schedule, const Params& p) {
   forward<T, D, Config, Extra::kBiases>(streams, schedule, p);

@@ -9,13 +9,19 @@
 #include "mma.cuh"
 #include "ordering.cuh"
 
+__device__ inline half2 ex2_approx_f16x2(half2 pair) {
+  asm("ex2.approx.f16x2 %0, %0;" : "+r"(reinterpret_cast<uint32_t&>(pair)));
+  return pair;
+}
+
+// Weights are unsigned bytes. The largest is a little below 255, so that fp16 holds its logarithm exactly.
 struct Uint8Weights {
-  static constexpr float kLargest = 254.617f, kLog2Largest = 7.9921875f;  // fp16 holds this logarithm exactly
+  static constexpr float kLargest = 254.617f;
+  static constexpr float kLog2Largest = 7.9921875f;
 
   static __device__ half2 of(half2 exponents) {
-    half2 pair = __hfma2(exponents, __float2half2_rn(1 / kOctave), __float2half2_rn(kLog2Largest));
-    asm("ex2.approx.f16x2 %0, %0;" : "+r"(reinterpret_cast<uint32_t&>(pair)));
-    return __hmul2_sat(pair, __float2half2_rn(kByteUnit));
+    const half2 logs = __hfma2(exponents, __float2half2_rn(1 / kOctave), __float2half2_rn(kLog2Largest));
+    return __hmul2_sat(ex2_approx_f16x2(logs), __float2half2_rn(kByteUnit));
   }
 };
 
@@ -25,7 +31,7 @@ struct Streams {
 
 // One warp starts the copy of a struct. A predicate, and no branch, stops the lanes past its end.
 template <class Part>
-__device__ void cp_async(Part& to, const Part& from) {
+__device__ void cp_async_struct(Part& to, const Part& from) {
   const uint32_t address = __cvta_generic_to_shared(reinterpret_cast<uint4*>(&to) + lane_index());
   const uint4* source = reinterpret_cast<const uint4*>(&from) + lane_index();
 #pragma unroll
@@ -65,8 +71,8 @@ struct Flag {
   static constexpr bool value = kValue;
 };
 
-// Returns the biases of a group of summaries as `take_scores` takes them. They undo each summary's boost, which is its
-// byte among the ones: see int8.cuh.
+// Returns the biases of a group of summaries as `scale_scores` takes them. They undo each summary's boost, which is
+// its byte among the ones: see int8.cuh.
 template <int D, class List>
 __device__ half2 biases_of(const PackedGroup<D>& stage, const Schedule& s, const List& list, int group) {
   const float2 biases = SummaryBiases(s, list.work.batch, list.work.head, list.group).of_group(s, group);
@@ -78,7 +84,7 @@ template <class T, int D, class Config>
 __device__ void forward(const Streams& streams, const Schedule& s, const Params& p) {
   __shared__ QuarterList<Config::kThreads, 0, 8> list;
   __shared__ PackedGroup<D> stages[2];
-  __shared__ const PackedGroup<D>* groups;  // the head's; in registers it would spill
+  __shared__ const PackedGroup<D>* groups;  // the head's packed groups; in registers this pointer would spill
   list.init(s);
   if (threadIdx.x == 0) groups = streams.packed.groups_of<D>(list.work.batch, list.work.streamed_head(s));
   __syncthreads();
@@ -89,16 +95,16 @@ __device__ void forward(const Streams& streams, const Schedule& s, const Params&
   const LaneRows queries = LaneRows::of(s, list.work, list.group, warp);
   softmax.template load_queries<T>(q, streams.packed.channels_of<D>(s, queries), p, queries);
 
-  // Starts the copy of this warp's quarter of a step. A filler is the head's first quarter.
+  // Starts the copy of this warp's quarter of a step. For a filler it copies the head's first quarter.
   const auto fetch = [&](int step) {
     const uint32_t quarter = list.entries[4 * step + warp].first_slot() / kQuarter;
     const PackedGroup<D>& group = groups[quarter / 4];
-    cp_async(stages[step % 2u].keys[warp], group.keys[quarter % 4]);
-    cp_async(stages[step % 2u].values[warp], group.values[quarter % 4]);
+    cp_async_struct(stages[step % 2u].keys[warp], group.keys[quarter % 4]);
+    cp_async_struct(stages[step % 2u].values[warp], group.values[quarter % 4]);
   };
 
-  // `summarizes` tells by its type whether the step is one of summaries.
-  const auto take_step = [&](int step, auto summarizes) {
+  // The main loop's body. The type of `has_biases` tells whether the step's keys are summaries.
+  const auto take_step = [&](int step, auto has_biases) {
     // Wait for this step. Past the barrier every warp has left the step before, so start the next one in its stage.
     cp_async_wait_all();
     __syncthreads();
@@ -116,11 +122,11 @@ __device__ void forward(const Streams& streams, const Schedule& s, const Params&
     const bool is_selected = list.entries[4 * step + lane_index() / 8].selectors() >> warp & 1;
     ldmatrix(key_scales, __cvta_generic_to_shared(&stage) + stage.key_scales() + (is_selected ? 0 : stage.kToMasked));
 
-    // Turn the scores into weights.
+    // Run the online softmax, for which each step is a round.
     uint32_t weights[8];
     half2 exponents[16], biases;
-    if constexpr (summarizes.value) biases = biases_of(stage, s, list, list.entries[4 * step].first_slot() / 64);
-    softmax.template take_scores<true, summarizes.value>(exponents, scores, key_scales, biases);
+    if constexpr (has_biases.value) biases = biases_of(stage, s, list, list.entries[4 * step].first_slot() / 64);
+    softmax.template scale_scores<true, has_biases.value>(exponents, scores, key_scales, biases);
     softmax.rescale();
     softmax.quantize_weights(weights, exponents);
 
@@ -135,6 +141,7 @@ __device__ void forward(const Streams& streams, const Schedule& s, const Params&
     }
   };
 
+  // Take each list's summaries and then its other steps, in two copies of the loop. A filler ends the list.
   for (int scanned = 0; scanned < s.piece_count / 4;) {
     list.scan(s, scanned);
     fetch(0);

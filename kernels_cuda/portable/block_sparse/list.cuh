@@ -27,19 +27,19 @@ template <int held, int at_once, int blocks, bool hoists = false>
 struct Config {
   static constexpr int kHeld = held;       // stationary quarters in a warp's registers
   static constexpr int kAtOnce = at_once;  // streamed rows whose scores are in registers together
-  static constexpr int kBlocks = blocks;   // that must fit a multiprocessor's registers
+  static constexpr int kBlocks = blocks;   // how many blocks must fit a multiprocessor's registers
   static constexpr bool kHoists = hoists;  // whether the copies' addresses may stay in registers
   static constexpr int kThreads = 4 / held * kLanes;
 };
 
-// It lies in shared memory. The entries stand between fillers, so that a main loop needs no prologue and no bounds.
+// A block's list, in shared memory. Fillers stand around the entries, so a main loop needs no prologue and no bounds.
 template <int kThreads, int kFillersBefore, int kFillersAfter>
 struct QuarterList {
   static constexpr int kWarps = kThreads / kLanes;
   static constexpr int kListed = 1024;  // a row that selects more quarters takes several lists
 
   alignas(16) Listed entries[kFillersBefore + kListed + kFillersAfter];
-  int found_by_warps[2][kWarps];  // in a round of the scan; rounds alternate
+  int found_by_warps[2][kWarps];  // each warp's count in an iteration of `scan`, double-buffered
   WorkTile work;
   int group;
   int first_quarter;  // the number that the entries give the first streamed quarter
@@ -57,8 +57,8 @@ struct QuarterList {
     if (int(threadIdx.x) < kFillersBefore) entries[threadIdx.x] = {0, 1, 0};
   }
 
-  // Lists the selected quarters of the streamed groups from `scanned` on, for as long as a further round is sure to
-  // fit. In a round each thread looks at one group.
+  // Lists the selected quarters of the streamed groups from `scanned` on, for as long as a further iteration is sure
+  // to fit. In an iteration each thread looks at one group.
   __device__ void scan(const Schedule& s, int& scanned) {
     const int4 own = __ldg(reinterpret_cast<const int4*>(s.tiles) + group);
     const int groups = s.piece_count / 4;
@@ -81,7 +81,7 @@ struct QuarterList {
       for (int i = 0; i < 4; ++i) {
         judged[i] = judge(s, own, tiles[i], first_quarter + 4 * (scanned + threadIdx.x) + i);
         const uint32_t lanes = __ballot_sync(kAllLanes, judged[i].selectors());
-        before += __popc(lanes & ((1u << lane_index()) - 1));
+        before += count_lower_lanes(lanes);
         found += __popc(lanes);
       }
 
@@ -136,7 +136,7 @@ struct QuarterList {
   }
 
 // Defines it for both types. The last arguments are those of Config.
-#define TW_PORTABLE_KERNELS(name, function, D, ...)                 \
-  using name##_config_##D = Config<__VA_ARGS__>;                    \
-  TW_PORTABLE_KERNEL(name, function, bf16, D, name##_config_##D)    \
+#define TW_PORTABLE_KERNELS(name, function, D, ...)              \
+  using name##_config_##D = Config<__VA_ARGS__>;                 \
+  TW_PORTABLE_KERNEL(name, function, bf16, D, name##_config_##D) \
   TW_PORTABLE_KERNEL(name, function, fp16, D, name##_config_##D)

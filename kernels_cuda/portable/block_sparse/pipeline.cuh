@@ -56,7 +56,7 @@ class Pipeline {
     __syncthreads();
   }
 
-  // This lane's stationary rows in the warp's `held`-th quarter.
+  // Returns this lane's stationary rows in the warp's `held`-th quarter.
   __device__ LaneRows rows(int held) const {
     return LaneRows::of(s_, shared_.list.work, shared_.list.group, fresh_thread() / kLanes * kHeld + held);
   }
@@ -64,8 +64,8 @@ class Pipeline {
   // Whether a selected tile has a size out of range. It is known once `run` has returned.
   __device__ bool is_poisoned() const { return shared_.list.is_poisoned; }
 
-  // Calls `consume(stage, visible, is_masked)` for each step in which the warp sees any row. `visible` is that of its
-  // quarters. Most steps hide no row and have no biases, and get a copy of the code without masking.
+  // Calls `consume(stage, visible, is_masked)` for each step in which the warp sees any row. `visible` has the rows
+  // that each of its quarters sees. Most steps hide no row and have no biases, and get a copy of the code with no mask.
   template <class Consume>
   __device__ void run(Consume consume) {
     for (int scanned = 0; scanned < s_.piece_count / 4;) {
@@ -90,26 +90,26 @@ class Pipeline {
         fetch_rows(step + 1);
         fetch_tokens(step + 2);
         const Stage<D>& stage = shared_.stages[step % 2u];
-        const bool summarizes = kExtra == Extra::kBiases && __any_sync(kAllLanes, is_summary(step));
-        bias_ = summarizes && is_summary(step) ? shared_.summaries.of(s_, summary_in(step)) : 0;
-        if ((visible[0] & visible[kHeld - 1]) == ~0u && !summarizes) consume(stage, visible, false);
+        const bool has_biases = kExtra == Extra::kBiases && __any_sync(kAllLanes, is_summary(step));
+        bias_ = has_biases && is_summary(step) ? shared_.summaries.of(s_, summary_in(step)) : 0;
+        if ((visible[0] & visible[kHeld - 1]) == ~0u && !has_biases) consume(stage, visible, false);
         else if (visible[0] | visible[kHeld - 1]) consume(stage, visible, true);
       }
       cp_async_wait_all();
     }
   }
 
-  // In a step with masking, lane i gets the bias of row i.
+  // Returns, in lane i, the bias of the current step's row i. A step with biases always counts as masked.
   __device__ float bias() const { return bias_; }
 
  private:
-  static constexpr int kRowsAtOnce = kThreads / 8;  // that the block's threads copy together
+  static constexpr int kRowsAtOnce = kThreads / 8;  // how many rows the block's threads copy together
   static constexpr int kRowsEach = kStep / kRowsAtOnce;
 
   struct Shared {
     QuarterList<kThreads, 2, 6> list;
     Stage<D> stages[2];
-    int tokens[4][kStep];  // of the latest steps' rows, or -1
+    int tokens[4][kStep];  // each row's token, or -1, in the latest four steps
     const void* heads[2];  // the head's first row in each streamed tensor
     const float* stats;    // and its statistics
     SummaryBiases summaries;
@@ -131,7 +131,7 @@ class Pipeline {
   // In every warp, lane i looks after row i of a step.
   __device__ Listed entry_in(int step) const { return shared_.list.entries[2 * step + lane() / kQuarter]; }
 
-  // These tell of the lane's row.
+  // Returns the number of the summary in this lane's row. It means something only if `is_summary`.
   __device__ uint32_t summary_in(int step) const {
     return entry_in(step).first_slot() - kQuarter * shared_.list.first_quarter + lane() % kQuarter;
   }

@@ -24,16 +24,9 @@ struct alignas(kRowBytes) SharedTile {
 
 // Loads the four 8 x 8 matrices of 16 rows by 16 channels. `address` is the lane's for the first rows and channels.
 template <bool kTransposed>
-__device__ inline void ldmatrix(uint32_t (&b)[2][2], uint32_t address, int quarter, int channels) {
+__device__ inline void load_16x16(uint32_t (&b)[2][2], uint32_t address, int quarter, int channels) {
   address = (address ^ channels % 64 * 2) + channels / 64 * kSlabBytes + quarter * kQuarter * kRowBytes;
-#define TW_LDMATRIX(form)                                                           \
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-               : "=r"(b[0][0]), "=r"(b[0][1]), "=r"(b[1][0]), "=r"(b[1][1])         \
-               : "r"(address)                                                       \
-               : "memory")
-  if constexpr (kTransposed) TW_LDMATRIX(".trans");
-  else TW_LDMATRIX("");
-#undef TW_LDMATRIX
+  ldmatrix<kTransposed>(reinterpret_cast<uint32_t(&)[4]>(b), address);
 }
 
 // Adds a · b to the 16 columns of `acc` from `column` on. `a` is the operand's 16 columns from `depth` on.
@@ -55,7 +48,7 @@ __device__ inline void gemm_nt(float (&acc)[kHeld][N], const uint32_t (&a)[kHeld
 #pragma unroll
     for (int row = 0; row < 2 * N; row += kQuarter) {
       uint32_t b[2][2];
-      ldmatrix<false>(b, address, (first + row) / kQuarter, channel);
+      load_16x16<false>(b, address, (first + row) / kQuarter, channel);
 #pragma unroll
       for (int held = 0; held < kHeld; ++held) mma_16x16<T>(acc[held], row, a[held], channel, b);
     }
@@ -72,7 +65,7 @@ __device__ inline void gemm_nn(float (&acc)[kHeld][D / 2], const uint32_t (&a)[k
 #pragma unroll
     for (int channel = 0; channel < D; channel += 16) {
       uint32_t b[2][2];
-      ldmatrix<true>(b, address, (first + row) / kQuarter, channel);
+      load_16x16<true>(b, address, (first + row) / kQuarter, channel);
 #pragma unroll
       for (int held = 0; held < kHeld; ++held) mma_16x16<T>(acc[held], channel, a[held], row, b);
     }

@@ -143,6 +143,7 @@ __device__ void decode(const Params& p) {
   Queries<T, C, kWidth> queries(p, work, first_channel);
   griddepcontrol_launch_and_wait();
 
+  // Find the split's keys. If the loop will read the new ones from the cache, append them first.
   work.find_keys(p, !kReadsNewTokens<C, kTransposed>);
   if (work.split >= work.splits) return;
   const bool appends = work.first_written < work.end;
@@ -199,7 +200,7 @@ __device__ void decode(const Params& p) {
     buffer ^= 1;
   }
 
-  // Epilogue: combine the warps through shared memory, and then the splits.
+  // Epilogue: append the keys that the loop read in place, and combine the warps and then the splits.
   softmax.store(0, results + warp * warp_floats, work.rows);
   if (work.rows > 8) softmax.store(1, results + warp * warp_floats, work.rows);
   __syncthreads();

@@ -42,6 +42,7 @@ struct KvOffsets {
     const WorkTile::Place place = work.place(p, key, is_in_range);
     k = place.k;
     v = place.v;
+    // A new token is not in the cache yet, so its offsets lead from the cache to `k_new` and `v_new`.
     if (kReadsNewTokens<C, kTransposed> && p.k_new && key >= work.first_new) {
       const auto from_cache = [](const void* x, const void* cache) { return (const C*)x - (const C*)cache; };
       k = from_cache(p.k_new, p.k) + p.k_new_strides.of(work.batch, key - work.first_new, work.kv_head);

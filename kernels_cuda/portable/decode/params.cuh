@@ -39,7 +39,7 @@ struct Count : Index {
     load(data != nullptr);
   }
 
-  // A negative count does too.
+  // Tells whether the count is above `most`, or negative.
   __device__ bool exceeds(int most) const { return (high != 0) | (uint32_t(low) > most); }
 };
 
@@ -64,7 +64,8 @@ struct WorkTile {
     rows = min(p.tokens * int(p.group.value) - first_row, p.block_rows);
   }
 
-  // A block that `reads_back` new keys from the cache must also write those of earlier units.
+  // Finds the keys that the block reads, and those that it appends. With `reads_back` it reads new keys from the cache,
+  // so it must also write those of earlier units.
   __device__ void find_keys(const Params& p, bool reads_back) {
     const Count given_length(p.lengths, p.length_type, batch, p.capacity);
     const Count given_start(p.starts, p.start_type, batch, 0);
@@ -89,11 +90,11 @@ struct WorkTile {
     first_written = p.k_new ? max(split ? begin : min(begin, oldest), earliest) : end;
   }
 
-  // The keys of a split are rounded up to a whole step for every warp.
+  // Narrows `begin` and `end` to this block's split, whose length is rounded up to a whole step for every warp.
   __device__ void take_split(const Params& p) {
-    constexpr int kRound = kStep * kWarps;
+    constexpr int kBlockKeys = kStep * kWarps;
     const int keys = max(end - begin, 1);
-    const int split_keys = max((p.chunk_count.divide(keys - 1) + kRound) & -kRound, p.least_chunk);
+    const int split_keys = max((p.chunk_count.divide(keys - 1) + kBlockKeys) & -kBlockKeys, p.least_chunk);
     splits = (keys - 1) / split_keys + 1;
     begin += min(split, splits) * split_keys;
     end = min(end, begin + split_keys);

@@ -71,7 +71,7 @@ __device__ inline void write_output(uint16_t* out, bool row_exists, const Keys<T
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const float* rows = acc[2 * chunk + i / 2] + i % 2 * 2;
-      pairs[i] = transpose(pack<T>(stats[0].normalise(rows[0]), stats[1].normalise(rows[1])));
+      pairs[i] = movmatrix_trans(pack<T>(stats[0].normalise(rows[0]), stats[1].normalise(rows[1])));
     }
     if (row_exists) *reinterpret_cast<uint4*>(out + 32 * chunk) = {pairs[0], pairs[1], pairs[2], pairs[3]};
   }

@@ -83,8 +83,7 @@ struct RowSoftmax {
 
     float row_sum = ((probs[0] + probs[1]) + (probs[2] + probs[3])) * exp2_approx(group_max - row_max[2]);
     row_sum = __fadd_rn(row_sum, lane < 8 ? probs[4] : 0);
-#pragma unroll
-    for (int distance = 1; distance < kLanes; distance *= 2) row_sum += __shfl_xor_sync(kAllLanes, row_sum, distance);
+    row_sum = warp_sum(row_sum);
     row_sum += exp2_approx(sink - row_max[2] > 127 ? 127 : sink - row_max[2]);  // `normalise` needs it finite
     stats.rescale[0] = exp2_approx(row_max[0] - row_max[1]);
     stats.rescale[1] = exp2_approx(row_max[1] - row_max[2]);

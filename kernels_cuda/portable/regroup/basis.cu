@@ -4,8 +4,8 @@
 // features are its scores against the leading singular vectors of a sample of q · kᵀ, which subspace iteration finds.
 // That errs a sixth less than the keys' own principal components.
 //
-// A block owns one KV head, with the query heads that share it. Each round puts one side's sample into shared memory,
-// scores it along the directions that the other side gave, and gives new directions back. Latency bounds its speed.
+// A thread block owns one KV head, with the query heads that share it. Each round puts one side's sample into shared
+// memory, scores it along the directions that the other side gave, and gives new directions back. Latency bounds it.
 #include "mma.cuh"
 #include "ordering.cuh"
 #include "side.cuh"
@@ -14,7 +14,7 @@ constexpr int kSamples = 256;
 constexpr int kThreads = kFeatures * kLanes;  // a warp for each feature, for each 16 samples and for each 8 channels
 constexpr int kRounds = 4;                    // keys, queries, keys, queries; the last two write their side's basis
 constexpr int kOwn = kSamples / kLanes;       // a lane's share of a feature's scores
-// A byte reaches so many mean deviations of the widest feature to either side.
+// A feature's byte covers this many mean deviations of the widest feature, on either side of the mean.
 constexpr float kReach = 5;
 
 struct Params {
@@ -68,7 +68,7 @@ __device__ void load_sample(Shared<D>& shared, const Side& side, int batch, int 
   }
 }
 
-// scores = directions · sampleᵀ
+// Computes scores = directions · sampleᵀ. Each warp takes 16 rows of the sample.
 template <class T, int D>
 __device__ void score_sample(Shared<D>& shared) {
   const int row = lane_index() / 4;
@@ -78,7 +78,8 @@ __device__ void score_sample(Shared<D>& shared) {
     float acc[4] = {};
 #pragma unroll
     for (int pair = quad_lane(); pair < D / 2; pair += 8) {
-      const uint32_t *upper = shared.directions[row] + pair, *lower = shared.directions[row + 8] + pair;
+      const uint32_t* upper = shared.directions[row] + pair;
+      const uint32_t* lower = shared.directions[row + 8] + pair;
       const uint32_t* x = shared.sample[first + row] + pair;
       mma<T>(acc, {upper[0], lower[0], upper[4], lower[4]}, {x[0], x[4]});
     }
@@ -87,7 +88,7 @@ __device__ void score_sample(Shared<D>& shared) {
   }
 }
 
-// directions = scores · sample / 16. A row of scores has length 1, so no direction outgrows the sample's type.
+// Computes directions = scores · sample / 16. A row of scores has length 1, so no direction overflows T.
 template <class T, int D>
 __device__ void find_directions(Shared<D>& shared) {
   const int row = lane_index() / 4;
@@ -102,13 +103,15 @@ __device__ void find_directions(Shared<D>& shared) {
       const float* two = shared.scores[row + i % 2 * 8] + first + i / 2 * 8 + 2 * quad_lane();
       a[i] = pack<T>(two[0], two[1]);
     }
-    mma<T>(acc, a, {transpose(shared.sample[first + row][pair]), transpose(shared.sample[first + 8 + row][pair])});
+    const uint32_t b[2] = {movmatrix_trans(shared.sample[first + row][pair]),
+                           movmatrix_trans(shared.sample[first + 8 + row][pair])};
+    mma<T>(acc, a, b);
   }
   shared.directions[row][pair] = pack<T>(acc[0] / 16, acc[1] / 16);
   shared.directions[row + 8][pair] = pack<T>(acc[2] / 16, acc[3] / 16);
 }
 
-// Gram-Schmidt. Each warp holds one feature's scores, and leaves them in shared memory when its turn comes.
+// Runs Gram-Schmidt. Each warp holds one feature's scores, and stores them, normalised, when its turn comes.
 template <int D>
 __device__ void orthonormalize(Shared<D>& shared, float (&own)[kOwn]) {
   const auto dot = [&](const float (&other)[kOwn]) {
@@ -118,7 +121,7 @@ __device__ void orthonormalize(Shared<D>& shared, float (&own)[kOwn]) {
     return warp_sum(sum);
   };
   const int warp = warp_index();
-  // A feature that only rounding errors tell from those before it is dropped.
+  // A feature becomes zeros if only rounding errors are left of it, once the earlier ones have been subtracted.
   const float least = dot(own) * 1e-10f;
   for (int feature = 0; feature < kFeatures; ++feature) {
     float* done = shared.scores[feature] + lane_index();
@@ -163,6 +166,7 @@ __device__ void find_basis(const Params& p) {
 
 #pragma unroll 1
   for (int round = 0; round < kRounds; ++round) {
+    // Load one side's sample, and score it along the other side's directions.
     const bool is_keys = round % 2 == 0;
     const int kv_heads = p.keys.heads;
     load_sample<T>(shared, is_keys ? p.keys : p.queries, blockIdx.x / kv_heads, blockIdx.x % kv_heads, kv_heads);
@@ -172,7 +176,9 @@ __device__ void find_basis(const Params& p) {
 
     // Take the scores' mean and mean deviation. The first round has no directions, and starts from random scores.
     float own[kOwn], is_visible[kOwn];
-    float sum = 0, count = 0, deviation = 0;
+    float sum = 0;
+    float count = 0;
+    float deviation = 0;
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) {
       const int row = lane_index() + i * kLanes;
@@ -181,30 +187,33 @@ __device__ void find_basis(const Params& p) {
       sum += own[i] * is_visible[i];
       count += is_visible[i];
     }
-    const float share = rcp_approx(fmaxf(warp_sum(count), 1));
-    const float mean = warp_sum(sum) * share;
+    const float inverse_count = rcp_approx(fmaxf(warp_sum(count), 1));
+    const float mean = warp_sum(sum) * inverse_count;
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) {
       const float centred = (own[i] - mean) * is_visible[i];
       deviation += fabsf(centred);
       if (is_keys) own[i] = centred;  // softmax ignores what all keys share, but not what all queries share
     }
-    deviation = warp_sum(deviation) * share;
+    deviation = warp_sum(deviation) * inverse_count;
     if (lane_index() == 0) shared.deviations[feature] = deviation;
     __syncthreads();
 
+    // In each side's last round, the directions that scored it are its basis.
     if (round >= kRounds - 2) write_basis<T>(static_cast<Basis<D>*>(p.bases)[2 * blockIdx.x + is_keys], shared, mean);
     if (round == kRounds - 1) break;
+
+    // Turn the scores into directions for the other side.
     orthonormalize(shared, own);
     find_directions<T>(shared);
     __syncthreads();
   }
 }
 
-#define KERNEL(T, D)                                                                                                \
+#define KERNEL(T, D)                                                                                                 \
   extern "C" __global__ __launch_bounds__(kThreads) void regroup_basis_##T##_##D(const __grid_constant__ Params p) { \
-    static_assert(sizeof(Shared<D>) <= 90 * 1024, "the launcher gives it so much shared memory");                   \
-    find_basis<T, D>(p);                                                                                            \
+    static_assert(sizeof(Shared<D>) <= 90 * 1024, "the launcher gives it 90 KiB of shared memory");                  \
+    find_basis<T, D>(p);                                                                                             \
   }
 KERNEL(bf16, 64)
 KERNEL(bf16, 128)

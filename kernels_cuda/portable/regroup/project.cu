@@ -10,19 +10,21 @@
 
 constexpr int kWarpSlots = 2 * kBlock;
 
+// The queries or the keys, with their results.
 struct Projected {
   Side side;
   Slots slots;
   int* tables[2];      // [batch, heads, slots]: split.cu goes back and forth between them
   uint32_t* features;  // [batch, heads, tokens, 4]
-  int64_t warps;
+  int64_t warps;       // how many warps work on this side
 };
 
 struct Params {
   Projected queries, keys;
-  const void* bases;  // see basis.cu
+  const void* bases;  // see basis.cu; null if no side has two blocks to split, and then only the tables are filled
 };
 
+// Returns the token that a slot starts with, or -1 if it is empty or its token is hidden.
 __device__ int token_in(const Projected& p, int batch, int slot) {
   const Side& side = p.side;
   const uint32_t exact = slot - p.slots.first_exact;
@@ -39,6 +41,8 @@ __device__ uint32_t to_byte(float x) { return min(__float2uint_rn(x), 255); }
 template <class T, int D>
 __device__ void project(const Params& params) {
   griddepcontrol_launch_and_wait();
+
+  // Find this warp's slots. The queries' warps come first.
   const bool is_keys = warp_in_grid() >= params.queries.warps;
   const Projected& p = is_keys ? params.keys : params.queries;
   int64_t batch = warp_in_grid() - (is_keys ? params.queries.warps : 0);
@@ -47,7 +51,7 @@ __device__ void project(const Params& params) {
   const int first_slot = kWarpSlots * peel(batch, p.slots.count / kWarpSlots);
   const int64_t table = batch * p.side.heads + head;
 
-  // Fill the tables.
+  // Fill both tables, and keep the ordinary tokens.
   int tokens[kWarpSlots / kLanes];
 #pragma unroll
   for (int i = 0; i < kWarpSlots / kLanes; ++i) {
@@ -87,7 +91,8 @@ __device__ void project(const Params& params) {
       float acc[4] = {offsets[n][0], offsets[n][1], offsets[n][0], offsets[n][1]};
 #pragma unroll
       for (int i = 0; i < D / 32; ++i) {
-        const uint4 upper = chunks[2 * i], lower = chunks[2 * i + 1];
+        const uint4 upper = chunks[2 * i];
+        const uint4 lower = chunks[2 * i + 1];
         mma<T>(acc, {upper.x, lower.x, upper.y, lower.y}, {directions[n][i].x, directions[n][i].y});
         mma<T>(acc, {upper.z, lower.z, upper.w, lower.w}, {directions[n][i].z, directions[n][i].w});
       }
@@ -100,9 +105,9 @@ __device__ void project(const Params& params) {
   }
 }
 
-#define KERNEL(T, D)                                                                                                \
+#define KERNEL(T, D)                                                                                                 \
   extern "C" __global__ __launch_bounds__(128, 4) void regroup_project_##T##_##D(const __grid_constant__ Params p) { \
-    project<T, D>(p);                                                                                               \
+    project<T, D>(p);                                                                                                \
   }
 KERNEL(bf16, 64)
 KERNEL(bf16, 128)

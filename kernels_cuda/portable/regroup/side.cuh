@@ -4,6 +4,8 @@
 //   project.cu    turns each token into 16 bytes, its features along those directions
 //   split.cu      halves every run of blocks along the axis on which its features spread, once for each level of a tree
 //   summarize.cu  takes the means of the finished blocks
+//
+// In this folder a block is 64 slots of a table, which attention then takes as a tile. CUDA's is a thread block.
 #pragma once
 #include "rows.cuh"
 #include "warps.cuh"
@@ -12,7 +14,8 @@ constexpr int kBlock = 64;  // slots
 constexpr int kFeatures = 16;
 
 // A head has a table of slots, each with a token or -1. The prefix and then the suffix fill it from `first_exact` on,
-// and the ordinary tokens from `first_ordinary` on. All of these are multiples of kBlock.
+// and the ordinary tokens, the only ones that are regrouped, from `first_ordinary` on. All three numbers are
+// multiples of kBlock.
 struct Slots {
   int first_exact, first_ordinary, count;
 };
@@ -36,9 +39,3 @@ struct Basis {
   uint4 directions[kFeatures][D / 8];  // in the rows' own type
   float offsets[kFeatures];
 };
-
-__device__ inline float warp_sum(float x) {
-#pragma unroll
-  for (int distance = 1; distance < kLanes; distance *= 2) x += __shfl_xor_sync(kAllLanes, x, distance);
-  return x;
-}

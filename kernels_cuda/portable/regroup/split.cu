@@ -1,19 +1,22 @@
 // One level of the tree that regroups tokens: it halves every run of blocks, at the median along the run's own axis.
 //
-// A block owns one run, and the host gives it fewer warps at each level. It finds the axis from a sample, sorts the
-// tokens into bins along it, and moves them to their halves in a stable partition, with empty slots last. All sums are
-// of integers, so the result does not depend on their order. Shared memory holds a histogram for each warp. Gathering
-// the features bounds the top levels, and finding the axes the lower ones.
+// A thread block owns one run, and the host gives it fewer warps at each level. It finds the axis from a sample, counts
+// the tokens into bins along it, and moves them to their halves in a stable partition, with empty slots last. All sums
+// are of integers, so the result does not depend on their order. Shared memory holds a histogram for each warp.
+// Gathering the features bounds the top levels, and finding the axes the lower ones.
 #include "indices.cuh"
 #include "numbers.cuh"
 #include "ordering.cuh"
 #include "side.cuh"
 
-constexpr int kHeld = 4;    // a lane's tokens at a time, and so its share of the sample
-constexpr int kRounds = 4;  // that refine an axis
-// Between the two passes a slot keeps its bin above its token. So -1, an empty slot, is in the last bin.
-constexpr int kBins = 4 * kLanes, kEmptyBin = kBins - 1, kTokenBits = 25;
+constexpr int kHeld = 4;    // how many tokens a lane holds at a time, which is also its share of the sample
+constexpr int kRounds = 4;  // how often two-means refines an axis
+constexpr int kBins = 4 * kLanes;
+// Between the count and the move, a slot keeps its bin in the bits above its token. So -1 is in the last bin.
+constexpr int kEmptyBin = kBins - 1;
+constexpr int kTokenBits = 25;
 
+// The queries or the keys. A level reads the table `from`, and writes the table `to`.
 struct Tree {
   const uint4* features;  // [heads, tokens]
   int *from, *to;         // [heads, slots]
@@ -26,7 +29,13 @@ struct Params {
   int level;
 };
 
-// A signed byte for each feature.
+// Returns c plus the dot product of four unsigned bytes and four signed ones.
+__device__ inline int dp4a_u32_s32(uint32_t a, uint32_t b, int c) {
+  asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+  return c;
+}
+
+// A direction among the features, as a signed byte for each.
 struct Axis {
   uint32_t words[4];
 
@@ -34,20 +43,20 @@ struct Axis {
     const uint32_t x[4] = {features.x, features.y, features.z, features.w};
     int sum = 0;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(x[i]), "r"(words[i]));
+    for (int i = 0; i < 4; ++i) sum = dp4a_u32_s32(x[i], words[i], sum);
     return sum;
   }
 };
 
 // Each feature's sum over some of a sample's tokens, and their number.
 struct Sums {
-  uint32_t pairs[8];  // 16 bits each: word i of the features has its even bytes in pair 2 i, its odd ones next
+  uint32_t pairs[8];  // 16-bit sums: pair 2 i has the even bytes of the features' word i, and the next the odd ones
   int count;
 
   __device__ int of(int feature) const { return pairs[feature / 4 * 2 + feature % 2] >> feature % 4 / 2 * 16 & 0xffff; }
 };
 
-// 128 tokens of a run, one from each of as many equal stretches. Every warp of the block holds the same.
+// 128 tokens of a run, one from each of as many equal stretches. Every warp of the thread block holds the same ones.
 class Sample {
  public:
   __device__ Sample(const uint4* features, const int* run, int size) {
@@ -66,25 +75,33 @@ class Sample {
     all_ = sum(exists_);
   }
 
-  // Two-means: the axis joins the means of two sides, and the sides lie above and below the mean along the axis. At
-  // first the token farthest from the mean is a side of its own.
+  // Runs two-means: the axis joins the means of two clusters, and the clusters are the tokens above and below the mean
+  // along the axis. At first the token farthest from the mean is a cluster of its own.
   __device__ void find_axis() {
     bool is_above[kHeld];
     mark_farthest(is_above);
 #pragma unroll 1
     for (int round = 0; round <= kRounds; ++round) {
+      // Aim the axis at the upper cluster, and project the sample onto it.
       aim_at(sum(is_above));
-      int places[kHeld], total = 0;
+      int places[kHeld];
+      int place_sum = 0;
 #pragma unroll
-      for (int i = 0; i < kHeld; ++i) total += places[i] = axis_.dot(x_[i]);
-      centre_ = __reduce_add_sync(kAllLanes, total) * share();
+      for (int i = 0; i < kHeld; ++i) {
+        places[i] = axis_.dot(x_[i]);
+        place_sum += places[i];
+      }
+      centre_ = __reduce_add_sync(kAllLanes, place_sum) * inverse_count();
+
+      // The tokens above the mean are the new upper cluster.
       int deviation = 0;
 #pragma unroll
       for (int i = 0; i < kHeld; ++i) {
         is_above[i] = exists_[i] && places[i] > centre_;
         deviation += is_above[i] ? places[i] - centre_ : 0;
       }
-      // The median lies within one mean deviation of the mean. The bins cover two to either side.
+
+      // Size the bins. The median lies within one mean deviation of the mean, and they cover two to either side.
       const int half_deviations = __reduce_add_sync(kAllLanes, deviation);
       bins_per_unit_ = __fdividef(kBins / 8 * all_.count, max(half_deviations, 1));
     }
@@ -102,7 +119,7 @@ class Sample {
   int centre_;
   float bins_per_unit_;
 
-  __device__ float share() const { return __fdividef(1, max(all_.count, 1)); }
+  __device__ float inverse_count() const { return __fdividef(1, max(all_.count, 1)); }
 
   __device__ Sums sum(const bool (&is_taken)[kHeld]) const {
     Sums sums = {};
@@ -132,8 +149,9 @@ class Sample {
   }
 
   __device__ void mark_farthest(bool (&is_farthest)[kHeld]) const {
-    const Axis mean = to_bytes([&](int feature) { return float(all_.of(feature)); }, share());
-    uint32_t ranks[kHeld], top = 0;
+    const Axis mean = to_bytes([&](int feature) { return float(all_.of(feature)); }, inverse_count());
+    uint32_t ranks[kHeld];  // the squared distance from the mean, and below it the index, which breaks ties
+    uint32_t max_rank = 0;
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
       const uint32_t x[4] = {x_[i].x, x_[i].y, x_[i].z, x_[i].w};
@@ -144,19 +162,20 @@ class Sample {
         square = __dp4a(distances, distances, square);
       }
       ranks[i] = exists_[i] ? square * (kHeld * kLanes) + i * kLanes + lane_index() : 0;
-      top = max(top, ranks[i]);
+      max_rank = max(max_rank, ranks[i]);
     }
-    top = __reduce_max_sync(kAllLanes, top);
+    max_rank = __reduce_max_sync(kAllLanes, max_rank);
 #pragma unroll
-    for (int i = 0; i < kHeld; ++i) is_farthest[i] = exists_[i] && ranks[i] == top;
+    for (int i = 0; i < kHeld; ++i) is_farthest[i] = exists_[i] && ranks[i] == max_rank;
   }
 
-  // Points the axis from the sample's mean to that of one side.
-  __device__ void aim_at(const Sums& side) {
-    float steps[kFeatures], longest = 1;
+  // Points the axis from the sample's mean to that of a cluster.
+  __device__ void aim_at(const Sums& cluster) {
+    float steps[kFeatures];
+    float longest = 1;
 #pragma unroll
     for (int i = 0; i < kFeatures; ++i) {
-      steps[i] = side.of(i) * all_.count - all_.of(i) * side.count;
+      steps[i] = cluster.of(i) * all_.count - all_.of(i) * cluster.count;
       longest = fmaxf(longest, fabsf(steps[i]));
     }
     axis_ = to_bytes([&](int feature) { return steps[feature]; }, __fdividef(127, longest));
@@ -169,9 +188,11 @@ struct Partition {
   int left, filled;        // how many tokens the left half takes, and how many both take
   int below, tied, empty;  // how many slots of each kind have come so far
 
-  // Each lane reads four bins of every warp's histogram.
+  // `room` is the left half's number of slots, and `size` the run's.
   __device__ Partition(const int4* histograms, int room, int size) {
-    int all[4] = {}, before[4] = {};
+    // Each lane adds up four bins, over all warps and over those before its own.
+    int all[4] = {};
+    int before[4] = {};
     for (int warp = 0; warp < blockDim.x / kLanes; ++warp) {
       const int4 counts = histograms[warp * kLanes + lane_index()];
       const int four[4] = {counts.x, counts.y, counts.z, counts.w};
@@ -181,31 +202,33 @@ struct Partition {
         before[i] += warp < threadIdx.x / kLanes ? four[i] : 0;
       }
     }
-    const auto total = [](const int (&counts)[4], int first_bin, int end_bin) {
+    const auto count_in_bins = [](const int (&counts)[4], int first_bin, int end_bin) {
       int sum = 0;
 #pragma unroll
       for (int i = 0; i < 4; ++i)
         sum += uint32_t(4 * lane_index() + i - first_bin) < end_bin - first_bin ? counts[i] : 0;
       return __reduce_add_sync(kAllLanes, sum);
     };
-    filled = size - total(all, kEmptyBin, kBins);
+    filled = size - count_in_bins(all, kEmptyBin, kBins);
     left = min(room, filled);
 
     // Bisect for the last bin below which fewer than `left` tokens lie.
     bin = 0;
 #pragma unroll
-    for (int half = kBins / 2; half; half /= 2) bin += total(all, 0, bin + half) < left ? half : 0;
-    ties = left - total(all, 0, bin);
-    below = total(before, 0, bin);
-    tied = total(before, bin, bin + 1);
-    empty = total(before, kEmptyBin, kBins);
+    for (int half = kBins / 2; half; half /= 2) bin += count_in_bins(all, 0, bin + half) < left ? half : 0;
+    ties = left - count_in_bins(all, 0, bin);
+
+    // This warp's slots follow those of the warps before it.
+    below = count_in_bins(before, 0, bin);
+    tied = count_in_bins(before, bin, bin + 1);
+    empty = count_in_bins(before, kEmptyBin, kBins);
   }
 
   // Returns the new slot of this lane's token. The warp takes its slots in order, 32 at a time.
   __device__ int move(int slot, int own_bin) {
     const auto rank = [](int& so_far, bool is_of_kind) {
       const uint32_t lanes = __ballot_sync(kAllLanes, is_of_kind);
-      const int before = so_far + __popc(lanes & ((1u << lane_index()) - 1));
+      const int before = so_far + count_lower_lanes(lanes);
       so_far += __popc(lanes);
       return before;
     };
@@ -232,19 +255,22 @@ extern "C" __global__ __launch_bounds__(768) void regroup_split(const __grid_con
   const int room = cut(1) - cut(0);
   const int size = cut(2) - cut(0);
   const int64_t start = head * tree.slots.count + tree.slots.first_ordinary + cut(0);
-  int *from = tree.from + start, *to = tree.to + start;
+  int* from = tree.from + start;
+  int* to = tree.to + start;
   const uint4* features = tree.features + head * tree.tokens;
+
+  // A run of one block is finished, and is only copied.
   if (size <= kBlock) {
     for (int slot = threadIdx.x; slot < size; slot += blockDim.x) to[slot] = from[slot];
     return;
   }
 
-  // All warps read the sample before any of them writes a bin into `from`.
+  // Find the axis. All warps read the sample before any of them writes a bin into `from`.
   Sample sample(features, from, size);
   sample.find_axis();
   __syncthreads();
 
-  // Each warp sorts a stretch of the run into bins.
+  // Each warp counts a stretch of the run into its histogram, and notes each token's bin in `from`.
   const int stretch = kLanes * ceil_div(size, blockDim.x);
   const int first = warp_index() * stretch;
   const int end = min(first + stretch, size);
@@ -273,7 +299,7 @@ extern "C" __global__ __launch_bounds__(768) void regroup_split(const __grid_con
   load(next, first);
   __syncthreads();
 
-  // It then moves them.
+  // Find the median's bin from all the histograms, and move the same stretch to its halves.
   Partition partition(histograms, room, size);
   for (int at = first; at < end; at += kHeld * kLanes) {
 #pragma unroll

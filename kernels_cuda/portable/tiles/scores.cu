@@ -16,20 +16,20 @@ constexpr int kStep = 16;  // keys of one iteration
 struct Params {
   Rows q, k;
   float* scores;  // contiguous [batch, heads, queries, pitch]
-  // Unless they are null, a score gains its key's bias, and `reach` times its key's radius times its query's length.
+  // If `radii` is not null, a score gains its key's bias, and `reach` times its key's radius times its query's length.
   const float* biases;  // [batch, bias_batch]
   const float* radii;   // [batch, k's heads, radii_head]
   float reach;
   int bias_batch, radii_head;
   int heads, queries, keys;
-  int sharing_heads;  // so many query heads in a row read the same head of k
-  int pitch;  // `keys` rounded up to kStep; the padding repeats the last key
+  int sharing_heads;  // how many query heads in a row read the same head of k (GQA)
+  int pitch;          // `keys` rounded up to kStep; the padding repeats the last key
   float scale;
 };
 
-// Loads this lane's quarter of a row: every fourth chunk of 16 bytes.
+// Loads this lane's share of a row: every fourth chunk of 16 bytes.
 template <class T, int kChunks>
-__device__ void load_quarter(uint4 (&chunks)[kChunks], const T* row) {
+__device__ void load_row(uint4 (&chunks)[kChunks], const T* row) {
 #pragma unroll
   for (int i = 0; i < kChunks; ++i) chunks[i] = __ldg(reinterpret_cast<const uint4*>(row) + 4 * i + lane_index() % 4);
 }
@@ -64,9 +64,11 @@ __device__ void tile_scores(const Params& p) {
   const int query = first_query + quad;
   uint4 q[4][kChunks];
 #pragma unroll
-  for (int m = 0; m < 4; ++m) load_quarter(q[m], p.q.at<T>(sample, min(query + 8 * m, p.queries - 1), head));
+  for (int m = 0; m < 4; ++m) load_row(q[m], p.q.at<T>(sample, min(query + 8 * m, p.queries - 1), head));
   float* scores = p.scores + ((sample * p.heads + head) * p.queries + query) * p.pitch + lane_index() % 4 * 4;
-  const float least = p.radii ? kNoKey : not_a_number();  // only a bias of -inf ranks below a NaN
+
+  // With biases a NaN score becomes kNoKey, so that it ranks above an empty key tile, whose bias is -inf.
+  const float least = p.radii ? kNoKey : not_a_number();
   float reaches[4] = {};
 #pragma unroll
   for (int m = 0; m < 4 && p.radii; ++m) reaches[m] = p.reach * length<T>(q[m]);
@@ -78,7 +80,7 @@ __device__ void tile_scores(const Params& p) {
     uint4 k[2][kChunks];
 #pragma unroll
     for (int n = 0; n < 2; ++n)
-      load_quarter(k[n], p.k.at<T>(sample, min(key + quad / 2 * 4 + 2 * n + quad % 2, p.keys - 1), kv_head));
+      load_row(k[n], p.k.at<T>(sample, min(key + quad / 2 * 4 + 2 * n + quad % 2, p.keys - 1), kv_head));
     const float4 bias = p.radii ? __ldg(reinterpret_cast<const float4*>(biases + key)) : float4{};
     const float4 radius = p.radii ? __ldg(reinterpret_cast<const float4*>(radii + key)) : float4{};
 

@@ -181,7 +181,7 @@ __device__ void select(Row<T, kHeld, Team>& row, int k, Put put) {
   row.for_each([&](int first, int i, float score) {
     const bool ties = is_tied(first + i, score);
     const uint32_t tied = __ballot_sync(kAllLanes, ties);
-    put(first, i, score >= cut.threshold || (ties && __popc(tied & ((1u << lane_index()) - 1)) < cut.ties));
+    put(first, i, score >= cut.threshold || (ties && count_lower_lanes(tied) < cut.ties));
     cut.ties -= __popc(tied);
   });
 }

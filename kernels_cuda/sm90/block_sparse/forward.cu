@@ -20,11 +20,11 @@ __device__ void forward_work_tile(Consumer<Pipeline>& consumer, int work_index, 
   wgmma::fence_operand(q);
   OnlineSoftmax softmax = softmax_of(p);
 
-  // Masks a step's scores. If it is one of summaries, it also adds their biases, and loads those of the next step.
+  // Masks a step's scores. If its keys are summaries, it also adds their biases, and loads those of the next step.
   const SummaryBiases summaries(schedule, queries.batch, queries.head, queries.tile);
   float2 biases = schedule.summary_groups ? summaries.of_group(schedule, 0) : float2{};
   int step = 0;
-  const auto adjust = [&](float (&scores)[32]) {
+  const auto apply_mask_and_biases = [&](float (&scores)[32]) {
     consumer.apply_mask(scores, -infinity());
     if (__builtin_expect(step++ >= schedule.summary_groups, true)) return;
     const float pair[2] = {softmax.in_scores(biases.x), softmax.in_scores(biases.y)};
@@ -37,7 +37,7 @@ __device__ void forward_work_tile(Consumer<Pipeline>& consumer, int work_index, 
     }
   };
 
-  // Each round of the outer loop takes a run of steps that lie near enough in the pipeline to overlap.
+  // Each iteration of the outer loop takes a run of steps that lie near enough in the pipeline to overlap.
   float acc[D / 2] = {};
   while (consumer.wait_step()) {
     float scores[32], weights[32];
@@ -47,7 +47,7 @@ __device__ void forward_work_tile(Consumer<Pipeline>& consumer, int work_index, 
     wgmma::gemm_nt<T>(scores, q, consumer.tile(kKeys));
     consumer.read_info();
     wgmma::wait_group(scores);
-    adjust(scores);
+    apply_mask_and_biases(scores);
     softmax.update(weights, scores, acc, [] {});
     pack_fragment<T>(packed_weights, weights);
 
@@ -60,7 +60,7 @@ __device__ void forward_work_tile(Consumer<Pipeline>& consumer, int work_index, 
 
       // Run this step's softmax while the second matmul is in flight. Only a rescale has to wait for it.
       wgmma::wait_group<1>(scores);
-      adjust(scores);
+      apply_mask_and_biases(scores);
       softmax.update(weights, scores, acc, [&] { wgmma::wait_group(acc); });
 
       // When that matmul ends, the previous step's stage and its weights' registers are free.

@@ -12,8 +12,9 @@
 template <int D>
 struct Fp8Weights {
   static constexpr float kLargest = 448;
-  // That line reaches zero three octaves before FP8's subnormals end, which drops keys that share a round with a sink.
-  // With few channels the sink's own score errs more, and the bound then needs a flatter line that follows them.
+  // A line of eight bits an octave reaches zero three octaves before FP8's subnormals end, and so drops keys that share
+  // a round with an attention sink. At head size 64 the sink's own score errs more, so to keep the error bound a
+  // second, flatter line follows the subnormals.
   static constexpr bool kFollowsSubnormals = D == 64;
 
   static __device__ half2 of(half2 exponents) {
@@ -42,13 +43,13 @@ struct Streams {
 };
 
 // A consumer's main loop. It takes its steps in rounds of two, which share a maximum and a pass over the accumulator.
-// If no second step is near, a masked repeat of the first stands in. With `kSummarizes` it takes only the steps of
+// If no second step is near, a masked repeat of the first stands in. With `kSummaries` it takes only the steps of
 // summaries, which come first.
-template <int D, class Pipeline, bool kSummarizes>
-class Rounds {
+template <int D, class Pipeline, bool kSummaries>
+class MainLoop {
  public:
-  __device__ Rounds(Consumer<Pipeline>& consumer, Int8Softmax<D, Fp8Weights<D>>& softmax, uint32_t (&q)[D / 8],
-                    const Schedule& schedule, const SummaryBiases& summaries)
+  __device__ MainLoop(Consumer<Pipeline>& consumer, Int8Softmax<D, Fp8Weights<D>>& softmax, uint32_t (&q)[D / 8],
+                      const Schedule& schedule, const SummaryBiases& summaries)
       : consumer_(consumer), softmax_(softmax), q_(q), stages_(consumer.stage(0)), s_(schedule), summaries_(summaries) {
     // After a shuffle ptxas keeps these in registers. Otherwise it derives them again for each step.
     scales_ = __shfl_sync(kAllLanes, shared_address(&stages_) + stages_.key_scales(), lane_index() & 24);
@@ -56,33 +57,33 @@ class Rounds {
   }
 
   __device__ void run() {
-    while (may_go_on() && consumer_.wait_step()) {
-      // Fill the loop's pipeline with a round's scores.
+    while (may_continue() && consumer_.wait_step()) {
+      // Prologue: compute the first round's scores, with nothing to overlap.
       issue_scores(first_);
-      issue_scores(second_, may_go_on() && consumer_.wait_step_if_near());
-      take_scores();
+      issue_scores(second_, may_continue() && consumer_.wait_step_if_near());
+      scale_scores();
 
       while (is_next_near()) {
         // Turn the round's exponents into weights, and multiply by its values.
         const bool is_first_full = consumer_.is_next_full();
         issue_product();
 
-        // Once its first step is done, start the next round's first scores.
+        // When the first step's weights · v ends, release its stage, and issue q · kᵀ for the next round's first step.
         wgmma::wait_group<1>(first_.weights);
         consumer_.release(first_.held);
         consumer_.wait_step_if(true, is_first_full);
         issue_scores(first_);
         const bool is_second_full = consumer_.is_next_full();
 
-        // Add the product beside them. That frees the registers for the second scores.
+        // Add the product to the accumulator while that runs, which frees the registers for the second q · kᵀ.
         wgmma::wait_group<1>(product_, second_.weights);
         consumer_.release(second_.held);
         add_product();
         issue_scores(second_, consumer_.wait_step_if(is_next_near(), is_second_full));
-        take_scores();
+        scale_scores();
       }
 
-      // Drain it, since the next step is a header or far ahead.
+      // Drain the last round, since the next step is a header or far ahead, or the summaries have ended.
       issue_product();
       wgmma::wait_group(product_, first_.weights, second_.weights);
       consumer_.release(first_.held);
@@ -107,14 +108,15 @@ class Rounds {
   const PackedGroup<D>& stages_;
   const Schedule& s_;
   const SummaryBiases& summaries_;
-  int steps_ = 0;                  // that have been issued
-  uint32_t scales_, own_quarter_;  // this lane's address for the first stage's scales, and the bit of that quarter
-  uint32_t links_ = 0;             // the flags of all steps so far
+  int steps_ = 0;         // how many steps have been issued
+  uint32_t scales_;       // the address that this lane gives `ldmatrix` for the key scales of stage 0
+  uint32_t own_quarter_;  // the bit of the quarter whose scale lies there
+  uint32_t links_ = 0;    // the flags of all steps so far
   Step first_, second_;
   float product_[D / 2 + 4];
 
-  __device__ bool may_go_on() const { return !kSummarizes || steps_ < s_.summary_groups; }
-  __device__ bool is_next_near() const { return may_go_on() & consumer_.is_next_near(); }
+  __device__ bool may_continue() const { return !kSummaries || steps_ < s_.summary_groups; }
+  __device__ bool is_next_near() const { return may_continue() & consumer_.is_next_near(); }
 
   // Issues q · kᵀ for the current step, and meanwhile loads its scales.
   __device__ void issue_scores(Step& step, bool exists = true) {
@@ -125,28 +127,29 @@ class Rounds {
     const bool is_selected = exists & bool(consumer_.selected_quarters() & own_quarter_);
     ldmatrix(step.key_scales, scales_ + step.offset() + (is_selected ? 0 : stages_.kToMasked));
     steps_ += exists;
-    if (kSummarizes) step.biases = exponents_of(summaries_.of_group(s_, steps_ - 1));
+    if (kSummaries) step.biases = exponents_of(summaries_.of_group(s_, steps_ - 1));
   }
 
-  // The first step's scores are taken while the second's matmul runs. Without the fence ptxas would wait for both.
-  __device__ void take_scores() {
+  // The first step's scores are scaled while the second's matmul runs. Without the fence ptxas would wait for both.
+  __device__ void scale_scores() {
     wgmma::wait_group<1>(first_.scores);
-    softmax_.template take_scores<true, kSummarizes>(first_.exponents, first_.scores, first_.key_scales, first_.biases);
+    softmax_.template scale_scores<true, kSummaries>(first_.exponents, first_.scores, first_.key_scales, first_.biases);
     pmevent_fence();
     wgmma::wait_group(second_.scores);
-    softmax_.template take_scores<false, kSummarizes>(second_.exponents, second_.scores, second_.key_scales,
+    softmax_.template scale_scores<false, kSummaries>(second_.exponents, second_.scores, second_.key_scales,
                                                       second_.biases);
   }
 
-  // Issues weights · v as a group for each step. All weights come first, so that the four matmuls run without a gap.
+  // Issues weights · v, as a wgmma group for each step. It rounds all weights first, so no gap parts the matmuls.
   __device__ void issue_product() {
-    constexpr int kRows = sizeof(CoreMatrix), kDepth = sizeof(stages_.values[0]);
+    constexpr int kRowStride = sizeof(CoreMatrix);
+    constexpr int kDepthStride = sizeof(stages_.values[0]);
     softmax_.rescale();
     softmax_.quantize_weights(first_.weights, first_.exponents);
     softmax_.quantize_weights(second_.weights, second_.exponents);
     wgmma::fence_operand(second_.weights);
-    wgmma::gemm_8bit<kRows, kDepth>(product_, first_.weights, stages_.values, first_.offset());
-    wgmma::gemm_8bit<kRows, kDepth, true>(product_, second_.weights, stages_.values, second_.offset());
+    wgmma::gemm_8bit<kRowStride, kDepthStride>(product_, first_.weights, stages_.values, first_.offset());
+    wgmma::gemm_8bit<kRowStride, kDepthStride, true>(product_, second_.weights, stages_.values, second_.offset());
   }
 
   __device__ void add_product() {
@@ -163,9 +166,10 @@ __device__ void forward_work_tile(Consumer<Pipeline>& consumer, int work_index, 
   const LaneRows queries = LaneRows::of(schedule, work_index);
   softmax.template load_queries<T>(q, packed.channels_of<D>(schedule, queries), p, queries);
 
+  // The summaries have a copy of the main loop to themselves, so that the other steps pay nothing for their biases.
   const SummaryBiases summaries(schedule, queries.batch, queries.head, queries.tile);
-  Rounds<D, Pipeline, true>(consumer, softmax, q, schedule, summaries).run();
-  Rounds<D, Pipeline, false>(consumer, softmax, q, schedule, summaries).run();
+  MainLoop<D, Pipeline, true>(consumer, softmax, q, schedule, summaries).run();
+  MainLoop<D, Pipeline, false>(consumer, softmax, q, schedule, summaries).run();
 
   const LaneRows at = LaneRows::recomputed(schedule, work_index);
   if (at.tile >= 0) softmax.template epilogue<T>(packed.channels_of<D>(schedule, at), p, at);

@@ -1,4 +1,4 @@
-// The pack pass for Hopper's 8-bit forward, whose values are FP8.
+// The pack pass for Hopper's 8-bit forward, whose values are FP8. block_sparse/int8_pack.cuh has the kernels.
 #include "block_sparse/int8_pack.cuh"
 
 struct Fp8Values {

@@ -33,7 +33,7 @@ class Producer {
         sync_warpgroup(kProducerWarpgroup);
         if (warp() == 0) publish_header({links(scheduler, kHeader, steps), 0, {uint32_t(work_index)}});
 
-        // The warps load the steps, 32 in each round.
+        // The warps load the steps, 32 in each iteration.
         for (int step = warp(); step < steps; step += 32) load_eight_steps(work, scheduler, step, steps);
         header_position_ = (header_position_ + 1 + steps) % (2 * Pipeline::kStages);
       }

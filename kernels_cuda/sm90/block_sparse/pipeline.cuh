@@ -81,8 +81,8 @@ class Consumer {
   // Waits for the second of two adjacent steps between which no window ends.
   __device__ void wait_second_of_pair() { follow_link(); }
 
-  // `wait_step_if_near` in parts, for a loop that is short of time between its matmuls. The latency of `is_next_full`
-  // passes beside other work, and the wait that is given its answer then costs nothing unless the producer is late.
+  // These three are `wait_step_if_near` in parts, for a loop that is short of time between its matmuls. It calls
+  // `is_next_full` early, to hide its latency. `wait_step_if` then touches the barrier only if the producer was late.
   __device__ bool is_next_near() const { return link_ & Link::kNear; }
   __device__ bool is_next_full() const {
     const uint32_t next = link_ & Link::kTarget;
@@ -106,7 +106,7 @@ class Consumer {
     is_unmasked_ = __all_sync(kAllLanes, (selected_ & 15) == 15 && (info.rows[0] & info.rows[1]) == ~0u);
   }
 
-  // These tell of the current step, for a kernel that does not call `apply_mask`.
+  // A kernel that does not call `apply_mask` masks the current step by these.
   __device__ uint32_t selected_quarters() const { return selected_; }
   __device__ uint32_t link() const { return link_; }
 

@@ -37,7 +37,7 @@ struct QuantizedUpdate {
     consumer.end_basic_block();
     wgmma::fence_operand(weights);
 
-    // Quantise the weights while that matmul is in flight. Each round takes two queries: `low` and `high`.
+    // Quantise the weights while that matmul is in flight. Each iteration takes two queries: `low` and `high`.
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const float* w = weights + 4 * i;
