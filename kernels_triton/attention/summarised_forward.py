@@ -45,12 +45,12 @@ def summarised_forward(
     v_means,
     log_sizes,  # fp32 `[batch, kv_heads, k_blocks]`, -inf for an empty block
     q_slots,  # int32 `[batch, heads, q_blocks, 64]`: each slot's token, or -1
-    k_slots,
+    k_slots,  # the same for the keys
     order,  # int64 `[batch, heads, rows, k_blocks]`: the key blocks, best first
     scale,
-    first,  # This launch has `rows` query blocks of each head, from this one on.
-    rows,
-    exact,
+    first,  # the first query block of each head in this launch
+    rows,  # how many query blocks of each head the launch takes
+    exact,  # how many key blocks a query block attends to key by key
     heads,
     kv_heads,
     q_blocks,
@@ -79,5 +79,6 @@ def summarised_forward(
         log_size = tl.load(log_sizes + first_k_block + blocks, mask=blocks >= 0, other=float("-inf"))
         state = _step(state, queries, k_means, v_means, batch, kv_head, blocks, log_size, scale)
 
+    # Normalise and store.
     acc, row_max, row_sum = state
     store_rows(out, batch, head, tokens, finish_softmax(acc, row_max, row_sum)[0])

@@ -3,8 +3,8 @@
 The attention kernels are persistent. A work tile is one part of a tile, in one head. Each program draws work tiles from
 a queue, and for each writes such a list into scratch memory of its own. Its main loop is then dense attention over the
 list: ragged tiles, sizes and volumes have gone, no padding is loaded or multiplied, and only the last step needs a
-mask. A list that outgrows the scratch memory is taken in rounds. Under a key mask, the list holds the
-visible keys alone, so a hidden key is never loaded.
+mask. A list that outgrows the scratch memory is taken in rounds. Under a key mask, the list holds the visible keys
+alone, so a hidden key is never loaded.
 """
 
 import triton

@@ -32,7 +32,7 @@ def append(
     first_new,  # the position of token 0, which may be negative
     begin,
     end,
-    is_channel,
+    is_channel,  # see `heads.channel_mask`
     DIM: tl.constexpr,
     EXTRA: tl.constexpr,
     PAGED: tl.constexpr,

@@ -21,7 +21,7 @@ def locate(keys, mask, batch, table, table_form, page_size, pages, PAGED: tl.con
 
 @triton.jit
 def _from_e4m3(codes):
-    """Placed under fp16's sign, the seven other bits make 2⁻⁸ of the value, subnormals included."""
+    """Converts fp8 bytes to fp32. Moved into an fp16's exponent and fraction, their bits make 2⁻⁸ of the value."""
     bits = codes.to(tl.uint16)
     bits = tl.where(bits & 0x7F == 0x7F, 0x7E00, (bits >> 7 << 15) | ((bits & 0x7F) << 7))
     return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256
@@ -54,7 +54,7 @@ def load_cache(x, page, slot, head, channels, mask, TYPE: tl.constexpr, HAS_FP8:
 
 @triton.jit
 def store_cache(x, page, slot, head, channels, mask, rows, scale):
-    """An fp8 cache takes `rows / scale`, where 0 counts as 1. Any other takes the rows as they are."""
+    """Stores `rows / scale` in an fp8 cache, where a scale of 0 counts as 1. Any other cache takes `rows` unscaled."""
     if x[0].dtype.element_ty == tl.uint8:
         rows = _to_e4m3(tl.div_rn(rows.to(tl.float32), tl.where(scale == 0, 1.0, scale)))
     tl.store(head_addresses(x, page[:, None], slot[:, None], head, channels[None, :]), rows, mask=mask)

@@ -226,6 +226,7 @@ def decode_attention(
         acc = _add_weighted_values(acc, weights, values, tokens == 0)
     result, row_lse = finish_softmax(acc, row_max, tl.where(is_valid, row_sum, float("nan")))
 
+    # A unit with one chunk is finished, and goes straight to the output.
     factor = v_factor * load_floats(v_scale, v_scale_form, kv_head, 1.0)
     outputs = out, is_channel, lse, has_lse, sinks, sinks_form, factor
     if parts == 1:
