@@ -13,7 +13,7 @@ from torch import Tensor
 import tileway
 from tileway.integrations.fastvideo import finder
 from tileway.measure.cases import Benchmark, Mode, Peer, Target, Workload
-from tileway.measure.families.vsa.peers import FASTVIDEO_CUDA, FASTVIDEO_TRITON, fastvideo_peers
+from tileway.measure.families.vsa.peers import FASTVIDEO_NAMES, fastvideo_peers
 from tileway.measure.families.vsa.shapes import SMALL, WAN_1_3B, WAN_14B, Shape
 from tileway.measure.site import has_targets
 from tileway.measure.suites import Suite
@@ -21,10 +21,10 @@ from tileway.measure.suites import Suite
 STAND_IN = "tileway.integrations.fastvideo.kernel"
 MODES = (Mode.FORWARD, Mode.TRAINING)
 TARGETS = (
-    Target("bar", "cubin", Mode.FORWARD, 1.0, (FASTVIDEO_CUDA, FASTVIDEO_TRITON)),
+    Target("bar", "cubin", Mode.FORWARD, 1.0, FASTVIDEO_NAMES),
     Target("bar", "cubin", Mode.FORWARD, 2.0),
     Target("bar", "cubin_portable", Mode.FORWARD, 2.0),
-    Target("bar", "cubin", Mode.TRAINING, 1.15, (FASTVIDEO_CUDA, FASTVIDEO_TRITON)),
+    Target("bar", "cubin", Mode.TRAINING, 1.15, FASTVIDEO_NAMES),
 )
 
 

@@ -15,7 +15,7 @@ from tileway.measure.cases import Benchmark, Mode, Peer, Sweep, Target, Workload
 from tileway.measure.dense import EXACT, FLASH, SDPA_NAMES, dense_attention, sdpa_backends
 from tileway.measure.families.vsa import cudnn, oracle
 from tileway.measure.families.vsa.peers import (
-    FASTVIDEO_CUDA,
+    FASTVIDEO_NAMES,
     FASTVIDEO_TRITON,
     TRITON_WITHOUT_WGMMA,
     fastvideo_peers,
@@ -27,7 +27,6 @@ from tileway.measure.site import has_targets
 
 BOTH_PASSES = (Mode.FORWARD, Mode.TRAINING)
 MODES = (*BOTH_PASSES, Mode.DETERMINISTIC)
-FASTVIDEO = (FASTVIDEO_CUDA, FASTVIDEO_TRITON)
 SPARSITIES = (0.0, 0.5, 0.7, 0.8, 0.9, 0.95)
 MEMORY_TARGETS = [Target("bar", route, Mode.FORWARD, 1.6) for route in ("cubin", "cubin_portable", "triton")]
 INT8_MEMORY_TARGETS = [
@@ -38,11 +37,11 @@ INT8_MEMORY_TARGETS = [
 
 def _targets(forward_bar: float) -> list[Target]:
     return [
-        *bar_and_goal("cubin", Mode.FORWARD, forward_bar, 2.2, FASTVIDEO),
+        *bar_and_goal("cubin", Mode.FORWARD, forward_bar, 2.2, FASTVIDEO_NAMES),
         Target("bar", "triton", Mode.FORWARD, 1.15, (FASTVIDEO_TRITON,)),
         *MEMORY_TARGETS,
-        *bar_and_goal("cubin", Mode.TRAINING, 1.6, 2.2, FASTVIDEO),
-        *bar_and_goal("cubin", Mode.DETERMINISTIC, 1.35, 1.8, FASTVIDEO),
+        *bar_and_goal("cubin", Mode.TRAINING, 1.6, 2.2, FASTVIDEO_NAMES),
+        *bar_and_goal("cubin", Mode.DETERMINISTIC, 1.35, 1.8, FASTVIDEO_NAMES),
     ]
 
 
@@ -73,7 +72,7 @@ BLOCK_SPARSE_TARGETS = {
     WAN_14B: _cudnn_targets(1.2, 1.41) + _int8_targets(WAN_14B, 1.55, 1.85),
 }
 EVEN_TARGETS = [
-    *bar_and_goal("cubin", Mode.FORWARD, 2.4, 2.8, FASTVIDEO),
+    *bar_and_goal("cubin", Mode.FORWARD, 2.4, 2.8, FASTVIDEO_NAMES),
     *bar_and_goal("cubin", Mode.INT8, 1.2, 1.45, over=Mode.FORWARD),
     *INT8_MEMORY_TARGETS,
 ]

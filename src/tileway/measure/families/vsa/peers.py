@@ -26,6 +26,7 @@ from tileway.routing import devices
 
 FASTVIDEO_CUDA = "FastVideo CUDA"
 FASTVIDEO_TRITON = "FastVideo Triton"
+FASTVIDEO_NAMES = (FASTVIDEO_CUDA, FASTVIDEO_TRITON)
 TRITON_WITHOUT_WGMMA = "Triton without wgmma"
 
 
