@@ -33,7 +33,9 @@ SOURCES = (
     "sm90/block_sparse/forward.cu",
     "sm90/block_sparse/int8_forward.cu",
     "sm90/block_sparse/int8_pack.cu",
+    "sm90/block_sparse/match.cu",
     "sm90/block_sparse/select.cu",
+    "sm90/block_sparse/trio_forward.cu",
     "sm90/qat/dkdv.cu",
     "sm90/qat/forward.cu",
 )

@@ -33,6 +33,14 @@ __device__ inline void mma_int8(uint32_t* d, const uint32_t* a, const uint32_t* 
 #undef TW_MMA
 }
 
+// c[16 x 8] += a[16 x 256] b[256 x 8] in bits, with the same fragments again: it counts the bits that both have set.
+__device__ inline void mma_and_popc(uint32_t (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
+  asm("mma.sync.aligned.m16n8k256.row.col.s32.b1.b1.s32.and.popc"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
 // Loads four matrices of 8 rows by 16 bytes from shared memory. Lanes 8 i to 8 i + 7 give the rows of matrix i.
 template <bool kTransposed = false>
 __device__ inline void ldmatrix(uint32_t (&words)[4], uint32_t address) {

@@ -15,8 +15,40 @@ __device__ inline int64_t warp_in_grid() { return int64_t{blockIdx.x} * (blockDi
 __device__ inline int uniform(int x) { return __shfl_sync(kAllLanes, x, 0); }
 __device__ inline int warp_index() { return uniform(threadIdx.x / kLanes); }
 
+// Returns a word in which so many of the lowest bits are set. `count` may be negative, or above 32.
+__device__ inline uint32_t bits_below(int count) { return __funnelshift_lc(~0u, 0, max(count, 0)); }
+
 // Counts the lanes below this one whose bit is set in `ballot`.
 __device__ inline int count_lower_lanes(uint32_t ballot) { return __popc(ballot & ((1u << lane_index()) - 1)); }
+
+// Returns the sum of `x` over this lane and those below it.
+template <class Integer>
+__device__ inline Integer warp_prefix_sum(Integer x) {
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2) {
+    const Integer lower = __shfl_up_sync(kAllLanes, x, distance);
+    if (lane_index() >= distance) x += lower;
+  }
+  return x;
+}
+
+// A bit for each lane whose key is less than some number, and for each whose key equals it.
+struct LaneComparison {
+  uint32_t less, equal;
+};
+
+// Compares the low kBits bits of every lane's `key` with those of this lane's `number`.
+template <int kBits>
+__device__ inline LaneComparison compare_lanes(uint32_t key, uint32_t number) {
+  LaneComparison lanes = {0, kAllLanes};
+#pragma unroll
+  for (int bit = kBits - 1; bit >= 0; --bit) {
+    const uint32_t ones = __ballot_sync(kAllLanes, key >> bit & 1);
+    if (number >> bit & 1) lanes.less |= lanes.equal & ~ones;
+    lanes.equal &= number >> bit & 1 ? ones : ~ones;
+  }
+  return lanes;
+}
 
 __device__ inline float warp_sum(float x) {
 #pragma unroll
@@ -27,6 +59,12 @@ __device__ inline float warp_sum(float x) {
 __device__ inline float quad_sum(float x) {
   x += __shfl_xor_sync(kAllLanes, x, 1);
   return x + __shfl_xor_sync(kAllLanes, x, 2);
+}
+
+template <class Integer>
+__device__ inline Integer quad_or(Integer x) {
+  x |= __shfl_xor_sync(kAllLanes, x, 1);
+  return x | __shfl_xor_sync(kAllLanes, x, 2);
 }
 
 __device__ inline float quad_max(float x) {

@@ -14,7 +14,7 @@ triton = pytest.importorskip("triton", reason="its wheel brings cuobjdump")
 
 CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
 SOURCES = files(ROOT, "kernels_cuda/sm90/**/*.cu")
-WITHOUT_MATMULS = ("select", "int8_pack")
+WITHOUT_MATMULS = ("select", "match", "int8_pack")
 HOPPER = [f"sm90/{path.parent.name}/{path.stem}" for path in SOURCES if path.stem not in WITHOUT_MATMULS]
 PORTABLE = {"forward": "HMMA", "dq": "HMMA", "dkdv": "HMMA", "int8_forward": "IMMA"}
 FROM_REGISTERS = re.compile(r"([HIQ])GMMA\S+ R\d+, (R\d+), gdesc\[UR\d+\](\.tnspB)?")

@@ -9,7 +9,7 @@ import torch
 import tileway
 from support import attention, decode, draft, qat, sparsity, vdn_stages, vsa
 from support.fake_driver import fake_gpu
-from support.routes import DEVICE, IS_HOPPER, on, only
+from support.routes import DEVICE, IS_HOPPER, on, only, schedule_as_large
 from support.sample import Sample
 from support.sanitizer import exact, follows, judged_on_cpu, near
 from support.tensors import assert_same, indices
@@ -114,6 +114,7 @@ def each_call():
 
 CALLS = {"-".join(map(str, name)): (make, judge) for name, make, judge in each_call()}
 ON_SMALL_CHIPS = [f"{name}-{half}-128" for name in ("vsa", "attention-full") for half in HALVES]
+ON_HOPPERS_FORWARD = [name for name in CALLS if name.startswith(("vsa", "attention-full", "block_sparse"))]
 ON_THE_ENGINE = [name for name in CALLS if name.startswith(("vsa", "attention"))]
 
 
@@ -136,11 +137,23 @@ def test_a_call_as_on_a_chip_with_little_shared_memory(name, route, monkeypatch)
     test_a_call(name, route)
 
 
-def test_the_calls_reach_every_kernel_on_an_h100():
+@pytest.mark.gpu
+@pytest.mark.sanitize
+@pytest.mark.operation("attention")
+@pytest.mark.parametrize("route", [on("cubin")], indirect=True)
+@pytest.mark.parametrize("name", ON_HOPPERS_FORWARD)
+def test_a_call_as_in_a_large_launch(name, route, monkeypatch):
+    schedule_as_large(monkeypatch)
+    test_a_call(name, route)
+
+
+def test_the_calls_reach_every_kernel_on_an_h100(monkeypatch):
     """No kernel runs here."""
     launched = set()
     runs = ((9, 0), "cubin", CALLS), ((9, 0), "cubin_portable", ON_THE_ENGINE), ((8, 6), "cubin", ON_SMALL_CHIPS)
-    for capability, route, names in runs:
+    for capability, route, names in (*runs, ((9, 0), "cubin", ON_HOPPERS_FORWARD)):
+        if names is ON_HOPPERS_FORWARD:
+            schedule_as_large(monkeypatch)
         samples = [CALLS[name][0]().moved("cpu") for name in names]
         with fake_gpu(capability) as driver, tileway.use_route(route):
             for sample in samples:

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
+from tileway.ops.block_sparse.sm90 import trios
 from tileway.routing import operations
 from tileway.runtime import manifest
 
@@ -76,6 +77,12 @@ def _operation_of(item):
         *(name for path, name in _OPERATION_AT.items() if item.nodeid.startswith(path)),
     ]
     return names[0] if names else None
+
+
+def schedule_as_large(monkeypatch):
+    """Has Hopper's 16-bit forward run on tiles of 64 as in a large launch: in trios, matched and staggered."""
+    for threshold in ("PAIR_WAVES", "MATCHED_PAIRS", "STAGGERED_BYTES", "STAGGERED_WAVES"):
+        monkeypatch.setattr(trios, threshold, 0)
 
 
 def heavy(*values, **options):

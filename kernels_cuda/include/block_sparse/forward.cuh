@@ -25,6 +25,17 @@ __device__ inline OnlineSoftmax softmax_of(const Params& p) {
   return OnlineSoftmax(fmaxf(fabsf(p.scale) * kLog2e, 1e-30f));
 }
 
+// Adds to a step's scores the biases of its summaries, of which lane i holds those of columns 2 i and 2 i + 1.
+__device__ inline void add_biases(float (&scores)[32], float2 biases, const OnlineSoftmax& softmax) {
+  const float pair[2] = {softmax.in_scores(biases.x), softmax.in_scores(biases.y)};
+#pragma unroll
+  for (int i = 0; i < 16; ++i) {
+    const float bias = __shfl_sync(kAllLanes, pair[i % 2], i / 2 * 4 + quad_lane());
+    scores[i / 2 * 4 + i % 2] += bias;
+    scores[i / 2 * 4 + i % 2 + 2] += bias;
+  }
+}
+
 template <class T, int N>
 __device__ void add_gated_coarse(float (&acc)[N], const Params& p, const LaneRows& at) {
   uint32_t gates[N / 2] = {};

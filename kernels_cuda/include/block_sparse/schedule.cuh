@@ -2,15 +2,15 @@
 // src/tileway/ops/block_sparse/slots.py cuts the tiles into pieces (wholes and quarters) and groups.
 //
 // One side of the attention is stationary: a consumer, which is four warps, holds one group of 64 of its rows. A work
-// tile is the pair of groups that a block's two consumers hold, in one head. The other side streams past them in
-// steps of one whole or four quarters.
+// tile is the groups that a block's consumers hold, in one head. The other side streams past them in steps of one
+// whole or four quarters.
 #pragma once
 #include "fragments.cuh"
 
-constexpr int kConsumers = 2;
+constexpr int kPair = 2;
 
-// A consumer mask says which consumers take a piece or a step. It is stored as an index: 0 or 1 for that consumer
-// alone, and kBoth for both.
+// A consumer mask says which consumers take a piece or a step. For a pair of consumers it is stored as an index: 0 or 1
+// for that consumer alone, and kBoth for both.
 constexpr int kBoth = 2;
 
 // One box of the streamed side: a whole of 64 rows, or a quarter of 16.
@@ -21,7 +21,8 @@ struct alignas(16) Piece {
   uint32_t rows;     // 16 bits, set for the rows that are not padding
 };
 
-// The portable kernels have no `counter`, `selected`, `pieces` or `wholes`: see portable/block_sparse/list.cuh.
+// The portable kernels have no `counter`, `selected`, `pieces` or `wholes`, and are never staggered.
+// See portable/block_sparse/list.cuh.
 struct Schedule {
   uint32_t* counter;       // counts finished work tiles modulo `work_tiles`, so it is zero before and after a launch
   const int* tokens;       // [batch * heads or 1, groups, 64]: each stationary slot's token, or -1
@@ -45,6 +46,7 @@ struct Schedule {
   int masks, mask_batch, mask_head;  // the number of masks, and the strides from a sample and a head to their mask
   int rows, words, selected_words;
   int piece_count, wholes, volume, slots;  // these describe the streamed side; `volume` is a full tile's size
+  int is_staggered;                        // see sm90/block_sparse/trio_sweep.cuh
 
   // Returns the group at this position of the launch.
   __device__ int group(int mask, int position) const {
@@ -56,18 +58,20 @@ struct Schedule {
   }
 };
 
-// What a block holds at a time: `size` groups of one head. That is a pair on Hopper, and one on the other chips.
+// What a block holds at a time: `size` groups of one head. That is two or three on Hopper, and one on the other chips.
 struct WorkTile {
   int batch, head, first, mask;  // first: its first group's position in the launch
 
   WorkTile() = default;
 
   // Work tiles run head by head, so that L2 holds the streamed side. The last two heads are interleaved: otherwise
-  // the last head's longest work tiles would start late, and still run when all others have ended.
-  __device__ WorkTile(const Schedule& s, uint32_t index, int size = kConsumers) {
-    const uint32_t per_head = s.launch_groups / size;
+  // the last head's longest work tiles would start late, and still run when all others have ended. A staggered launch
+  // is long enough to do without, and needs all of L2 for one head.
+  __device__ WorkTile(const Schedule& s, uint32_t index, uint32_t size) {
+    const uint32_t per_head = (s.launch_groups + size - 1) / size;
     const uint32_t late = index - (s.work_tiles - 2 * per_head);  // wraps around before the last two heads
-    if (s.work_tiles > per_head && late < 2 * per_head) index += late % 2 * per_head + late / 2 - late;
+    if (!s.is_staggered && s.work_tiles > per_head && late < 2 * per_head)
+      index += late % 2 * per_head + late / 2 - late;
     first = index % per_head * size;
     head = index / per_head % s.heads;
     batch = index / per_head / s.heads;
@@ -78,6 +82,18 @@ struct WorkTile {
   __device__ int position(int consumer) const { return first + consumer; }
   __device__ int group(const Schedule& s, int consumer) const { return s.group(mask, position(consumer)); }
 };
+
+// Writes `fill` to a step's scores in the quarters whose bit in `selected` is not set, and in the columns whose bit in
+// `rows` is not set.
+__device__ inline void fill_masked(float (&scores)[32], uint32_t selected, const uint32_t (&rows)[2], float fill) {
+#pragma unroll
+  for (int quarter = 0; quarter < 4; ++quarter) {
+    const uint32_t visible = selected >> quarter & 1 ? rows[quarter / 2] >> 2 * quad_lane() : 0;
+#pragma unroll
+    for (int i = 8 * quarter; i < 8 * quarter + 8; ++i)
+      scores[i] = visible >> (i / 4 % 4 * 8 + i % 2) & 1 ? scores[i] : fill;
+  }
+}
 
 // The two stationary rows that a lane holds of one quarter.
 struct LaneRows : RowPair {
@@ -91,9 +107,9 @@ struct LaneRows : RowPair {
             uniform(__ldg(s.tiles + 4 * group + quarter)), slot};
   }
 
-  // On Hopper the consumers are warps 0 to 7, and each warp holds one quarter.
+  // A pair of consumers is warps 0 to 7, and each warp holds one quarter.
   static __device__ LaneRows of(const Schedule& s, int work_index) {
-    const WorkTile work(s, work_index);
+    const WorkTile work(s, work_index, kPair);
     const int group = work.group(s, warp_index() / 4);
     return of(s, work, group, warp_index() % 4);
   }

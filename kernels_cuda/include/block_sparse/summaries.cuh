@@ -1,8 +1,8 @@
 // How a key tile that a query does not select still enters its softmax: as one key, its mean, called its summary.
 //
-// Summaries are keys like any others, in the first streamed groups, and every query tile selects those groups. So they
-// are a work tile's first steps. They differ only in a bias on their scores: the logarithm of the key tile's size, or
-// -inf if that tile is selected and so counts key by key.
+// Summaries are keys like any others, in the first streamed groups, and every query tile selects those groups. They
+// differ only in a bias on their scores: the logarithm of the key tile's size, or -inf if that tile is selected and so
+// counts key by key. Every kernel but trio_forward.cu relies on their being a work tile's first steps.
 #pragma once
 #include "block_sparse/schedule.cuh"
 

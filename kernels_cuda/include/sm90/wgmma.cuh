@@ -171,15 +171,22 @@ __device__ inline void gemm_nt(float (&acc)[32], const SharedTile<D>& a, const S
   commit_group();
 }
 
+// Issues acc += a · b, over as many rows of b from `first_row` on as a has columns. An earlier matmul may still be
+// adding to acc, so the caller fences it.
+template <class T, int D, int N>
+__device__ inline void gemm_nn_rows(float (&acc)[D / 2], uint32_t (&a)[N], const SharedTile<D>& b, int first_row) {
+  fence_operand(a);
+  fence();
+#pragma unroll
+  for (int k = 0; k < N / 4; ++k) mma_async<T, true, true>(acc, a + 4 * k, row_slice(&b, first_row / 16 + k));
+  commit_group();
+}
+
 // Issues acc += a · b, with a 64 × 64 matrix a in registers.
 template <class T, int D>
 __device__ inline void gemm_nn(float (&acc)[D / 2], uint32_t (&a)[16], const SharedTile<D>& b) {
   fence_operand(acc);
-  fence_operand(a);
-  fence();
-#pragma unroll
-  for (int k = 0; k < 4; ++k) mma_async<T, true, true>(acc, a + 4 * k, row_slice(&b, k));
-  commit_group();
+  gemm_nn_rows<T>(acc, a, b, 0);
 }
 
 // Issues acc = a · bᵀ, or acc += a · bᵀ, in 8 bits, with b at `offset` bytes from `base`. Unswizzled, its core

@@ -13,7 +13,7 @@ struct UnquantizedUpdate {
 
   template <class T, int N, class Pipeline>
   __device__ void accumulate(float (&dk)[N], float (&dv)[N], float (&weights)[32], float (&d_weights)[32],
-                             const Consumer<Pipeline>& consumer) const {
+                             const PairConsumer<Pipeline>& consumer) const {
     uint32_t packed_weights[16], d_scores[16];
 
     // Issue dv += weights · d_out.

@@ -11,18 +11,19 @@
 //                    and must wait for every matmul before it returns.
 #pragma once
 #include "block_sparse/dkdv.cuh"
+#include "pair_kernel.cuh"
 #include "streams.cuh"
 
 enum StreamedTensor { kQueries, kOutputGradients };
 
 template <int D, class Update>
 struct SharedStorage {
-  SharedTile<D> keys[kConsumers], values[kConsumers];
-  Pipeline<TilePair<D>, Update::kStages, Update::kStats> pipeline;
+  SharedTile<D> keys[kPair], values[kPair];
+  PairPipeline<TilePair<D>, Update::kStages, Update::kStats> pipeline;
 };
 
 template <class T, int D, class Update, class Pipeline>
-__device__ void dkdv_work_tile(Consumer<Pipeline>& consumer, int work_index, SharedStorage<D, Update>& shared,
+__device__ void dkdv_work_tile(PairConsumer<Pipeline>& consumer, int work_index, SharedStorage<D, Update>& shared,
                                const Schedule& schedule, const Params& p) {
   // Once all four warps have left the previous work tile, copy k and v to shared memory.
   const int warpgroup = warp_index() / 4;

@@ -5,13 +5,15 @@
 // about equally. The backward's two kernels do seven matmuls where a single one would do five, but that one would have
 // to add dq in fp32 through L2, which is slower still and not deterministic.
 #include "block_sparse/dq.cuh"
+#include "pair_kernel.cuh"
 #include "streams.cuh"
 
 constexpr int kStages = 7;
 enum StreamedTensor { kKeys, kValues };
 
 template <class T, int D, class Pipeline>
-__device__ void dq_work_tile(Consumer<Pipeline>& consumer, int work_index, const Schedule& schedule, const Params& p) {
+__device__ void dq_work_tile(PairConsumer<Pipeline>& consumer, int work_index, const Schedule& schedule,
+                             const Params& p) {
   // Load q and d_out, and compute their rows' statistics.
   const LaneRows at = LaneRows::of(schedule, work_index);
   uint32_t q[D / 4], d_out[D / 4];
@@ -65,7 +67,7 @@ __device__ void sparse_dq(const Streams& streams, const Schedule& schedule, cons
   const auto consume = [&](auto& consumer, int work_index) {
     dq_work_tile<T, D>(consumer, work_index, schedule, params);
   };
-  auto& pipeline = shared_memory<Pipeline<TilePair<D>, kStages>>();
+  auto& pipeline = shared_memory<PairPipeline<TilePair<D>, kStages>>();
   run_warp_specialized(pipeline, schedule, streams, consume, params.q, params.d_out, params.out);
 }
 

@@ -4,15 +4,18 @@
 // the output in registers. Shared memory is a pipeline of key and value tiles, which the producer fills by TMA.
 // L2 and the chip's power limit bound it, so speed comes from loading less: no padding, and only one copy of a tile
 // that both consumers select. A step's online softmax runs while the tensor cores add the step before it.
+//
+// It takes small launches, and tiles of 128 and 256, whose halves share every load. trio_forward.cu takes the rest.
 #include "block_sparse/forward.cuh"
 #include "block_sparse/summaries.cuh"
+#include "pair_kernel.cuh"
 #include "streams.cuh"
 
 constexpr int kStages = 7;
 enum StreamedTensor { kKeys, kValues };
 
 template <class T, int D, class Pipeline>
-__device__ void forward_work_tile(Consumer<Pipeline>& consumer, int work_index, const Schedule& schedule,
+__device__ void forward_work_tile(PairConsumer<Pipeline>& consumer, int work_index, const Schedule& schedule,
                                   const Params& p) {
   uint32_t q[D / 4];
   const LaneRows queries = LaneRows::of(schedule, work_index);
@@ -27,14 +30,8 @@ __device__ void forward_work_tile(Consumer<Pipeline>& consumer, int work_index, 
   const auto apply_mask_and_biases = [&](float (&scores)[32]) {
     consumer.apply_mask(scores, -infinity());
     if (__builtin_expect(step++ >= schedule.summary_groups, true)) return;
-    const float pair[2] = {softmax.in_scores(biases.x), softmax.in_scores(biases.y)};
+    add_biases(scores, biases, softmax);
     biases = summaries.of_group(schedule, min(step, schedule.summary_groups - 1));
-#pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      const float bias = __shfl_sync(kAllLanes, pair[i % 2], i / 2 * 4 + quad_lane());
-      scores[i / 2 * 4 + i % 2] += bias;
-      scores[i / 2 * 4 + i % 2 + 2] += bias;
-    }
   };
 
   // Each iteration of the outer loop takes a run of steps that lie near enough in the pipeline to overlap.
@@ -89,7 +86,7 @@ __device__ void sparse_forward(const Streams& streams, const Schedule& schedule,
   const auto consume = [&](auto& consumer, int work_index) {
     forward_work_tile<T, D>(consumer, work_index, schedule, params);
   };
-  auto& pipeline = shared_memory<Pipeline<TilePair<D>, kStages>>();
+  auto& pipeline = shared_memory<PairPipeline<TilePair<D>, kStages>>();
   run_warp_specialized(pipeline, schedule, streams, consume, params.q, params.gate);
 }
 

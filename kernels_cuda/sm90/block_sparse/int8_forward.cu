@@ -1,12 +1,12 @@
 // The block-sparse forward in 8 bits: INT8 for q · kᵀ, and FP8 for weights · v.
 //
-// It runs on the schedule of forward.cu. A persistent, warp-specialised block owns 128 queries of one head at a time,
-// which its two consumers quantise into registers. Shared memory is a pipeline of packed keys and values, which the
-// producer fills by bulk copies. The consumers' arithmetic between the matmuls bounds it, with the chip's power limit.
+// A persistent, warp-specialised block owns 128 queries of one head at a time, which its two consumers quantise into
+// registers. Shared memory is a pipeline of packed keys and values, which the producer fills by bulk copies. The
+// consumers' arithmetic between the matmuls bounds it, with the chip's power limit.
 #include "block_sparse/int8_softmax.cuh"
-#include "kernel.cuh"
 #include "mma.cuh"
 #include "ordering.cuh"
+#include "pair_kernel.cuh"
 
 // The bits of an FP8 number are nearly eight times its logarithm, so this takes no exponential (Schraudolph's method).
 template <int D>
@@ -48,7 +48,7 @@ struct Streams {
 template <int D, class Pipeline, bool kSummaries>
 class MainLoop {
  public:
-  __device__ MainLoop(Consumer<Pipeline>& consumer, Int8Softmax<D, Fp8Weights<D>>& softmax, uint32_t (&q)[D / 8],
+  __device__ MainLoop(PairConsumer<Pipeline>& consumer, Int8Softmax<D, Fp8Weights<D>>& softmax, uint32_t (&q)[D / 8],
                       const Schedule& schedule, const SummaryBiases& summaries)
       : consumer_(consumer), softmax_(softmax), q_(q), stages_(consumer.stage(0)), s_(schedule), summaries_(summaries) {
     // After a shuffle ptxas keeps these in registers. Otherwise it derives them again for each step.
@@ -102,7 +102,7 @@ class MainLoop {
     __device__ uint32_t offset() const { return Link::stage(held) * sizeof(PackedGroup<D>); }
   };
 
-  Consumer<Pipeline>& consumer_;
+  PairConsumer<Pipeline>& consumer_;
   Int8Softmax<D, Fp8Weights<D>>& softmax_;
   uint32_t (&q_)[D / 8];
   const PackedGroup<D>& stages_;
@@ -159,7 +159,7 @@ class MainLoop {
 };
 
 template <class T, int D, class Pipeline>
-__device__ void forward_work_tile(Consumer<Pipeline>& consumer, int work_index, const Packed& packed,
+__device__ void forward_work_tile(PairConsumer<Pipeline>& consumer, int work_index, const Packed& packed,
                                   const Schedule& schedule, const Params& p) {
   Int8Softmax<D, Fp8Weights<D>> softmax;
   uint32_t q[D / 8];
@@ -181,7 +181,7 @@ __device__ void int8_forward(const Streams& streams, const Schedule& schedule, c
   const auto consume = [&](auto& consumer, int work_index) {
     forward_work_tile<T, D>(consumer, work_index, streams.packed, schedule, params);
   };
-  auto& pipeline = shared_memory<Pipeline<PackedGroup<D>, kStages>>();
+  auto& pipeline = shared_memory<PairPipeline<PackedGroup<D>, kStages>>();
   run_warp_specialized(pipeline, schedule, streams, consume, params.q, params.gate);
 }
 

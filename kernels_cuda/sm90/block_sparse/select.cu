@@ -1,8 +1,9 @@
 // Turns the mask, which says what tiles each tile selects, into Schedule::selected, which says what pieces each group
 // selects. The tile scheduler works from the latter.
 //
-// A warp owns eight groups by 256 pieces of one mask, and uses no shared memory. Each bit is gathered by itself, so
-// the number of loads bounds its speed. The attention kernels' producers have too few warps to hide such loads.
+// A warp owns eight groups by 256 pieces of one mask, and uses no shared memory. Where the pieces' tiles are not
+// consecutive, each bit is gathered by itself, so the number of loads bounds its speed. The attention kernels' producers
+// have too few warps to hide such loads.
 #include "block_sparse/schedule.cuh"
 #include "indices.cuh"
 
@@ -43,16 +44,35 @@ extern "C" __global__ __launch_bounds__(128) void sparse_select(const Schedule s
 #pragma unroll
   for (int i = 0; i < kWords; ++i) tiles[i] = tile_of(s, (first_word + i) * kLanes + lane);
 
-  // For each distinct row of each group, the whole warp gathers the pieces' bits. The group's quad keeps their union,
-  // two words in each lane.
+  // A group's quad keeps the union of its rows' bits, two words in each lane. Most words are of 32 tiles in a row,
+  // which each lane shifts out of its own row of the mask.
   uint32_t words[2] = {};
-  for (uint32_t owners = __ballot_sync(kAllLanes, row >= 0 && !is_repeat); owners; owners &= owners - 1) {
+  uint32_t scattered = 0;  // a bit for each of the other words
+  const uint32_t* own_bits = s.bits + (mask * s.rows + max(row, 0)) * s.words;
+#pragma unroll
+  for (int i = 0; i < kWords; ++i) {
+    const int first = uniform(tiles[i]);
+    if (!__all_sync(kAllLanes, first >= 0 && tiles[i] == first + lane)) {
+      scattered |= __any_sync(kAllLanes, tiles[i] >= 0) << i;
+      continue;
+    }
+    const uint32_t run = __funnelshift_r(__ldg(own_bits + first / 32u), __ldg(own_bits + (first + 31) / 32u), first);
+    const uint32_t found = quad_or(row >= 0 ? run : 0);
+    if (quad_lane() == i / 2) words[i % 2] = found;
+  }
+
+  // For each distinct row of each group, the whole warp gathers the bits of the other words.
+  uint32_t owners = scattered ? __ballot_sync(kAllLanes, row >= 0 && !is_repeat) : 0;
+  for (; owners; owners &= owners - 1) {
     const int owner = __ffs(owners) - 1;
     const uint32_t* bits = s.bits + (mask * s.rows + __shfl_sync(kAllLanes, row, owner)) * s.words;
+    uint32_t loaded[kWords];
+#pragma unroll
+    for (int i = 0; i < kWords; ++i)
+      loaded[i] = (scattered >> i & 1) && tiles[i] >= 0 ? __ldg(bits + tiles[i] / 32u) : 0;
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
-      const uint32_t word = __ldg(bits + max(tiles[i], 0) / 32u);
-      const uint32_t found = __ballot_sync(kAllLanes, (tiles[i] >= 0) & (word >> tiles[i] % 32u));
+      const uint32_t found = __ballot_sync(kAllLanes, loaded[i] >> tiles[i] % 32u & 1);
       if (lane == owner / 4 * 4 + i / 2) words[i % 2] |= found;
     }
   }

@@ -1,6 +1,7 @@
 // How the 16-bit kernels read the two streamed tensors: in place, through a tensor map for each shape of piece.
 #pragma once
-#include "kernel.cuh"
+#include "block_sparse/schedule.cuh"
+#include "sm90/wgmma.cuh"
 
 template <int D>
 struct TilePair {

@@ -19,7 +19,7 @@ struct QuantizedUpdate {
 
   template <class T, int N, class Pipeline>
   __device__ void accumulate(float (&dk)[N], float (&dv)[N], float (&weights)[32], float (&d_weights)[32],
-                             const Consumer<Pipeline>& consumer) const {
+                             const PairConsumer<Pipeline>& consumer) const {
     uint32_t quantized[16], d_scores[16];
 
     // Zero the weights of padding keys, which must not count towards a scale.

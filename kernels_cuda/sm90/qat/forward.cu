@@ -7,6 +7,7 @@
 // Keys come padded to whole tiles and interleaved (see portable/qat/nvfp4_quantize.cu), so that a lane's 16 scores of
 // a row are one NVFP4 group, whose scale needs no shuffle.
 #include "nvfp4_weights.cuh"
+#include "sm90/block_sparse/pair_kernel.cuh"
 #include "sm90/block_sparse/streams.cuh"
 
 constexpr int kStages = 6;
@@ -22,8 +23,8 @@ struct Params {
 
 template <int D>
 struct SharedStorage {
-  SharedTile<D> queries[kConsumers];
-  Pipeline<TilePair<D>, kStages> pipeline;
+  SharedTile<D> queries[kPair];
+  PairPipeline<TilePair<D>, kStages> pipeline;
 };
 
 // The online softmax of a lane's two rows, with their accumulators. The weights are quantised relative to row_max, so
@@ -133,7 +134,7 @@ __device__ inline void group_maxima(float (&group_max)[2], float (&scores)[32], 
 }
 
 template <int D, bool kTrains, class Pipeline>
-__device__ void forward_work_tile(Consumer<Pipeline>& consumer, int work_index, SharedStorage<D>& shared,
+__device__ void forward_work_tile(PairConsumer<Pipeline>& consumer, int work_index, SharedStorage<D>& shared,
                                   const Schedule& schedule, const Params& p) {
   // Once all four warps have left the previous work tile, copy q to shared memory.
   const int warpgroup = warp_index() / 4;

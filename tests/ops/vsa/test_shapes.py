@@ -10,6 +10,7 @@ from support.tensors import LAYOUTS, assert_same
 from support.vsa import large, layer
 from tileway.measure.accuracy import relative_error
 from tileway.ops.block_sparse import reference
+from tileway.ops.block_sparse.sm90 import trios
 
 pytestmark = pytest.mark.usefixtures("route")
 
@@ -63,7 +64,9 @@ def test_a_clip_agrees_with_the_reference_in_fp32():
 @pytest.mark.gpu
 @pytest.mark.usefixtures("deterministic", "much_memory")
 @fast_routes
-def test_results_of_more_than_2_31_elements_are_right_at_the_far_end():
+def test_results_of_more_than_2_31_elements_are_right_at_the_far_end(monkeypatch):
+    for threshold in ("PAIR_WAVES", "MATCHED_PAIRS"):  # On Hopper both sizes then add in the same order.
+        monkeypatch.setattr(trios, threshold, 0)
     one = layer((4, 8, 8), batch=1, heads=2, dim=128, gate=0)
     batch = 2**31 // one.inputs["q"].numel() + 2
 

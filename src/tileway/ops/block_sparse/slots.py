@@ -34,7 +34,7 @@ class Piece(NamedTuple):
 
 
 class Slots(NamedTuple):
-    """Groups are ordered longest first, and pair up as (0, 1), (2, 3), …, so their number is even."""
+    """Groups are ordered longest first. Most kernels take them in pairs, so their number is even."""
 
     tokens: Tensor  # int32 [groups, 64]: each slot's token, or -1
     tiles: Tensor  # int32 [groups, 4]: each quarter's tile, or -1

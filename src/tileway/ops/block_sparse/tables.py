@@ -25,6 +25,7 @@ class Schedule(NamedTuple):
     tiles: Tensor
     pieces: Tensor  # int32 [pieces, 8], as `Piece` in schedule.cuh: wholes, then quarters
     piece_tiles: Tensor  # int32 [pieces]
+    mixed: int  # No group from this one on has more than one tile.
     wholes: int
     boxes: tuple[Shape, ...]  # The pieces' distinct shapes, which they name by index.
 
@@ -60,4 +61,6 @@ def _schedule(key: tuple[Tiling, bool]) -> Schedule:
     is_token = tokens.flatten()[records[:, -1:] + row] >= 0
     records = torch.cat([records, (is_token << row).sum(1, keepdim=True)], 1).int()
     wholes = sum(math.prod(piece.box) == GROUP for _, piece in pieces)
-    return Schedule(tokens, tiles, records, records[:, 4], wholes, boxes)
+    is_mixed = ((tiles != tiles[:, :1]) & (tiles >= 0)).any(1)
+    mixed = max(is_mixed.nonzero().flatten().tolist(), default=-1) + 1
+    return Schedule(tokens, tiles, records, records[:, 4], mixed, wholes, boxes)

@@ -21,6 +21,7 @@ from tileway.ops.block_sparse.schedule import (
     streamed_tokens,
 )
 from tileway.ops.block_sparse.slots import GROUP
+from tileway.ops.block_sparse.sm90 import trios
 from tileway.ops.block_sparse.sm90.tensor_maps import TensorMaps
 from tileway.ops.operands import Output
 from tileway.runtime import counters
@@ -35,6 +36,11 @@ _GROUPS, _WORDS = 8, 8  # of a warp of select.cu
 SELECTED_BYTES, SELECTED_SHARE = 8 << 20, 1 / 8
 
 
+def prepare_full_forward(entry: Entry, stationary: Stationary, streamed: Streamed, params: dict[str, object]) -> Run:
+    """The 16-bit forward has a second kernel, for large launches."""
+    return prepare(TRIO_FORWARD if trios.are_faster(stationary, streamed) else entry, stationary, streamed, params)
+
+
 def prepare(entry: Entry, stationary: Stationary, streamed: Streamed, params: dict[str, object]) -> Run:
     """One persistent block stays on each multiprocessor."""
     x, tiling = streamed.first, streamed.tiling
@@ -47,7 +53,9 @@ def prepare(entry: Entry, stationary: Stationary, streamed: Streamed, params: di
     groups = len(tables.schedule(stationary.tiling, device).tiles)
     strips = -(-len(other.pieces) // (_WORDS * WORD))
     group_bytes = batch * heads * GROUP * dim * x.element_size()
-    step = _groups_at_once(groups, 4 * masks * strips * _WORDS, group_bytes) if is_masked else groups
+    is_trio = entry is TRIO_FORWARD
+    size = trios.TRIO if is_trio else 2
+    step = _groups_at_once(groups, size, 4 * masks * strips * _WORDS, group_bytes) if is_masked else groups
     schedule = {
         **dict.fromkeys(("counter", "order", "bits", "selected", "sizes", "stats", "streamed"), PER_CALL),
         **schedule_fields(stationary, streamed, other),
@@ -61,12 +69,14 @@ def prepare(entry: Entry, stationary: Stationary, streamed: Streamed, params: di
     launches: list[tuple[Launch | None, Launch]] = []
     for first in range(0, groups, step):
         count = min(step, groups - first)
-        work_tiles = batch * heads * count // 2
+        work_tiles = batch * heads * -(-count // size)
         part = schedule | {"first_group": first, "launch_groups": count, "work_tiles": work_tiles}
+        part["is_staggered"] = is_trio and trios.are_staggered(stationary, streamed, work_tiles)
         attend = Launch(function, min(work_tiles, multiprocessors(device)), streams=streams, schedule=part, **params)
         launches.append((_select(part, masks * -(-count // _GROUPS) * strips, device) if is_masked else None, attend))
     new_selected = Output(x, (masks, step, strips * _WORDS), torch.int32).new if is_masked else None
-    order_of, index, has_tables = stationary.prepare_order(device), device.index, streamed.token_tables > 0
+    order_of = trios.prepare_order(stationary, streamed) if is_trio else stationary.prepare_order(device)
+    index, has_tables = device.index, streamed.token_tables > 0
 
     def run(first: Tensor, second: Tensor, mask: Mask, stats: Tensor | None, operands: list[int]) -> None:
         tokens = streamed_tokens(other.tokens, mask)
@@ -84,6 +94,9 @@ def prepare(entry: Entry, stationary: Stationary, streamed: Streamed, params: di
     return run
 
 
+TRIO_FORWARD = Entry("sm90/block_sparse/trio_forward", "trio_forward", prepare)
+
+
 def _tensor_maps(streamed: Streamed, table: tables.Schedule) -> tuple[object, Callable[..., Sequence[object]]]:
     """The `Streams` of streams.cuh, and what gives its values for a call's two tensors."""
     first, second = (TensorMaps(x, streamed.tiling, table.boxes) for x in streamed[:2])
@@ -96,7 +109,7 @@ def _select(schedule: dict[str, object], warps: int, device: torch.device) -> La
     return Launch(function, function.blocks(warps * LANES), schedule=schedule)
 
 
-def _groups_at_once(groups: int, selected_bytes: int, output_bytes: int) -> int:
-    """How many groups one launch takes, given the bytes of each. They come in pairs."""
+def _groups_at_once(groups: int, size: int, selected_bytes: int, output_bytes: int) -> int:
+    """How many groups one launch takes, given the bytes of each. They come in work tiles of `size`."""
     room = max(SELECTED_BYTES, SELECTED_SHARE * groups * output_bytes)
-    return 2 * math.ceil(groups / 2 / math.ceil(groups * selected_bytes / room))
+    return min(groups, size * math.ceil(groups / size / math.ceil(groups * selected_bytes / room)))

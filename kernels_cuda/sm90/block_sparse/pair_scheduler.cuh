@@ -1,4 +1,4 @@
-// The tile scheduler: it turns the pieces that a work tile's two groups select into a sequence of steps.
+// The tile scheduler for two consumers: it turns the pieces that their groups select into a sequence of steps.
 //
 // The selected pieces fall into three classes by their consumer mask: consumer 0's, consumer 1's, and those of both,
 // which are loaded only once. Within a class, each whole is a step, and after the wholes every four quarters are one.
@@ -6,13 +6,13 @@
 // long run of the other's steps.
 //
 // The sequence is never stored. A warp counts each class's pieces, a window of the piece table at a time, and from
-// those counts any lane can work out any step by itself. So a warp schedules eight steps for the latency of one.
+// those counts any lane can work out any step by itself.
 // All lanes of the warp must call each method together.
 #pragma once
 #include "block_sparse/schedule.cuh"
 #include "indices.cuh"
 
-class TileScheduler {
+class PairScheduler {
  public:
   // Each lane counts a contiguous share of the window, which it reads in loads of four words: one bit for each piece.
   static constexpr int kPiecesPerLoad = 4 * 32;
@@ -20,7 +20,7 @@ class TileScheduler {
   // The end of a window stalls the pipeline and unbalances the consumers, so a window is wide: a video of 750,000
   // tokens needs only one.
   static constexpr int kWindow = kLanes * kMaxLoads * kPiecesPerLoad;
-  static_assert(kWindow % 2 == 0, "see Consumer::wait_second_of_pair");
+  static_assert(kWindow % 2 == 0, "see PairConsumer::wait_second_of_pair");
 
   // What one quarter of a step holds.
   struct Choice {
@@ -32,7 +32,7 @@ class TileScheduler {
     int step, consumer_mask;
   };
 
-  __device__ TileScheduler(const Schedule& s, const WorkTile& work)
+  __device__ PairScheduler(const Schedule& s, const WorkTile& work)
       : s_(s),
         mask_(work.mask),
         position_(work.position(0)),
@@ -48,13 +48,7 @@ class TileScheduler {
     pieces_ = warp_sum(own);
 
     // An exclusive prefix sum over the lanes gives the rank of each lane's first piece in each class.
-    lower_lanes_ = own;
-#pragma unroll
-    for (int distance = 1; distance < kLanes; distance *= 2) {
-      const Counts lower = __shfl_up_sync(kAllLanes, lower_lanes_, distance);
-      if (lane_index() >= distance) lower_lanes_ += lower;
-    }
-    lower_lanes_ -= own;
+    lower_lanes_ = warp_prefix_sum(own) - own;
     return steps(0) + steps(1) + steps(kBoth);
   }
 
@@ -102,7 +96,7 @@ class TileScheduler {
     const bool is_mixed = __any_sync(kAllLanes, warp_tile_ >= 0 && warp_tile_ != first_tile) && s_.bits;
     uint32_t warps = 0;
 #pragma unroll 4
-    for (int warp = 0; warp < 4 * kConsumers; ++warp) {
+    for (int warp = 0; warp < 4 * kPair; ++warp) {
       const int row = __shfl_sync(kAllLanes, warp_tile_, warp);
       uint32_t word = row < 0 || choice.is_filler || choice.consumer_mask == 1 - warp / 4 ? 0 : ~0u;
       if (word && is_mixed) word = __ldg(s_.bits + (int64_t(mask_) * s_.rows + row) * s_.words + tile / 32u);
@@ -170,7 +164,7 @@ class TileScheduler {
     uint32_t alone = 0;
     uint32_t both = 0;
     for_each_word(lane_index(), [&](int piece, uint32_t a, uint32_t b) {
-      const uint32_t before_end = __funnelshift_lc(~0u, 0, max(end - piece, 0));
+      const uint32_t before_end = bits_below(end - piece);
       alone += __popc(a & ~b & before_end) | __popc(~a & b & before_end) << 16;
       both += __popc(a & b & before_end);
     });

@@ -21,22 +21,27 @@ struct Link {
 };
 
 // What the producer tells the consumers about a stage.
-struct alignas(16) StepInfo {
+struct alignas(16) PairInfo {
   uint32_t links;     // consumer 0's link in the low half, and consumer 1's in the high half
   uint32_t selected;  // bit 4 * w + q is set if consumer warp w selects quarter q
   uint32_t rows[2];   // set for each row that is not padding; a header's rows[0] is its work tile, or -1 at the end
+
+  static __device__ PairInfo header(int work_index, uint32_t links = 0) { return {links, 0, {uint32_t(work_index)}}; }
+  __device__ void poison() { links |= Link::kPoisoned * 0x10001; }
 };
 
 template <class StageType, int kStageCount, int kStatCount = 0>
-struct Pipeline {
+struct PairPipeline {
   using Stage = StageType;
+  using Info = PairInfo;
+  static constexpr int kConsumers = kPair;
   static constexpr int kStages = kStageCount;
   static constexpr int kStats = kStatCount;
   static_assert(kStages <= Link::kMaxStages);
 
   Stage stages[kStages];                                        // a step's rows of the two streamed tensors
   float2 stats[kStats ? kStages : 1][32][kStats ? kStats : 1];  // their statistics; see block_sparse/backward.cuh
-  StepInfo infos[kStages];
+  PairInfo infos[kStages];
   Mbarrier full[4 * kStages];  // by a link's target
   Mbarrier empty[kStages];
   Mbarrier landed[4];   // for each producer warp: see Producer::publish_without_hidden_rows
@@ -44,20 +49,22 @@ struct Pipeline {
 
   __device__ void init() {
     if (threadIdx.x < 4 * kStages) full[threadIdx.x].init(1);
-    if (threadIdx.x < kStages) empty[threadIdx.x].init(kWarpgroup * kConsumers);
+    if (threadIdx.x < kStages) empty[threadIdx.x].init(kWarpgroup * kPair);
     if (threadIdx.x < 4) landed[threadIdx.x].init(1);
     fence_proxy_async();
     __syncthreads();
   }
+
+  __device__ Mbarrier& full_of(int stage, int consumer_mask) { return full[Link::to(stage, consumer_mask)]; }
 };
 
 // For each step, a consumer calls one of the waits, then `read_info`, and in the end `release`.
 template <class Pipeline>
-class Consumer {
+class PairConsumer {
  public:
   uint32_t current;  // the step last waited for, as a link's target
 
-  __device__ explicit Consumer(Pipeline& pipeline) : pipeline_(pipeline), warp_(warp_index()) {}
+  __device__ explicit PairConsumer(Pipeline& pipeline) : pipeline_(pipeline), warp_(warp_index()) {}
 
   // Waits for a header, and returns the index of its work tile, or -1 after the last.
   __device__ int wait_header() {
@@ -100,7 +107,7 @@ class Consumer {
 
   // This is apart from the waits so that its latency can pass while a matmul runs.
   __device__ void read_info() {
-    const StepInfo info = pipeline_.infos[Link::stage(current)];
+    const PairInfo info = pipeline_.infos[Link::stage(current)];
     link_ = uniform(info.links >> warp_ / 4 * 16);
     selected_ = info.selected >> 4 * warp_;
     is_unmasked_ = __all_sync(kAllLanes, (selected_ & 15) == 15 && (info.rows[0] & info.rows[1]) == ~0u);
@@ -112,7 +119,7 @@ class Consumer {
 
   // Hands a step's stage back to the producer. A consumer that has the step to itself arrives for both.
   // Every lane arrives: that is as fast as one arrival for the warp, and racecheck can follow it.
-  __device__ void release(uint32_t step) { pipeline_.empty[Link::stage(step)].arrive(step & kBoth ? 1 : kConsumers); }
+  __device__ void release(uint32_t step) { pipeline_.empty[Link::stage(step)].arrive(step & kBoth ? 1 : kPair); }
 
   // Returns the rows of a held step. `tile` gives those of streamed tensor 0 or 1, by default in the current step.
   __device__ const typename Pipeline::Stage& stage(uint32_t step) const { return pipeline_.stages[Link::stage(step)]; }
@@ -123,16 +130,9 @@ class Consumer {
   // Writes `fill` to the columns that are padding or that this warp does not select. A poisoned step fills with NaN.
   __device__ void apply_mask(float (&scores)[32], float fill) const {
     if (is_unmasked_) return;
-    const StepInfo info = pipeline_.infos[Link::stage(current)];
+    const PairInfo info = pipeline_.infos[Link::stage(current)];
     if (link_ & Link::kPoisoned) fill = not_a_number();
-#pragma unroll
-    for (int quarter = 0; quarter < 4; ++quarter) {
-      const bool is_selected = info.selected >> (4 * warp_ + quarter) & 1;
-      const uint32_t visible = is_selected ? info.rows[quarter / 2] >> 2 * quad_lane() : 0;
-#pragma unroll
-      for (int i = 8 * quarter; i < 8 * quarter + 8; ++i)
-        scores[i] = visible >> (i / 4 % 4 * 8 + i % 2) & 1 ? scores[i] : fill;
-    }
+    fill_masked(scores, info.selected >> 4 * warp_, info.rows, fill);
   }
 
   // Ends the basic block, with a loop that never repeats. Otherwise ptxas would move the arithmetic that follows ahead

@@ -1,0 +1,58 @@
+// Keeps a head's keys and values in L2 although they do not fit there, by having all blocks sweep them together.
+//
+// Work tiles start one after another, as blocks come free. So each starts its sweep of the piece table where the others
+// should then be, and wraps around. The order of the sums must not depend on timing, so that place is predicted from
+// the work tile's position: in a staggered launch, work tiles start at even intervals, gridDim.x of them to a sweep.
+// A block that runs ahead misses L2 and one that lags hits it, which keeps them together.
+#pragma once
+#include "trio_pipeline.cuh"
+#ifndef CYC
+#define CYC 19
+#endif
+
+// The sweep runs over words of 32 pieces: those with wholes, and then those with quarters. One word may count twice.
+class Sweep {
+ public:
+  static __device__ int whole_words(const Schedule& s) { return (s.wholes + 31u) / 32; }
+  static __device__ int quarter_words(const Schedule& s) {
+    return s.wholes < s.piece_count ? (s.piece_count + 31u) / 32 - s.wholes / 32u : 0;
+  }
+
+  // Learns from a few rows of the first mask how long a sweep takes, and holds this block back by its share of that time.
+  // A wrong guess costs only time. A whole warp calls it.
+  template <int D>
+  __device__ void stagger(const Schedule& s) {
+    constexpr uint32_t kCyclesPerStep = CYC * D;  // of all three consumers, as measured on an H100
+    const uint32_t start = clock();
+    const int rows = min(kSampledRows, s.launch_groups - s.launch_groups / 2);
+    uint32_t wholes = 0, quarters = 0;
+#pragma unroll 1
+    for (int row = s.launch_groups / 2; row < s.launch_groups / 2 + rows; ++row) {
+#pragma unroll 2
+      for (int word = lane_index(); word < s.selected_words; word += kLanes) {
+        const uint32_t pieces = __ldg(s.selected + int64_t(row) * s.selected_words + word);
+        wholes += __popc(pieces & bits_below(s.wholes - 32 * word));
+        quarters += __popc(pieces & ~bits_below(s.wholes - 32 * word));
+      }
+    }
+    wholes = __reduce_add_sync(kAllLanes, wholes);
+    const uint32_t steps = wholes + __reduce_add_sync(kAllLanes, quarters) / 4;
+    phases_in_wholes_ = (wholes + 1) * gridDim.x / (steps + 1);
+
+    const uint32_t delay = steps / rows * kCyclesPerStep / gridDim.x * blockIdx.x;
+    while (uint32_t(clock()) - start < delay) __nanosleep(500);
+  }
+
+  // Returns the word at which the work tile whose first group has this position starts.
+  __device__ int first_word(const Schedule& s, uint32_t position) const {
+    if (!s.is_staggered) return 0;
+    const uint32_t phase = position / kTrio % gridDim.x;
+    if (phase < phases_in_wholes_) return phase * whole_words(s) / phases_in_wholes_;
+    return whole_words(s) + (phase - phases_in_wholes_) * quarter_words(s) / (gridDim.x - phases_in_wholes_);
+  }
+
+ private:
+  static constexpr int kSampledRows = 8;
+
+  uint32_t phases_in_wholes_ = 0;  // of the gridDim.x equal parts of a sweep's time
+};
