@@ -74,7 +74,7 @@ transformers-models: $(VENV)
 	PYTHONPATH=tests:$$PYTHONPATH $(PY) -m support.every_causal_model
 
 stress: cubins
-	$(PY) -m pytest $(PYTEST_FLAGS) tests/stress --calls $(CALLS)
+	$(PY) -m pytest $(PYTEST_FLAGS) tests/stress --calls $(CALLS) $(if $(ROUTE),--route $(ROUTE))
 
 # Without the caching allocator each tensor is an allocation of its own, so memcheck sees an access past its end.
 sanitize: setup

@@ -16,6 +16,7 @@ from tileway.ops import plans
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--all-chips", action="store_true", help="compile the Triton kernels for every chip, not just one")
     parser.addoption("--calls", type=int, help="tests/stress: so many random calls of each family, not just a few")
+    parser.addoption("--route", choices=ROUTES, help="tests/stress: force this route")
     parser.addoption("--seed", type=int, default=0, help="tests/stress: the seed of each operation's first call")
 
 

@@ -29,6 +29,8 @@ def pytest_generate_tests(metafunc):
     # In turns, so that a run that is cut short has tried every operation.
     cases = [pytest.param(name, seeds, id=f"{name}-{seeds[0]}") for _, name, seeds in sorted(batches)]
     metafunc.parametrize(("name", "seeds"), cases)
+    forced, usual = metafunc.config.getoption("route"), with_portable("auto") if HAS_GPU else ROUTES
+    metafunc.parametrize("route", [on(name) for name in ([forced] if forced else usual)])
 
 
 def test_every_operation_has_a_generator():
@@ -36,11 +38,10 @@ def test_every_operation_has_a_generator():
 
 
 @pytest.mark.filterwarnings("error::tileway.RouteWarning")  # or `reference` could be compared with itself
-@pytest.mark.parametrize("route", [on(name) for name in (with_portable("auto") if HAS_GPU else ROUTES)])
 def test_random_calls(name, seeds, route, capfd):
     failures = {}
     for seed in seeds:
-        dice = Dice(seed, is_small=route == "triton", has_variants=not HAS_GPU)
+        dice = Dice(seed, is_small=route == "triton" and not HAS_GPU, has_variants=not HAS_GPU)
         trial = GENERATORS[name](dice)
         arguments = trial.arguments  # a broken GPU could not tell them
         try:

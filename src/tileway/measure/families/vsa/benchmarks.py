@@ -57,7 +57,7 @@ def _rate_targets(shape: Shape) -> list[Target]:
 def _int8_targets(shape: Shape, bar: float, goal: float) -> list[Target]:
     """Those of `block_sparse_attention` in 8 bits."""
     return [
-        *bar_and_goal("cubin", Mode.INT8, bar, goal, over=Mode.FORWARD),
+        *bar_and_goal("cubin", Mode.INT8, bar, goal, (cudnn.BLOCK_SPARSE.name,)),
         *bar_and_goal("cubin_portable", Mode.INT8, 1.15, 1.4, (FLASH.name,), density=shape.topk / shape.tiles),
         *INT8_MEMORY_TARGETS,
     ]
@@ -69,7 +69,7 @@ def _cudnn_targets(bar: float, goal: float) -> list[Target]:
 
 BLOCK_SPARSE_TARGETS = {
     WAN_1_3B: _cudnn_targets(1.08, 1.25) + _rate_targets(WAN_1_3B) + _int8_targets(WAN_1_3B, 1.35, 1.6),
-    WAN_14B: _cudnn_targets(1.2, 1.41) + _int8_targets(WAN_14B, 1.55, 1.85),
+    WAN_14B: _cudnn_targets(1.2, 1.41) + _int8_targets(WAN_14B, 1.62, 1.94),
 }
 EVEN_TARGETS = [
     *bar_and_goal("cubin", Mode.FORWARD, 2.4, 2.8, FASTVIDEO_NAMES),
@@ -102,14 +102,14 @@ def vsa(device: torch.device) -> list[Benchmark]:
         even = Benchmark(shape.name, "even", partial(_vsa, shape, "even"), peers, (*MODES, Mode.INT8))
         benchmarks += [replace(even, targets=EVEN_TARGETS if shape in targets else ()), independent, smooth]
     if on_gpu:
-        benchmarks += [_long_video(values, device) for values in ("independent", "smooth")]
+        benchmarks += [_long_video(values, device) for values in ("even", "independent", "smooth")]
     return [*benchmarks, _host_time(device)]
 
 
 def _long_video(values: str, device: torch.device) -> Benchmark:
     """At 756,000 tokens, all the tiles' scores would take more than three times the output's memory."""
     peer, targets = ten_videos(LONG.grid, LONG.topk, values), list(MEMORY_TARGETS)
-    if values == "independent" and has_targets(device):
+    if values != "smooth" and has_targets(device):
         targets += bar_and_goal("cubin", Mode.FORWARD, 1.35, 1.1, (peer.name,), time=True)
     return Benchmark(LONG.name, values, partial(_vsa, LONG, values), [peer], BOTH_PASSES, targets)
 
@@ -123,12 +123,10 @@ def _host_time(device: torch.device) -> Benchmark:
 
 
 def vsa_sweep(device: torch.device) -> Sweep:
-    """Time against sparsity, on independent inputs."""
+    """Time against sparsity, on even inputs."""
     shapes = {x: replace(typical_shape(device), sparsity=x) for x in SPARSITIES}
     points = {
-        x: Benchmark(
-            shape.name, f"sparsity {x:g}", partial(_vsa, shape, "independent"), _peers(shape, device), BOTH_PASSES
-        )
+        x: Benchmark(shape.name, f"sparsity {x:g}", partial(_vsa, shape, "even"), _peers(shape, device), BOTH_PASSES)
         for x, shape in shapes.items()
     }
     return Sweep("sparsity", points)
