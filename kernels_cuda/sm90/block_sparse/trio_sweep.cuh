@@ -6,9 +6,6 @@
 // A block that runs ahead misses L2 and one that lags hits it, which keeps them together.
 #pragma once
 #include "trio_pipeline.cuh"
-#ifndef CYC
-#define CYC 19
-#endif
 
 // The sweep runs over words of 32 pieces: those with wholes, and then those with quarters. One word may count twice.
 class Sweep {
@@ -22,7 +19,7 @@ class Sweep {
   // A wrong guess costs only time. A whole warp calls it.
   template <int D>
   __device__ void stagger(const Schedule& s) {
-    constexpr uint32_t kCyclesPerStep = CYC * D;  // of all three consumers, as measured on an H100
+    constexpr uint32_t kCyclesPerStep = 19 * D;  // of all three consumers, as measured on an H100
     const uint32_t start = clock();
     const int rows = min(kSampledRows, s.launch_groups - s.launch_groups / 2);
     uint32_t wholes = 0, quarters = 0;
