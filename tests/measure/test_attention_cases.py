@@ -33,18 +33,16 @@ def test_dense_attention_is_held_against_cudnn(shape):
     assert int8 == {"speed over SDPA cuDNN": (1.42, 1.7, 3), MEMORY: (2.6, 1.6, 2)}
 
 
-@pytest.mark.parametrize(
-    ("op", "shape", "values", "bar", "goal"),
-    [
-        ("block_sparse_attention", "Wan 1.3B", "independent", 1.35, 1.6),
-        ("block_sparse_attention", "Wan 14B", "independent", 1.55, 1.85),
-        ("vsa", "Wan 1.3B", "even", 1.2, 1.45),
-        ("vsa", "Wan 14B", "even", 1.2, 1.45),
-    ],
-)
-def test_sparse_8_bits_are_held_against_our_full_precision(op, shape, values, bar, goal):
-    found = outcomes(op, shape, values, "cubin", Mode.INT8)
-    assert found == {"speed over its own forward": (bar, goal, 2), MEMORY: (2.6, 1.6, 2)}
+@pytest.mark.parametrize(("shape", "bar", "goal"), [("Wan 1.3B", 1.35, 1.6), ("Wan 14B", 1.62, 1.94)])
+def test_block_sparse_8_bits_are_held_against_cudnns_kernel(shape, bar, goal):
+    found = outcomes("block_sparse_attention", shape, "independent", "cubin", Mode.INT8)
+    assert found == {"speed over cuDNN block-sparse": (bar, goal, 3), MEMORY: (2.6, 1.6, 2)}
+
+
+@pytest.mark.parametrize("shape", ["Wan 1.3B", "Wan 14B"])
+def test_vsa_in_8_bits_is_held_against_our_full_precision(shape):
+    found = outcomes("vsa", shape, "even", "cubin", Mode.INT8)
+    assert found == {"speed over its own forward": (1.2, 1.45, 2), MEMORY: (2.6, 1.6, 2)}
 
 
 @pytest.mark.parametrize(("shape", "density"), [("Wan 1.3B", 125 / 624), ("Wan 14B", 144 / 1440)])

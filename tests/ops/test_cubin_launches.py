@@ -3,7 +3,6 @@
 import ctypes
 import gc
 import re
-import struct
 import sys
 import weakref
 
@@ -11,7 +10,7 @@ import pytest
 import torch
 
 import tileway
-from support.fake_driver import fake_gpu
+from support.fake_driver import fake_gpu, fields_of
 from support.memory import peak_bytes
 from support.operations import WITH_PRECISION, in_every_form_of_cubins
 from support.routes import HAS_GPU
@@ -42,11 +41,6 @@ def empty(*shape):
 
 def small_vsa(x):
     return tileway.vsa(x, x, x, grid=(8, 8, 8), sparsity=0.5, gate=x)
-
-
-def fields_of(launch, cubin):
-    fields = manifest.parameters(cubin).fields
-    return {name: struct.unpack_from(code, launch.params, offset)[0] for name, (offset, code) in fields.items()}
 
 
 def forward_cubin(capability, precision):

@@ -8,7 +8,7 @@ import torch
 import tileway
 from support import decode
 from support.operations import INT8, TRAINED_BUT_THE_BRANCH, among, differentiable, form, in_each_precision
-from support.routes import fast_routes
+from support.routes import add_in_one_order, fast_routes
 from support.tensors import COPIED, LAYOUTS, assert_same, far_apart, laid_out
 from tileway.measure.accuracy import relative_error
 
@@ -105,8 +105,9 @@ def test_views_of_one_tensor_of_more_than_2_31_elements(draw, axis):
     form("decode_attention", "decode_attention_with_a_write", partial(decode.writing, keys=24)),
 )
 @pytest.mark.parametrize("axis", ["batch", "heads"])
-def test_66_000_samples_or_heads(draw, axis):
+def test_66_000_samples_or_heads(draw, axis, monkeypatch):
     """Three of them are repeated. A tensor has that axis where it is longer in a call with five."""
+    add_in_one_order(monkeypatch)
     three, five = (draw(**{"batch": 1, "heads": 1, axis: count}) for count in (3, 5))
 
     def repeated(name, x):

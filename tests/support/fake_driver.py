@@ -14,7 +14,7 @@ import torch
 
 from tileway.ops import plans
 from tileway.routing import devices, selector
-from tileway.runtime import counters, driver, kernel, launch
+from tileway.runtime import counters, driver, kernel, launch, manifest
 
 INVALID_VALUE, NO_CONTEXT, NO_BINARY_FOR_GPU, NOT_FOUND = 1, 201, 209, 500
 MAX_THREADS, PARAMETER = 0x05, 0x17  # attributes in a cubin's .nv.info sections
@@ -145,6 +145,12 @@ def fake_gpu(capability=(9, 0), version=13000, multiprocessors=132):
             yield fake
         finally:
             _forget_the_machine()
+
+
+def fields_of(launch, cubin):
+    """The values of a recorded launch's parameters, by name."""
+    fields = manifest.parameters(cubin).fields
+    return {name: struct.unpack_from(code, launch.params, offset)[0] for name, (offset, code) in fields.items()}
 
 
 def _forget_the_machine():

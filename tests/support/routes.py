@@ -79,9 +79,16 @@ def _operation_of(item):
     return names[0] if names else None
 
 
+def add_in_one_order(monkeypatch):
+    """Has Hopper's 16-bit forward run matched trios at any size, so that a sample's bits do not depend on its batch."""
+    for threshold in ("PAIR_WAVES", "MATCHED_PAIRS"):
+        monkeypatch.setattr(trios, threshold, 0)
+
+
 def schedule_as_large(monkeypatch):
     """Has Hopper's 16-bit forward run on tiles of 64 as in a large launch: in trios, matched and staggered."""
-    for threshold in ("PAIR_WAVES", "MATCHED_PAIRS", "STAGGERED_BYTES", "STAGGERED_WAVES"):
+    add_in_one_order(monkeypatch)
+    for threshold in ("STAGGERED_BYTES", "STAGGERED_WAVES"):
         monkeypatch.setattr(trios, threshold, 0)
 
 

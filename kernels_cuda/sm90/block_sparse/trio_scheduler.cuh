@@ -69,7 +69,7 @@ class TrioScheduler {
   static constexpr uint32_t kMasksInOrder = 0x5467231;
   // Hexadecimal digit m is the place of mask m in that order. The empty mask goes last.
   static constexpr uint32_t kPlacesOfMasks = 0x34651207;
-  // One named barrier would do for both, but racecheck then reports races on the list.
+  // These two named barriers enclose every write to the list, and no read.
   static constexpr int kListFree = kFirstSchedulerBarrier, kListWritten = kListFree + 1;
 
   const Schedule& s_;

@@ -5,12 +5,11 @@ import torch
 
 import tileway
 from support.memory import peak_bytes
-from support.routes import fast_routes, only
+from support.routes import add_in_one_order, fast_routes, only
 from support.tensors import LAYOUTS, assert_same
 from support.vsa import large, layer
 from tileway.measure.accuracy import relative_error
 from tileway.ops.block_sparse import reference
-from tileway.ops.block_sparse.sm90 import trios
 
 pytestmark = pytest.mark.usefixtures("route")
 
@@ -65,8 +64,7 @@ def test_a_clip_agrees_with_the_reference_in_fp32():
 @pytest.mark.usefixtures("deterministic", "much_memory")
 @fast_routes
 def test_results_of_more_than_2_31_elements_are_right_at_the_far_end(monkeypatch):
-    for threshold in ("PAIR_WAVES", "MATCHED_PAIRS"):  # On Hopper both sizes then add in the same order.
-        monkeypatch.setattr(trios, threshold, 0)
+    add_in_one_order(monkeypatch)
     one = layer((4, 8, 8), batch=1, heads=2, dim=128, gate=0)
     batch = 2**31 // one.inputs["q"].numel() + 2
 
