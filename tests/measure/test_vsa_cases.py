@@ -10,7 +10,8 @@ import torch
 
 import tileway
 from support.benchmarks import on_an_h100
-from tileway.measure.families.vsa import benchmarks, cudnn, oracle, peers, shapes
+from tileway.measure.cases import Mode
+from tileway.measure.families.vsa import benchmarks, cudnn, flash_attention, flashinfer, oracle, peers, shapes
 from tileway.measure.families.vsa.cases import CASES
 from tileway.routing import devices
 
@@ -55,8 +56,8 @@ def test_ten_videos_are_the_tenths_of_the_long_one():
 
 
 def test_the_production_shapes():
-    counts = [(shape.tiles, shape.topk) for shape in (shapes.WAN_1_3B, shapes.WAN_14B, shapes.H3)]
-    assert counts == [(624, 125), (1440, 144), (660, 66)]
+    counts = [(shape.tiles, shape.topk) for shape in (shapes.WAN_1_3B, shapes.WAN_14B, shapes.TOP_64, shapes.H3)]
+    assert counts == [(624, 125), (1440, 144), (1440, 64), (660, 66)]
 
 
 @pytest.mark.parametrize("op", CASES)
@@ -104,6 +105,74 @@ def test_cudnn_gets_the_same_mask_and_gives_the_same_gradients():
 def test_cudnn_is_skipped_on_older_chips(arch, reason, monkeypatch):
     monkeypatch.setattr(devices, "chip_of", lambda _: devices.parse_arch(arch))
     assert cudnn.BLOCK_SPARSE.why_absent() == reason
+
+
+def test_flash_attention_4_gets_the_masks_rows_and_columns_as_full_blocks(monkeypatch):
+    workload = benchmarks._block_sparse_attention(SHAPE, CPU)
+
+    def as_mask(partial_counts, partial_blocks, counts, blocks, *, block_size):
+        assert all(
+            x.dtype == torch.int32 and x.is_contiguous() for x in (partial_counts, partial_blocks, counts, blocks)
+        )
+        assert block_size == (64, 64)
+        assert torch.equal(partial_counts, torch.zeros_like(counts))
+        listed = torch.arange(blocks.shape[3]) < counts[..., None]
+        return torch.zeros_like(workload.inputs["mask"]).scatter_(3, blocks.long(), listed)
+
+    def flash_attn_func(q, k, v, *, block_sparse_tensors, block_sparse_tensors_bwd):
+        assert torch.equal(block_sparse_tensors_bwd, block_sparse_tensors.mT)
+        return oracle.block_sparse_attention(q, k, v, block_sparse_tensors), None
+
+    monkeypatch.setitem(sys.modules, "flash_attn.cute", SimpleNamespace(flash_attn_func=flash_attn_func))
+    monkeypatch.setitem(sys.modules, "flash_attn.cute.block_sparsity", SimpleNamespace(BlockSparseTensorsTorch=as_mask))
+    peer = flash_attention.BLOCK_SPARSE
+    torch.testing.assert_close(peer.call(**peer.arrange(**workload.inputs)), workload.call(**workload.inputs))
+
+
+def test_flashinfer_gets_the_same_mask_and_plans_once(monkeypatch):
+    masks = []
+
+    def plan(mask, row_sizes, column_sizes, heads, kv_heads, head_dim, *, q_data_type):
+        assert (heads, kv_heads, head_dim, q_data_type) == (SHAPE.heads, SHAPE.heads, SHAPE.head_dim, SHAPE.dtype)
+        assert row_sizes.tolist() == column_sizes.tolist() == [[64] * SHAPE.tiles] * heads
+        masks.append(mask)
+
+    def run(*qkv):
+        assert all(x.is_contiguous() for x in qkv)
+        return oracle.block_sparse_attention(*(x.transpose(0, 1)[None] for x in qkv), masks[-1][None])[0].transpose(
+            0, 1
+        )
+
+    def wrapper(workspace, backend):
+        assert (workspace.device, backend) == (CPU, "cake")
+        return SimpleNamespace(plan=plan, run=run)
+
+    monkeypatch.setitem(sys.modules, "flashinfer", SimpleNamespace(VariableBlockSparseAttentionWrapper=wrapper))
+    peer = flashinfer.block_sparse(SHAPE.topk)
+    for workload in (benchmarks._block_sparse_attention(SHAPE, CPU) for _ in range(2)):
+        inputs, ours = peer.arrange(**workload.inputs), workload.call(**workload.inputs)
+        torch.testing.assert_close((peer.call(**inputs), peer.call(**inputs)), (ours, ours))
+    assert len(masks) == 2
+
+
+def test_flashinfer_runs_only_the_forward_and_only_within_its_limit(monkeypatch):
+    monkeypatch.setattr(devices, "chip_of", lambda _: devices.parse_arch("sm90"))
+    monkeypatch.setitem(sys.modules, "flashinfer.cake_vsa_sm90", SimpleNamespace())
+    *others, last = received = on_an_h100("block_sparse_attention")
+    *refusals, reason = (peer.why_absent() for each in received for peer in each.peers if "FlashInfer" in peer.name)
+    assert ["at most 64 blocks" in each for each in refusals] == [True] * len(others)
+    assert (last.shape, last.modes, reason) == ("Wan 14B top 64", (Mode.FORWARD,), "")
+
+
+@pytest.mark.parametrize("peer", [flash_attention.BLOCK_SPARSE, flashinfer.block_sparse(64)], ids=lambda x: x.name)
+@pytest.mark.parametrize(
+    ("arch", "reason"), [("sm89", "only on SM90"), ("sm90", "cannot be used"), ("sm100", "only on SM90")]
+)
+def test_hoppers_peers_need_that_chip_and_their_package(peer, arch, reason, monkeypatch):
+    monkeypatch.setattr(devices, "chip_of", lambda _: devices.parse_arch(arch))
+    for module in ("flash_attn.cute.block_sparsity", "flashinfer.cake_vsa_sm90"):
+        monkeypatch.setitem(sys.modules, module, None)
+    assert reason in peer.why_absent()
 
 
 def test_the_fastvideo_peer_tiles_and_untiles_as_its_kernel_expects(monkeypatch):

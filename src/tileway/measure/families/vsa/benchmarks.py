@@ -13,7 +13,7 @@ import tileway
 from tileway.measure.accuracy import Deviation, against_truth
 from tileway.measure.cases import Benchmark, Mode, Peer, Sweep, Target, Workload, bar_and_goal, nbytes
 from tileway.measure.dense import EXACT, FLASH, SDPA_NAMES, dense_attention, sdpa_backends
-from tileway.measure.families.vsa import cudnn, oracle
+from tileway.measure.families.vsa import cudnn, flash_attention, flashinfer, oracle
 from tileway.measure.families.vsa.peers import (
     FASTVIDEO_NAMES,
     FASTVIDEO_TRITON,
@@ -22,7 +22,18 @@ from tileway.measure.families.vsa.peers import (
     ten_videos,
     triton_without_wgmma,
 )
-from tileway.measure.families.vsa.shapes import H3, LONG, SMALL, TINY, WAN_1_3B, WAN_14B, WRONG, Shape, typical_shape
+from tileway.measure.families.vsa.shapes import (
+    H3,
+    LONG,
+    SMALL,
+    TINY,
+    TOP_64,
+    WAN_1_3B,
+    WAN_14B,
+    WRONG,
+    Shape,
+    typical_shape,
+)
 from tileway.measure.site import has_targets
 
 BOTH_PASSES = (Mode.FORWARD, Mode.TRAINING)
@@ -137,13 +148,18 @@ def block_sparse_attention(device: torch.device) -> list[Benchmark]:
     if device.type != "cuda":
         return _stage(_block_sparse_attention, SMALL, dense_attention(device), (*BOTH_PASSES, Mode.INT8))
     dense = dense_attention(device), replace(FLASH, yardstick=True, caveat=EXACT)
-    peers = [cudnn.BLOCK_SPARSE, cudnn.BLOCK_SPARSE_FP8, *dense]
-    modes = {WAN_1_3B: (*BOTH_PASSES, Mode.BACKWARD, Mode.INT8), WAN_14B: (Mode.FORWARD, Mode.INT8)}
+    sparse = cudnn.BLOCK_SPARSE, cudnn.BLOCK_SPARSE_FP8, flash_attention.BLOCK_SPARSE
+    modes = {
+        WAN_1_3B: (*BOTH_PASSES, Mode.BACKWARD, Mode.INT8),
+        WAN_14B: (Mode.FORWARD, Mode.INT8),
+        TOP_64: (Mode.FORWARD,),
+    }
     targets = BLOCK_SPARSE_TARGETS if has_targets(device) else {}
-    return [
-        Benchmark(each.name, "independent", partial(_block_sparse_attention, each), peers, own, targets.get(each, ()))
-        for each, own in modes.items()
-    ]
+    benchmarks = []
+    for shape, own in modes.items():
+        prepare, peers = partial(_block_sparse_attention, shape), [*sparse, flashinfer.block_sparse(shape.topk), *dense]
+        benchmarks.append(Benchmark(shape.name, "independent", prepare, peers, own, targets.get(shape, ())))
+    return benchmarks
 
 
 def block_mean(device: torch.device) -> list[Benchmark]:

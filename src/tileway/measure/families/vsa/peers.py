@@ -30,6 +30,12 @@ FASTVIDEO_NAMES = (FASTVIDEO_CUDA, FASTVIDEO_TRITON)
 TRITON_WITHOUT_WGMMA = "Triton without wgmma"
 
 
+def why_not_on_hopper(package: str, module: str) -> str:
+    """The `why_absent` of a peer that is timed only on Hopper."""
+    is_hopper = devices.chip_of(default_device()).capability == (9, 0)
+    return why_unusable(package, module) if is_hopper else "it is timed only on SM90"
+
+
 def ten_videos(grid: tuple[int, int, int], topk: int, values: str) -> Peer:
     """The same tokens as a batch of ten videos, which shows what length alone costs. Its time follows `values`."""
     call = partial(tileway.vsa, grid=(grid[0] // 10, *grid[1:]), topk=topk)

@@ -103,6 +103,8 @@ class Shape:
 
 WAN_1_3B = Shape("Wan 1.3B", (21, 30, 52), heads=12, sparsity=0.8)
 WAN_14B = Shape("Wan 14B", (21, 45, 80), heads=40, sparsity=0.9)
+# FlashInfer's VSA kernel takes no more than 64 key tiles for each query tile.
+TOP_64 = Shape("Wan 14B top 64", WAN_14B.grid, WAN_14B.heads, sparsity=0.956)
 H3 = Shape("H3", (37, 24, 42), heads=56, sparsity=0.9)
 # Each query takes as many tiles as in Wan 14B.
 LONG = Shape("10x Wan 14B, 2 heads", (210, 45, 80), heads=2, sparsity=0.9887)
