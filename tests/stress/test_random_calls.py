@@ -10,11 +10,11 @@ import torch
 
 from support.routes import HAS_GPU, ROUTES, on, with_portable
 from support.stress import GENERATORS, SHARES
-from support.stress.dice import Dice
+from support.stress.dice import SERIES, Dice
 from tileway.routing import operations
 
 FEW = 8 if HAS_GPU else 2  # calls of each operation, without `--calls`
-BATCH = 50  # calls in one test
+BATCH = SERIES  # calls in one test, so that one worker compiles a series' kernels
 SHOWN = 4
 
 
@@ -39,9 +39,10 @@ def test_every_operation_has_a_generator():
 
 @pytest.mark.filterwarnings("error::tileway.RouteWarning")  # or `reference` could be compared with itself
 def test_random_calls(name, seeds, route, capfd):
-    failures = {}
+    failures, is_triton = {}, route == "triton"
+    options = {"shares_kernels": is_triton} if HAS_GPU else {"is_small": is_triton, "has_variants": True}
     for seed in seeds:
-        dice = Dice(seed, is_small=route == "triton" and not HAS_GPU, has_variants=not HAS_GPU)
+        dice = Dice(seed, **options)
         trial = GENERATORS[name](dice)
         arguments = trial.arguments  # a broken GPU could not tell them
         try:

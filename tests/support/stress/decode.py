@@ -8,6 +8,7 @@ import torch
 from support import decode
 from support.routes import DEVICE
 from support.stress import rules
+from support.stress.guard import REGULAR
 from support.stress.trial import Trial
 from support.tensors import coins
 from tileway.ops.decode.routes import MLA
@@ -56,9 +57,11 @@ def _sharing(sample):
 def attention(dice):
     if dice.chance(0.2):
         return _latent(dice)
-    dim = dice.among(64, 64, 128, 128, 256, 512, *(dice.variant(usual, 8 * dice.randint(3, 31)) for usual in (72, 192)))
-    page = dice.among(None, None, 1, 16, dice.size(300))
-    return Cached(_call(dice, dim, page, dtype=dice.half(), **dice.some(0.3, cache=decode.FP8, transposed=True)), _rule)
+    series, padded = dice.series, [dice.variant(usual, 8 * dice.randint(3, 31)) for usual in (72, 192)]
+    dim, page = series.among(64, 64, 128, 128, 256, 512, *padded), series.among(None, None, 1, 16, dice.size(300))
+    sample = _call(dice, dim, page, dtype=series.half(), **series.some(0.3, cache=decode.FP8, transposed=True))
+    # If the head size is an odd multiple of 8, one kernel takes all strides that are multiples of 8.
+    return Cached(sample, _rule, multiple=math.gcd(dim, REGULAR) if dice.is_in_series else None)
 
 
 def _latent(dice):
@@ -75,9 +78,10 @@ def _latent(dice):
     )
     if "v_new" in sample.inputs:
         sample = sample.given(v_new=sample.inputs["v_new"][..., :width])
+    multiple = None if dice.has_variants else REGULAR
     if is_shared:
-        return SharedCache(_sharing(sample), _rule, is_regular=not dice.has_variants)
-    return Cached(sample.given(v=sample.inputs["v"][..., :width]), _rule, is_regular=not dice.has_variants)
+        return SharedCache(_sharing(sample), _rule, multiple)
+    return Cached(sample.given(v=sample.inputs["v"][..., :width]), _rule, multiple)
 
 
 def _call(dice, dim, page, *, dtype, **cache):
@@ -110,7 +114,7 @@ def _call(dice, dim, page, *, dtype, **cache):
         heads=(group * kv_heads, kv_heads),
         dim=dim,
         page=page,
-        append=dice.chance(),
+        append=dice.series.chance(),
         dtype=dtype,
         index=dice.index(),
         scale=dice.scale(dim),

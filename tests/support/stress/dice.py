@@ -7,17 +7,24 @@ import torch
 
 EDGES = (8, 16, 32, 64, 128, 256)
 LARGEST_SCALE = 1.5  # times the usual one
+SERIES = 50  # seeds in a row that can share their Triton kernels
+FREE = 2  # So many of them, the first ones, never do.
 
 
 class Dice(random.Random):
     """Also seeds torch, whose CPU generator draws the values. So a CPU can repeat the call of a GPU.
 
     With `is_small` the sizes suit Triton's interpreter. With `has_variants` a call may need a Triton kernel of its own.
+
+    With `shares_kernels`, most calls are in a series. `series` then draws the same for all of its seeds, so it suits
+    choices whose combinations make hundreds of Triton kernels. For any other call, `series` is these dice themselves.
     """
 
-    def __init__(self, seed, *, is_small=False, has_variants=False):
+    def __init__(self, seed, *, is_small=False, has_variants=False, shares_kernels=False):
         super().__init__(seed)
         self.is_small, self.has_variants = is_small, has_variants
+        self.is_in_series = shares_kernels and seed % SERIES >= FREE
+        self.series = Dice((1 << 32) + seed // SERIES) if self.is_in_series else self
         torch.default_generator.manual_seed(seed)
 
     def chance(self, share=0.5):

@@ -6,6 +6,7 @@ import torch
 
 from support import draft
 from support.stress import rules
+from support.stress.guard import REGULAR
 from support.stress.trial import Trial
 
 
@@ -23,7 +24,7 @@ def attention(dice):
         index=dice.index(),
         scale=dice.scale(draft.DIM),
     )
-    return Trial(sample, _follows)
+    return Trial(sample, _follows, multiple=REGULAR if dice.is_in_series else None)
 
 
 def _follows(results, expected):

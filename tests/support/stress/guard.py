@@ -40,9 +40,9 @@ class Guard:
             plans.forget()  # A plan from before the guard would allocate as it did then.
             yield self
 
-    def placed(self, x, dice, is_regular=False):
-        """The values of `x` in a random layout, amid poison. Triton cannot tell regular layouts apart."""
-        strides, offset = _layout(x, dice, is_regular)
+    def placed(self, x, dice, multiple=None):
+        """The values of `x` in a random layout, amid poison. `Trial` describes `multiple`."""
+        strides, offset = _layout(x, dice, multiple)
         span = sum((length - 1) * stride for length, stride in zip(x.shape, strides, strict=True)) + 1
         memory = _poison(x, (offset + max(span, 0)) * x.element_size())
         placed = _inside(memory, x.dtype, x.shape, strides, offset=offset).copy_(x)
@@ -94,7 +94,7 @@ def _allocator(shape, dtype, device):
     return lambda: nothing.new_empty(shape)
 
 
-def _layout(x, dice, is_regular):
+def _layout(x, dice, multiple):
     """Strides and an offset: the outer axes in any order and with gaps, and now and then nothing aligned."""
     axes = list(range(x.dim()))
     inner = min(reversed(axes), key=lambda axis: x.stride(axis) if x.shape[axis] > 1 else math.inf, default=0)
@@ -104,8 +104,8 @@ def _layout(x, dice, is_regular):
     order = sorted(axes, key=lambda axis: axis == inner) if dice.chance(0.96) else axes
     unit = ALIGNMENT // x.element_size() if dice.chance(0.94) else 1
     has_gaps, strides, step = dice.chance(), [0] * x.dim(), 1 if dice.chance(0.97) else 2
-    if is_regular and x.dim() == 4:
-        order, unit, step = sorted(axes, key=lambda axis: axis == 3), REGULAR, 1
+    if multiple and x.dim() > 2:
+        order, unit, step = sorted(axes, key=lambda axis: axis == inner), max(multiple, ALIGNMENT // x.itemsize), 1
     for axis in reversed(order):
         strides[axis] = step
         step *= max(x.shape[axis], 1) + (dice.among(0, 0, 1, 2) if has_gaps else 0)

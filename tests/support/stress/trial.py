@@ -17,12 +17,13 @@ from support.tensors import noise
 class Trial:
     """A call, and the rule that judges it, as `rules.py` describes them.
 
-    With `is_regular`, its activations get only such layouts as share one Triton kernel.
+    With a `multiple`, its activations get only such layouts as share one Triton kernel: they are aligned, their
+    innermost axis is dense, and their other strides are multiples of so many elements.
     """
 
     sample: Sample
     rule: Callable
-    is_regular: bool = False
+    multiple: int | None = None
 
     def placed(self, place):
         """The call with each tensor where `place` puts it."""
@@ -60,7 +61,7 @@ class Trial:
 
     def _guarded(self, guard, dice, route, upstream):
         """The results of the call in random layouts. Its upstream gradient is added to `upstream`."""
-        place = partial(guard.placed, dice=dice, is_regular=self.is_regular)
+        place = partial(guard.placed, dice=dice, multiple=self.multiple)
 
         def draw_upstream(out):
             upstream.append(noise(*out.shape, dtype=out.dtype))
