@@ -1,4 +1,4 @@
-"""Which of Hopper's two 16-bit forwards a call launches, and when it matches and staggers, on a fake driver."""
+"""Which of Hopper's two 16-bit forwards a call launches, and when it matches, staggers and paces, on a fake driver."""
 
 import pytest
 import torch
@@ -25,8 +25,8 @@ def launches(rows, columns, heads, *, block=64, is_masked=True, **options):
 @pytest.mark.parametrize(
     ("call", "kernel"),
     [
-        ({"rows": 264, "heads": 8}, "sparse_forward"),
-        ({"rows": 266, "heads": 8}, "trio_forward"),
+        ({"rows": 164, "heads": 8}, "sparse_forward"),
+        ({"rows": 166, "heads": 8}, "trio_forward"),
         ({"rows": 266, "heads": 8, "is_masked": False}, "trio_forward"),
         ({"rows": 266, "heads": 8, "block": 128}, "sparse_forward"),
         ({"rows": 266, "heads": 8, "precision": "int8"}, "int8_forward"),
@@ -67,3 +67,8 @@ def test_only_a_large_mask_is_matched(columns, is_masked, is_matched):
 )
 def test_only_a_long_masked_launch_whose_keys_overflow_l2_is_staggered(call, is_staggered):
     assert fields_of(launches(264, **call)["trio_forward"], TRIO)["schedule.is_staggered"] == is_staggered
+
+
+@pytest.mark.parametrize(("columns", "heads", "is_paced"), [(6401, 24, True), (6400, 24, False), (6401, 23, False)])
+def test_only_a_staggered_launch_whose_keys_overflow_l2_many_times_is_paced(columns, heads, is_paced):
+    assert fields_of(launches(264, columns, heads)["trio_forward"], TRIO)["schedule.is_paced"] == is_paced

@@ -86,9 +86,9 @@ def add_in_one_order(monkeypatch):
 
 
 def schedule_as_large(monkeypatch):
-    """Has Hopper's 16-bit forward run on tiles of 64 as in a large launch: in trios, matched and staggered."""
+    """Has Hopper's 16-bit forward run on tiles of 64 as in a large launch: in trios, matched, staggered and paced."""
     add_in_one_order(monkeypatch)
-    for threshold in ("STAGGERED_BYTES", "STAGGERED_WAVES"):
+    for threshold in ("STAGGERED_BYTES", "STAGGERED_WAVES", "PACED_BYTES"):
         monkeypatch.setattr(trios, threshold, 0)
 
 

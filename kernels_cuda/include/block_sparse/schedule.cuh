@@ -21,10 +21,10 @@ struct alignas(16) Piece {
   uint32_t rows;     // 16 bits, set for the rows that are not padding
 };
 
-// The portable kernels have no `counter`, `selected`, `pieces` or `wholes`, and are never staggered.
+// The portable kernels have no `counter`, `selected`, `pieces` or `wholes`, and are never staggered or paced.
 // See portable/block_sparse/list.cuh.
 struct Schedule {
-  uint32_t* counter;       // counts finished work tiles modulo `work_tiles`, so it is zero before and after a launch
+  uint32_t* counter;       // [2]: work tiles claimed, and started. Both wrap, so they are zero between launches
   const int* tokens;       // [batch * heads or 1, groups, 64]: each stationary slot's token, or -1
   const int* tiles;        // [groups, 4]: the tile of each warp's 16 slots, or -1
   const int* order;        // [masks, groups]: the order in which the groups run, or null for 0, 1, 2, …
@@ -46,7 +46,7 @@ struct Schedule {
   int masks, mask_batch, mask_head;  // the number of masks, and the strides from a sample and a head to their mask
   int rows, words, selected_words;
   int piece_count, wholes, volume, slots;  // these describe the streamed side; `volume` is a full tile's size
-  int is_staggered;                        // see sm90/block_sparse/trio_sweep.cuh
+  int is_staggered, is_paced;              // see sm90/block_sparse/trio_sweep.cuh
 
   // Returns the group at this position of the launch.
   __device__ int group(int mask, int position) const {

@@ -4,6 +4,7 @@
 // looks for new maxima and rescales only if its weights come out too large. After a work tile's first step that is
 // rare. That slower path subtracts before it scales, so a row's largest weight is exactly 1 however large its score.
 #pragma once
+#include "fragments.cuh"
 #include "numbers.cuh"
 #include "warps.cuh"
 
@@ -20,6 +21,21 @@ class OnlineSoftmax {
     if (__builtin_expect(needs_rescale(fmaxf(step_sum.x, step_sum.y)), false)) {
       wait_for_acc();
       step_sum = redo_step(weights, scores, acc);
+    }
+    end_step(step_sum);
+  }
+
+  // Does the same, and rounds the weights to T. It rounds them before it votes, so that a matmul can follow at once.
+  template <class T, int N, int M, class Wait>
+  __device__ void update_packed(uint32_t (&pairs)[N], const float (&scores)[2 * N], float (&acc)[M],
+                                Wait wait_for_acc) {
+    float weights[2 * N];
+    float2 step_sum = try_step(weights, scores);
+    pack_fragment<T>(pairs, weights);
+    if (__builtin_expect(needs_rescale(fmaxf(step_sum.x, step_sum.y)), false)) {
+      wait_for_acc();
+      step_sum = redo_step(weights, scores, acc);
+      pack_fragment<T>(pairs, weights);
     }
     end_step(step_sum);
   }

@@ -40,6 +40,13 @@ __device__ inline void sync_warpgroup(int warpgroup) { bar_sync<kWarpgroup>(warp
 // Orders this thread's ordinary accesses to shared memory before those of TMA and wgmma.
 __device__ inline void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// Is true in one lane of the warp. Under it a copy with uniform operands is one instruction, and not a loop over lanes.
+__device__ inline bool elect_sync() {
+  int is_elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, -1; selp.b32 %0, 1, 0, p;}" : "=r"(is_elected));
+  return is_elected;
+}
+
 template <int kRegisters>
 __device__ inline void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));

@@ -161,6 +161,20 @@ __device__ inline void gemm_nt(float (&acc)[32], const uint32_t (&a)[D / 4], con
   commit_group();
 }
 
+// Issues acc = a · bᵀ, with the first kShared slices of 16 channels of a in shared memory, and the others in registers.
+template <class T, int kShared, int D>
+__device__ inline void gemm_nt(float (&acc)[32], const SharedTile<64>& first,
+                               const uint32_t (&rest)[D / 4 - 4 * kShared], const SharedTile<D>& b) {
+  fence();
+  mma_async<T, false, false>(acc, rest, channel_slice(&b, kShared));
+#pragma unroll
+  for (int k = 1; k < D / 16 - kShared; ++k)
+    mma_async<T, true, false>(acc, rest + 4 * k, channel_slice(&b, kShared + k));
+#pragma unroll
+  for (int k = 0; k < kShared; ++k) mma_async<T, true>(acc, channel_slice(&first, k), channel_slice(&b, k));
+  commit_group();
+}
+
 // Issues acc = a · bᵀ, or acc += a · bᵀ, with a in shared memory.
 template <class T, bool kAccumulate = false, int D>
 __device__ inline void gemm_nt(float (&acc)[32], const SharedTile<D>& a, const SharedTile<D>& b) {

@@ -1,8 +1,7 @@
 // The frame of the kernels with two consumers, which have 232 registers a thread.
 #pragma once
-#include "pair_pipeline.cuh"
+#include "pair_producer.cuh"
 #include "pair_scheduler.cuh"
-#include "producer.cuh"
 
 constexpr int kThreads = (kPair + 1) * kWarpgroup;
 
@@ -18,7 +17,7 @@ __device__ inline uint32_t links(const PairScheduler& scheduler, uint32_t positi
 }
 
 template <class Pipeline, class Streams, class... Stationary>
-__device__ inline void produce_work_tile(Producer<Pipeline, Streams>& producer, const Schedule& s, int work_index,
+__device__ inline void produce_work_tile(PairProducer<Pipeline, Streams>& producer, const Schedule& s, int work_index,
                                          const Stationary&... stationary) {
   WorkTile work(s, work_index, kPair);
   PairScheduler scheduler(s, work);
@@ -31,12 +30,12 @@ __device__ inline void produce_work_tile(Producer<Pipeline, Streams>& producer, 
     producer.publish_header([&] {
       return PairInfo::header(work_index, links<Pipeline::kStages>(scheduler, producer.position() + 1, -1, steps));
     });
-    producer.load_steps(work, steps, [&](int step) -> Quarter<PairInfo> {
+    producer.load_steps(work, steps, [&](int step) -> PairQuarter {
       const uint32_t next = links<Pipeline::kStages>(scheduler, producer.position(), step, steps);
       const PairScheduler::Choice choice = scheduler.choose(step, quad_lane());
       const Piece piece = s.pieces[choice.piece];
       const uint32_t selected = scheduler.selecting_warps(choice, piece.tile) << quad_lane();
-      return {{next, selected}, piece, choice.is_whole, choice.consumer_mask};
+      return {{{next, selected}, piece, choice.is_whole}, choice.consumer_mask};
     });
   }
 }
@@ -49,7 +48,7 @@ __device__ inline void run_warp_specialized(Pipeline& pipeline, const Schedule& 
   pipeline.init();
   if (warp_index() / 4 == kPair) {
     setmaxnreg_dec<40>();
-    Producer<Pipeline, Streams> producer(pipeline, schedule, streams);
+    PairProducer<Pipeline, Streams> producer(pipeline, schedule, streams);
     producer.run([&](int work_index) { produce_work_tile(producer, schedule, work_index, stationary...); });
   } else {
     setmaxnreg_inc<232>();

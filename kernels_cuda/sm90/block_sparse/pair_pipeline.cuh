@@ -35,6 +35,7 @@ struct PairPipeline {
   using Stage = StageType;
   using Info = PairInfo;
   static constexpr int kConsumers = kPair;
+  static constexpr int kLoaders = 4;
   static constexpr int kStages = kStageCount;
   static constexpr int kStats = kStatCount;
   static_assert(kStages <= Link::kMaxStages);
@@ -44,13 +45,13 @@ struct PairPipeline {
   PairInfo infos[kStages];
   Mbarrier full[4 * kStages];  // by a link's target
   Mbarrier empty[kStages];
-  Mbarrier landed[4];   // for each producer warp: see Producer::publish_without_hidden_rows
-  int next_work_index;  // broadcasts the next work tile among the producer's warps
+  Mbarrier landed[kLoaders];  // see Loader::publish_without_hidden_rows
+  int next_work_index;        // broadcasts the next work tile among the producer's warps
 
   __device__ void init() {
     if (threadIdx.x < 4 * kStages) full[threadIdx.x].init(1);
     if (threadIdx.x < kStages) empty[threadIdx.x].init(kWarpgroup * kPair);
-    if (threadIdx.x < 4) landed[threadIdx.x].init(1);
+    if (threadIdx.x < kLoaders) landed[threadIdx.x].init(1);
     fence_proxy_async();
     __syncthreads();
   }

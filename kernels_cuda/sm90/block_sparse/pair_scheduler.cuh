@@ -9,8 +9,8 @@
 // those counts any lane can work out any step by itself.
 // All lanes of the warp must call each method together.
 #pragma once
-#include "block_sparse/schedule.cuh"
 #include "indices.cuh"
+#include "producer.cuh"
 
 class PairScheduler {
  public:
@@ -91,18 +91,8 @@ class PairScheduler {
 
   // Returns a word whose bit 4 * w is set if consumer warp w selects the chosen piece, which is part of `tile`.
   __device__ uint32_t selecting_warps(const Choice& choice, int tile) const {
-    // If each group's warps share one tile, the consumer mask is the answer. Otherwise each warp's mask row is read.
-    const int first_tile = __shfl_sync(kAllLanes, warp_tile_, lane_index() / 4 * 4);
-    const bool is_mixed = __any_sync(kAllLanes, warp_tile_ >= 0 && warp_tile_ != first_tile) && s_.bits;
-    uint32_t warps = 0;
-#pragma unroll 4
-    for (int warp = 0; warp < 4 * kPair; ++warp) {
-      const int row = __shfl_sync(kAllLanes, warp_tile_, warp);
-      uint32_t word = row < 0 || choice.is_filler || choice.consumer_mask == 1 - warp / 4 ? 0 : ~0u;
-      if (word && is_mixed) word = __ldg(s_.bits + (int64_t(mask_) * s_.rows + row) * s_.words + tile / 32u);
-      warps |= (word >> tile % 32u & 1) << 4 * warp;
-    }
-    return warps;
+    const uint32_t consumers = choice.is_filler ? 0 : choice.consumer_mask + 1;
+    return ::selecting_warps<uint32_t, kPair>(s_, mask_, warp_tile_, consumers, tile);
   }
 
  private:

@@ -1,4 +1,4 @@
-// The producer of Hopper's block-sparse kernels, which are persistent and warp-specialised.
+// What the producers of Hopper's block-sparse kernels share. These kernels are persistent and warp-specialised.
 //
 // One block runs on each multiprocessor until no work tile is left. Its first warpgroups are the consumers, whose code
 // each kernel supplies. The last is the producer: it claims work tiles, and loads their steps into the pipeline.
@@ -9,45 +9,59 @@
 #include "loads.cuh"
 #include "sm90/ptx.cuh"
 
-// The producer's four warps each have a named barrier, and a tile scheduler may use those after them.
-constexpr int kFirstSchedulerBarrier = kFirstFreeBarrier + 4;
+// A block starts on the work tile of its own index. One thread claims each later one, from the counter that all share.
+__device__ inline int claim_work_tile(const Schedule& s) { return gridDim.x + atomicInc(s.counter, s.work_tiles - 1); }
+
+// Returns a word whose bit 4 * w is set if consumer warp w selects a piece of `tile`. `consumers` has a bit for each
+// group that selects it. Lane w holds `warp_tile`, which is that warp's row of the mask, or -1: such a warp stores
+// nothing, so its bit may be either.
+template <class Word, int kConsumers>
+__device__ inline Word selecting_warps(const Schedule& s, int mask, int warp_tile, uint32_t consumers, uint32_t tile) {
+  // If each group's warps share one tile, `consumers` is the answer. Otherwise each warp's mask row is read.
+  const int first_tile = __shfl_sync(kAllLanes, warp_tile, lane_index() / 4 * 4);
+  const bool is_mixed = __any_sync(kAllLanes, warp_tile >= 0 && warp_tile != first_tile) && s.bits;
+  Word warps = 0;
+  if (!is_mixed) {
+#pragma unroll
+    for (int consumer = 0; consumer < kConsumers; ++consumer)
+      warps |= Word(consumers >> consumer & 1) * 0x1111 << 16 * consumer;
+    return warps;
+  }
+#pragma unroll 4
+  for (int warp = 4 * kConsumers - 1; warp >= 0; --warp) {
+    const int row = __shfl_sync(kAllLanes, warp_tile, warp);
+    uint32_t word = 0;
+    if (row >= 0 && consumers >> warp / 4 & 1)
+      word = __ldg(s.bits + (int64_t(mask) * s.rows + row) * s.words + tile / 32);
+    warps = warps << 4 | word >> tile % 32 & 1;
+  }
+  return warps;
+}
 
 // What a tile scheduler says about one quarter of a step.
 template <class Info>
 struct Quarter {
-  Info info;  // what the consumers read; the producer fills in `rows`, and merges the four quarters
+  Info info;  // what the consumers read; the loader fills in `rows`, and merges the four quarters
   Piece piece;
-  bool is_whole;      // the piece fills all four quarters
-  int consumer_mask;  // which of a pair of consumers wait for the step; all of a trio do
+  bool is_whole;  // the piece fills all four quarters
 };
 
-// The four warps load every fourth step each, because one warp cannot issue the 16 copies of four quarters in time.
+// A warp of the producer that loads steps. Several take turns, because one cannot issue the 16 copies of four quarters
+// in time. Each of its quads looks after one step, so it prepares eight for the latency of one.
 template <class Pipeline, class Streams>
-class Producer {
+class Loader {
  public:
   using Info = typename Pipeline::Info;
 
-  __device__ Producer(Pipeline& pipeline, const Schedule& schedule, const Streams& streams)
+  __device__ Loader(Pipeline& pipeline, const Schedule& schedule, const Streams& streams)
       : pipeline_(pipeline), s_(schedule), streams_(streams) {}
-
-  // Calls `produce(work_index)` for each work tile of this block. A last header, for work tile -1, ends the consumers.
-  template <class Produce>
-  __device__ void run(Produce produce) {
-    for (int work_index = blockIdx.x; work_index < s_.work_tiles; work_index = claim_work_tile()) produce(work_index);
-    publish_header([] { return Info::header(-1); });
-  }
-
-  static __device__ void sync() { sync_warpgroup(Pipeline::kConsumers); }
-
-  // The number of stages filled so far. It wraps after two laps, which keeps stage and parity.
-  __device__ uint32_t position() const { return position_; }
 
   // Prefetches the work tile's stationary rows into L2. The consumers are still some steps away from this work tile,
   // so the rows are there when they load them.
   template <class... Stationary>
   __device__ void prefetch(const WorkTile& work, int groups, const Stationary&... stationary) const {
 #pragma unroll
-    for (int first = 0; first < 64 * Pipeline::kConsumers; first += kWarpgroup) {
+    for (int first = 0; first < 64 * Pipeline::kConsumers; first += kLanes * Pipeline::kLoaders) {
       const int slot = min(first + int(threadIdx.x % kWarpgroup), 64 * groups - 1);
       const int token = __ldg(s_.tokens_of(work.batch, work.head) + 64 * work.group(s_, slot / 64) + slot % 64);
       const auto prefetch_row = [&](const Rows& x) {
@@ -59,57 +73,18 @@ class Producer {
     }
   }
 
-  // Warp 0 fills a stage with `info()` and no tiles. The warps must have met at a barrier since the last step.
-  template <class MakeInfo>
-  __device__ void publish_header(MakeInfo info) {
-    if (warp() == 0) {
-      const Info header = info();
-      const int stage = acquire(0);
-      publish(stage, header, pipeline_.full_of(stage, kBoth), 0, lane_index() == 0);
-    }
-    advance(1);
-  }
-
-  // Loads so many steps, 32 at a time. `quarter_of(step)` returns the `Quarter` of this lane's place in its quad.
-  // The warps must have met at a barrier since the last step. `work.head` is the streamed side's.
-  template <class QuarterOf>
-  __device__ void load_steps(const WorkTile& work, int steps, QuarterOf quarter_of) {
-#pragma unroll 1
-    for (int first = warp(); first < steps; first += 32) {
-      // Each quad looks after one of the steps first, first + 4, …, first + 28, so a warp schedules eight steps for the
-      // latency of one. A quad whose step lies past the end repeats the last, and loads nothing.
-      Quarter<Info> own = quarter_of(min(first + lane_index() / 4 * 4, steps - 1));
-      mask_rows(work, own);
-      load_eight_steps(work, own, first, steps);
-    }
-    advance(steps);
-  }
-
- private:
+ protected:
   Pipeline& pipeline_;
   const Schedule& s_;
-  const Streams& streams_;
-  uint32_t position_ = 0;
-  bool landed_parity_ = false;
 
   static __device__ int warp() { return warp_index() % 4; }
-  __device__ bool has_key_mask() const { return Streams::kReadsInPlace && s_.streamed; }
-  __device__ void advance(int stages) { position_ = (position_ + stages) % (2 * Pipeline::kStages); }
 
-  // A block starts on the work tile of its own index, and claims each later one from the counter that all share.
-  // The warps meet at least once in each work tile, so all have read the last index before the next is written.
-  __device__ int claim_work_tile() {
-    if (threadIdx.x % kWarpgroup == 0) pipeline_.next_work_index = gridDim.x + atomicInc(s_.counter, s_.work_tiles - 1);
-    sync();
-    return uniform(pipeline_.next_work_index);
-  }
+  // A position counts the stages that have been filled.
+  static __device__ int stage_of(uint32_t position) { return position % Pipeline::kStages; }
 
-  // Waits until the consumers have released this step's stage, and returns the stage.
-  __device__ int acquire(int step) {
-    const uint32_t position = position_ + step;
-    const uint32_t stage = position % Pipeline::kStages;
-    pipeline_.empty[stage].wait_parity(position / Pipeline::kStages % 2 ^ 1);
-    return stage;
+  // Waits until the consumers have released this position's stage.
+  __device__ void acquire(uint32_t position) {
+    pipeline_.empty[stage_of(position)].wait_parity(position / Pipeline::kStages % 2 ^ 1);
   }
 
   // The lane with `is_writer` writes `info`, and arrives on `done`, whose phase completes when `bytes` have landed.
@@ -119,29 +94,6 @@ class Producer {
       done.arrive_expect_tx(bytes);
     }
     __syncwarp();
-  }
-
-  // A hidden key's value may be NaN, which a weight of zero would not remove. So a step that is read in place and has
-  // such keys lands on this warp's own barrier. The warp then zeroes their values, and only then tells the consumers.
-  __device__ void publish_without_hidden_rows(int stage, Mbarrier& full, bool is_writer) {
-    pipeline_.landed[warp()].wait_parity(landed_parity_);
-    landed_parity_ = !landed_parity_;
-    Streams::zero_values(pipeline_.stages[stage], pipeline_.infos[stage].rows);
-    fence_proxy_async();
-    __syncwarp();
-    if (is_writer) full.arrive(1);
-  }
-
-  // Returns a bit for each of the 16 slots from `slot` on that holds a token of this sample.
-  __device__ uint32_t rows_with_tokens(const WorkTile& work, int slot) const {
-    const int2* tokens = reinterpret_cast<const int2*>(s_.streamed + (work.batch * s_.streamed_batch + slot));
-    uint32_t rows = 0;
-#pragma unroll 2
-    for (int i = 0; i < 8; ++i) {
-      const int2 pair = __ldg(tokens + i);
-      rows |= ((pair.x >= 0) + 2 * (pair.y >= 0)) << 2 * i;
-    }
-    return rows;
   }
 
   // Works out which of the quarter's rows exist, and completes the step's info in the quad's first lane.
@@ -166,37 +118,76 @@ class Producer {
     own.info.rows[1] = __shfl_down_sync(kAllLanes, own.info.rows[0], 2);
   }
 
-  __device__ void load_eight_steps(const WorkTile& work, const Quarter<Info>& own, int first, int steps) {
+  // Loads the step of this quad into `stage`, once `acquire()` has returned. Every cycle from there to the copies adds
+  // to their latency, so their operands are made uniform before it, and the step is published after them. `work.head`
+  // is the streamed side's.
+  template <class Acquire>
+  __device__ void load_step(const WorkTile& work, const Quarter<Info>& own, int quad, int stage, Mbarrier& full,
+                            Acquire acquire) {
     constexpr int kStepBytes = sizeof(pipeline_.stages[0]) + 64 * Pipeline::kStats * sizeof(float);
-#pragma unroll 1
-    for (int step = first; step < min(first + 32, steps); step += 4) {
-      // Take the stage after the warp before has taken its own, and then let the next warp go. Out of order, a warp
-      // could get two phases ahead of an `empty` barrier.
-      if (step > 0) bar_sync<2 * kLanes>(kFirstFreeBarrier + warp());
-      const int stage = acquire(step);
-      if (step + 1 < steps) bar_arrive<2 * kLanes>(kFirstFreeBarrier + (warp() + 1) % 4);
+    const bool is_own = lane_index() / 4 == quad;
+    const bool is_writer = lane_index() == 4 * quad;
+    const bool is_whole = __shfl_sync(kAllLanes, own.is_whole, 4 * quad);
+    const bool must_zero = has_key_mask() && __any_sync(kAllLanes, is_own && own.piece.rows != 0xffff);
+    Mbarrier& done = must_zero ? pipeline_.landed[warp()] : full;
+    Piece piece = piece_of_lane(own.piece, 4 * quad);
 
-      // Publish the step, and issue its copies: one lane for a whole, and four for quarters.
-      const bool is_own = step == first + lane_index() / 4 * 4;
-      const bool is_writer = is_own && quad_lane() == 0;
-      const bool must_zero = has_key_mask() && __any_sync(kAllLanes, is_own && own.piece.rows != 0xffff);
-      Mbarrier& full = pipeline_.full_of(stage, own.consumer_mask);
-      Mbarrier& done = must_zero ? pipeline_.landed[warp()] : full;
-      publish(stage, own.info, done, kStepBytes, is_writer);
-      if (own.is_whole ? is_writer : is_own) load_piece(work, own.piece, own.is_whole, stage, done);
-      __syncwarp();
-      if constexpr (Streams::kReadsInPlace)
-        if (must_zero) publish_without_hidden_rows(stage, full, is_writer);
+    acquire();
+#pragma unroll 1
+    for (int quarter = 0;; piece = piece_of_lane(own.piece, 4 * quad + quarter)) {
+      load_piece(work, piece, quarter, is_whole, stage, done);
+      if (is_whole || ++quarter == 4) break;
     }
+    publish(stage, own.info, done, kStepBytes, is_writer);
+    if constexpr (Streams::kReadsInPlace)
+      if (must_zero) publish_without_hidden_rows(stage, full, is_writer);
   }
 
-  // Issues the copies of one piece: its rows of both streamed tensors, and their statistics.
-  __device__ void load_piece(const WorkTile& work, const Piece& piece, bool is_whole, int stage, Mbarrier& done) {
-    streams_.load(pipeline_.stages[stage], quad_lane(), work, piece, is_whole, done);
+ private:
+  const Streams& streams_;
+  bool landed_parity_ = false;
+
+  __device__ bool has_key_mask() const { return Streams::kReadsInPlace && s_.streamed; }
+
+  // A hidden key's value may be NaN, which a weight of zero would not remove. So a step that is read in place and has
+  // such keys lands on this warp's own barrier. The warp then zeroes their values, and only then tells the consumers.
+  __device__ void publish_without_hidden_rows(int stage, Mbarrier& full, bool is_writer) {
+    pipeline_.landed[warp()].wait_parity(landed_parity_);
+    landed_parity_ = !landed_parity_;
+    Streams::zero_values(pipeline_.stages[stage], pipeline_.infos[stage].rows);
+    fence_proxy_async();
+    __syncwarp();
+    if (is_writer) full.arrive(1);
+  }
+
+  // Returns a bit for each of the 16 slots from `slot` on that holds a token of this sample.
+  __device__ uint32_t rows_with_tokens(const WorkTile& work, int slot) const {
+    const int2* tokens = reinterpret_cast<const int2*>(s_.streamed + (work.batch * s_.streamed_batch + slot));
+    uint32_t rows = 0;
+#pragma unroll 2
+    for (int i = 0; i < 8; ++i) {
+      const int2 pair = __ldg(tokens + i);
+      rows |= ((pair.x >= 0) + 2 * (pair.y >= 0)) << 2 * i;
+    }
+    return rows;
+  }
+
+  // Returns another lane's piece, as far as a copy needs it.
+  static __device__ Piece piece_of_lane(const Piece& own, int lane) {
+    const auto of_lane = [&](int x) { return __shfl_sync(kAllLanes, x, lane); };
+    return {of_lane(own.w), of_lane(own.h), of_lane(own.t), of_lane(own.map), 0, 0, of_lane(own.slot)};
+  }
+
+  // Issues the copies of one piece, from this quarter of the stage on: its rows of both streamed tensors, and their
+  // statistics.
+  __device__ void load_piece(const WorkTile& work, const Piece& piece, int quarter, bool is_whole, int stage,
+                             Mbarrier& done) {
+    if (!elect_sync()) return;
+    streams_.load(pipeline_.stages[stage], quarter, work, piece, is_whole, done);
     if constexpr (Pipeline::kStats > 0) {
       const int64_t slot = int64_t(work.batch * s_.heads + work.head) * s_.slots + piece.slot;
       const int bytes = (is_whole ? 64 : 16) * Pipeline::kStats * sizeof(float);
-      cp_async_bulk(pipeline_.stats[stage][8 * quad_lane()], s_.stats + slot * Pipeline::kStats, bytes, done);
+      cp_async_bulk(pipeline_.stats[stage][8 * quarter], s_.stats + slot * Pipeline::kStats, bytes, done);
     }
   }
 };

@@ -2,8 +2,8 @@
 // selects. The tile scheduler works from the latter.
 //
 // A warp owns eight groups by 256 pieces of one mask, and uses no shared memory. Where the pieces' tiles are not
-// consecutive, each bit is gathered by itself, so the number of loads bounds its speed. The attention kernels' producers
-// have too few warps to hide such loads.
+// consecutive, each bit is gathered by itself, so the number of loads bounds its speed. The attention kernels'
+// producers have too few warps to hide such loads.
 #include "block_sparse/schedule.cuh"
 #include "indices.cuh"
 

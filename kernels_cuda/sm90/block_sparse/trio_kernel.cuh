@@ -1,20 +1,35 @@
-// The frame of a kernel with three consumers, which have 160 registers a thread.
+// The frame of a kernel with three consumers, which have up to 160 registers a thread.
+//
+// The producer's last warp is the tile scheduler. It runs some batches ahead of the other three, the loaders, so that
+// no load waits for it.
 #pragma once
+#include "trio_loader.cuh"
 #include "trio_scheduler.cuh"
 
 constexpr int kThreads = (kTrio + 1) * kWarpgroup;
 
-template <class Pipeline, class Streams, class... Stationary>
-__device__ inline void produce_work_tile(Producer<Pipeline, Streams>& producer, PieceList& list, const Sweep& sweep,
-                                         const Schedule& s, int work_index, const Stationary&... stationary) {
-  producer.publish_header([&] { return TrioInfo::header(work_index); });
-  WorkTile work(s, work_index, kTrio);
-  const int groups = min(kTrio, s.launch_groups - work.first);
-  TrioScheduler scheduler(s, work, groups, sweep.first_word(s, work.first), list);
-  producer.prefetch(work, groups, stationary...);
-  work.head = work.streamed_head(s);
-  do producer.load_steps(work, scheduler.open_window(), [&](int step) { return scheduler.quarter_of(step); });
-  while (scheduler.close_window());
+template <class Pipeline>
+struct TrioShared {
+  Pipeline pipeline;
+  BatchQueue queue;
+  PieceList list;
+  Sweep sweep;
+};
+
+template <class Pipeline>
+__device__ inline void run_scheduler(TrioShared<Pipeline>& shared, const Schedule& s) {
+  const Sweep sweep = Sweep::staggered<Pipeline::Stage::kHeadDim>(s);
+  if (lane_index() == 0) shared.sweep = sweep;
+  BatchWriter<Pipeline> writer(shared.queue);
+  for (int index = blockIdx.x; index < s.work_tiles; index = uniform(lane_index() == 0 ? claim_work_tile(s) : 0)) {
+    writer.add_header(index);
+    const WorkTile work(s, index, kTrio);
+    RoundRobin<Pipeline> order(writer);
+    TrioScheduler scheduler(s, work, sweep.first_word(s, work.first), shared.list);
+    scheduler.list_steps(order);
+    order.run_all();
+  }
+  writer.finish();
 }
 
 // Returns the rows that this lane of a consumer holds. In a head's last work tile a consumer may have none.
@@ -27,24 +42,29 @@ __device__ inline LaneRows consumer_rows(const Schedule& s, int work_index) {
   return at;
 }
 
-// The body of a kernel. The consumers call `consume(consumer, work_index)` for each work tile, which takes the next
-// header and returns its work tile. The producer prefetches the rows of the `stationary` tensors for them.
+// The body of a kernel. The consumers call `consume(consumer, work_index)` for each work tile. `stationary` are the
+// tensors whose rows they load themselves, which the loaders prefetch for them.
 template <class Pipeline, class Streams, class Consume, class... Stationary>
-__device__ inline void run_warp_specialized(Pipeline& pipeline, const Schedule& schedule, const Streams& streams,
-                                            Consume consume, const Stationary&... stationary) {
-  pipeline.init();
+__device__ inline void run_warp_specialized(TrioShared<Pipeline>& shared, const Schedule& schedule,
+                                            const Streams& streams, Consume consume, const Stationary&... stationary) {
+  constexpr int kConsumerRegisters = Pipeline::Stage::kHeadDim == 128 ? 160 : 152;
+  shared.pipeline.init();
+  shared.queue.init(Pipeline::kLoaders);
+  fence_proxy_async();
+  __syncthreads();
   if (warp_index() / 4 == kTrio) {
-    setmaxnreg_dec<32>();
-    Sweep sweep;
-    if (schedule.is_staggered) sweep.stagger<Pipeline::Stage::kHeadDim>(schedule);
-    Producer<Pipeline, Streams> producer(pipeline, schedule, streams);
-    producer.run([&](int index) { produce_work_tile(producer, pipeline.list, sweep, schedule, index, stationary...); });
+    setmaxnreg_dec<512 - kTrio * kConsumerRegisters>();
+    if (warp_index() % 4 == Pipeline::kLoaders) {
+      run_scheduler(shared, schedule);
+    } else {
+      TrioLoader<Pipeline, Streams> loader(shared.pipeline, schedule, streams, shared.queue, shared.sweep);
+      loader.run(stationary...);
+    }
   } else {
-    setmaxnreg_inc<160>();
-    TrioConsumer<Pipeline> consumer(pipeline);
-    consumer.wait_step();
-    for (int work_index = consumer.take_header(); work_index >= 0;) {
-      work_index = consume(consumer, work_index);
+    setmaxnreg_inc<kConsumerRegisters>();
+    TrioConsumer<Pipeline> consumer(shared.pipeline);
+    for (int work_index; (work_index = consumer.wait_header()) >= 0;) {
+      consume(consumer, work_index);
       __syncwarp();
     }
   }

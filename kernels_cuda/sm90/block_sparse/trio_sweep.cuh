@@ -3,7 +3,8 @@
 // Work tiles start one after another, as blocks come free. So each starts its sweep of the piece table where the others
 // should then be, and wraps around. The order of the sums must not depend on timing, so that place is predicted from
 // the work tile's position: in a staggered launch, work tiles start at even intervals, gridDim.x of them to a sweep.
-// A block that runs ahead misses L2 and one that lags hits it, which keeps them together.
+// Work tiles differ a little in length, so blocks drift apart. Where L2 holds only a small part of the sweep, the
+// launch is also paced: a block that has run ahead pauses before its loads.
 #pragma once
 #include "trio_pipeline.cuh"
 
@@ -15,11 +16,13 @@ class Sweep {
     return s.wholes < s.piece_count ? (s.piece_count + 31u) / 32 - s.wholes / 32u : 0;
   }
 
-  // Learns from a few rows of the first mask how long a sweep takes, and holds this block back by its share of that time.
-  // A wrong guess costs only time. A whole warp calls it.
+  // Learns from a few rows of the first mask how long a sweep takes, and holds this block back by its share of that
+  // time. A wrong guess costs only time. A whole warp calls it.
   template <int D>
-  __device__ void stagger(const Schedule& s) {
-    constexpr uint32_t kCyclesPerStep = 19 * D;  // of all three consumers, as measured on an H100
+  static __device__ Sweep staggered(const Schedule& s) {
+    Sweep sweep = {};
+    if (!s.is_staggered) return sweep;
+    constexpr uint32_t kCyclesPerStep = 14 * D;  // of all three consumers, as measured on an H100
     const uint32_t start = clock();
     const int rows = min(kSampledRows, s.launch_groups - s.launch_groups / 2);
     uint32_t wholes = 0, quarters = 0;
@@ -34,10 +37,11 @@ class Sweep {
     }
     wholes = __reduce_add_sync(kAllLanes, wholes);
     const uint32_t steps = wholes + __reduce_add_sync(kAllLanes, quarters) / 4;
-    phases_in_wholes_ = (wholes + 1) * gridDim.x / (steps + 1);
+    sweep.phases_in_wholes_ = (wholes + 1) * gridDim.x / (steps + 1);
 
     const uint32_t delay = steps / rows * kCyclesPerStep / gridDim.x * blockIdx.x;
     while (uint32_t(clock()) - start < delay) __nanosleep(500);
+    return sweep;
   }
 
   // Returns the word at which the work tile whose first group has this position starts.
@@ -48,8 +52,32 @@ class Sweep {
     return whole_words(s) + (phase - phases_in_wholes_) * quarter_words(s) / (gridDim.x - phases_in_wholes_);
   }
 
+  // The number of work tiles that have started tells where the blocks are: at the phase of the next.
+  static __device__ void count_start(const Schedule& s) {
+    if (s.is_paced) atomicInc(s.counter + 1, s.work_tiles - 1);
+  }
+
+  // Returns the nanoseconds for which to hold back each load near a piece, in the head whose work tiles start at
+  // index `first_of_head`.
+  __device__ uint32_t pause(const Schedule& s, uint32_t first_of_head, int piece) const {
+    if (!s.is_paced) return 0;
+    const uint32_t started = *static_cast<volatile uint32_t*>(s.counter + 1);
+    const uint32_t behind = (started + gridDim.x - first_of_head - phase_of(s, piece)) % gridDim.x;
+    const uint32_t ahead = gridDim.x - behind;
+    if (started < gridDim.x || ahead > behind || ahead <= kSlack) return 0;
+    return min((ahead - kSlack) * kPauseNs, kMaxPauseNs);
+  }
+
  private:
   static constexpr int kSampledRows = 8;
+  // A block may be so many phases ahead. Each further one adds to its pauses.
+  static constexpr uint32_t kSlack = 3, kPauseNs = 150, kMaxPauseNs = 900;
 
-  uint32_t phases_in_wholes_ = 0;  // of the gridDim.x equal parts of a sweep's time
+  uint32_t phases_in_wholes_;  // of the gridDim.x equal parts of a sweep's time
+
+  // Returns the phase in which the sweep comes to a piece.
+  __device__ uint32_t phase_of(const Schedule& s, int piece) const {
+    if (piece < s.wholes) return phases_in_wholes_ * __fdividef(piece, s.wholes);
+    return phases_in_wholes_ + (gridDim.x - phases_in_wholes_) * __fdividef(piece - s.wholes, s.piece_count - s.wholes);
+  }
 };

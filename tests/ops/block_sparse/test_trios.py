@@ -1,4 +1,4 @@
-"""What Hopper's 16-bit forward does only in a large launch: three groups to a work tile, matched and staggered."""
+"""What only a large 16-bit forward does on Hopper: three groups to a work tile, matched, staggered and paced."""
 
 from functools import partial
 
@@ -26,10 +26,18 @@ def ragged(columns):
     return blocks(5, columns, sizes=torch.randint(0, 80, (columns,)).clamp(max=64).tolist())
 
 
-# A window holds 1024 pieces, the scheduler balances 32 steps, and a block of the matching 192 groups.
+def uneven(*chances, dim):
+    """A consumer with few steps passes through whole batches of the others'."""
+    return vsa.attention(torch.cat([coins(1, 2, 1, 600, chance=chance) for chance in chances], 2), dim=dim)
+
+
+# A window holds 1024 pieces, the round robin 32 steps, a batch 24, and a block of the matching 192 groups.
 SAMPLES = {
     **{f"{rows} rows": partial(blocks, rows, 9) for rows in (1, 2, 3, 4, 5, 7, 191, 193, 400)},
     **{f"{columns} columns": partial(blocks, 4, columns) for columns in (1, 31, 33, 64, 1023, 1024, 1025, 2100)},
+    **{f"{steps} steps": partial(blocks, 3, steps, chance=1, dim=128) for steps in (8, 23, 24, 25, 32, 33, 40, 48, 49)},
+    **{f"uneven {dim}": partial(uneven, 1, 0.01, 0, 0.03, 0.5, 0.002, 0, 0, 1, dim=dim) for dim in (64, 128)},
+    "negative scale": partial(blocks, 7, 40, dim=128, scale=-0.1),
     "full windows": partial(blocks, 3, 1100, chance=1, dim=128),
     "empty windows": partial(blocks, 7, 3000, chance=0.0005),
     **{f"fp16 {dim}": partial(blocks, 7, 40, dim=dim, dtype=torch.float16) for dim in (64, 128)},

@@ -37,7 +37,7 @@ def prepare(entry: Entry, stationary: Stationary, streamed: Streamed, params: di
     other, groups = tables.schedule(streamed.tiling, device), len(tables.schedule(stationary.tiling, device).tiles)
     schedule = {
         **dict.fromkeys(("order", "bits", "sizes", "stats", "streamed"), PER_CALL),
-        **dict.fromkeys(("counter", "selected", "selected_words", "pieces", "wholes", "is_staggered")),
+        **dict.fromkeys(("counter", "selected", "selected_words", "pieces", "wholes", "is_staggered", "is_paced")),
         **schedule_fields(stationary, streamed, other),
         "piece_tiles": other.tiles,
         "piece_count": other.tiles.numel(),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -38,10 +39,14 @@ SELECTED_BYTES, SELECTED_SHARE = 8 << 20, 1 / 8
 
 def prepare_full_forward(entry: Entry, stationary: Stationary, streamed: Streamed, params: dict[str, object]) -> Run:
     """The 16-bit forward has a second kernel, for large launches."""
-    return prepare(TRIO_FORWARD if trios.are_faster(stationary, streamed) else entry, stationary, streamed, params)
+    if trios.are_faster(stationary, streamed):
+        return TRIO_FORWARD.prepare(stationary, streamed, **params)
+    return prepare(entry, stationary, streamed, params)
 
 
-def prepare(entry: Entry, stationary: Stationary, streamed: Streamed, params: dict[str, object]) -> Run:
+def prepare(
+    entry: Entry, stationary: Stationary, streamed: Streamed, params: dict[str, object], *, is_trio: bool = False
+) -> Run:
     """One persistent block stays on each multiprocessor."""
     x, tiling = streamed.first, streamed.tiling
     (batch, _, _, dim), heads, device, function = x.shape, stationary.heads, x.device, entry.kernel(x, SHARED_BYTES)
@@ -53,7 +58,6 @@ def prepare(entry: Entry, stationary: Stationary, streamed: Streamed, params: di
     groups = len(tables.schedule(stationary.tiling, device).tiles)
     strips = -(-len(other.pieces) // (_WORDS * WORD))
     group_bytes = batch * heads * GROUP * dim * x.element_size()
-    is_trio = entry is TRIO_FORWARD
     size = trios.TRIO if is_trio else 2
     step = _groups_at_once(groups, size, 4 * masks * strips * _WORDS, group_bytes) if is_masked else groups
     schedule = {
@@ -72,6 +76,7 @@ def prepare(entry: Entry, stationary: Stationary, streamed: Streamed, params: di
         work_tiles = batch * heads * -(-count // size)
         part = schedule | {"first_group": first, "launch_groups": count, "work_tiles": work_tiles}
         part["is_staggered"] = is_trio and trios.are_staggered(stationary, streamed, work_tiles)
+        part["is_paced"] = part["is_staggered"] and trios.are_paced(streamed)
         attend = Launch(function, min(work_tiles, multiprocessors(device)), streams=streams, schedule=part, **params)
         launches.append((_select(part, masks * -(-count // _GROUPS) * strips, device) if is_masked else None, attend))
     new_selected = Output(x, (masks, step, strips * _WORDS), torch.int32).new if is_masked else None
@@ -85,7 +90,7 @@ def prepare(entry: Entry, stationary: Stationary, streamed: Streamed, params: di
         order, selected = order_of(mask), new_selected() if new_selected else None
         of_streams = streams_of(first, second)
         tensors = order, mask.bits, selected, mask.sizes, stats, tokens if has_tables else None
-        of_schedule = counters.address(index, 1), *addresses(*tensors), *regrouped_fields(mask)
+        of_schedule = counters.address(index, 2), *addresses(*tensors), *regrouped_fields(mask)
         for select, attend in launches:
             if select:
                 select(*of_schedule)
@@ -94,7 +99,7 @@ def prepare(entry: Entry, stationary: Stationary, streamed: Streamed, params: di
     return run
 
 
-TRIO_FORWARD = Entry("sm90/block_sparse/trio_forward", "trio_forward", prepare)
+TRIO_FORWARD = Entry("sm90/block_sparse/trio_forward", "trio_forward", partial(prepare, is_trio=True))
 
 
 def _tensor_maps(streamed: Streamed, table: tables.Schedule) -> tuple[object, Callable[..., Sequence[object]]]:

@@ -1,4 +1,4 @@
-"""When the 16-bit forward takes three groups to a work tile, and when it then matches them and staggers its blocks."""
+"""When the 16-bit forward takes three groups to a work tile, and when it then matches, staggers and paces them."""
 
 from __future__ import annotations
 
@@ -21,12 +21,14 @@ TRIO = 3
 _GROUPS, _SHARED_BYTES = 192, 102 * 1024  # of a block of match.cu
 
 # Work tiles of three groups take longer, so they pay only in a launch that has more than so many waves of pairs.
-PAIR_WAVES = 8
+PAIR_WAVES = 5
 # Matching saves a few percent, which is more than its own launch takes from this many pairs of tiles on.
 MATCHED_PAIRS = 1 << 21
 # Data that every multiprocessor reads has half of an H100's L2. If a head's keys and values take more, the blocks are
 # staggered. That costs half the time of a work tile, so a launch must have many waves.
 STAGGERED_BYTES, STAGGERED_WAVES = 25 << 20, 16
+# Pacing costs up to a tenth where L2 holds most of a head, and saves a fifth where it holds a fifteenth.
+PACED_BYTES = 8 * STAGGERED_BYTES
 
 
 def are_faster(stationary: Stationary, streamed: Streamed) -> bool:
@@ -38,9 +40,18 @@ def are_faster(stationary: Stationary, streamed: Streamed) -> bool:
 
 def are_staggered(stationary: Stationary, streamed: Streamed, work_tiles: int) -> bool:
     """See trio_sweep.cuh. Without a mask all work tiles are equally long, so the blocks keep in step by themselves."""
+    is_long = work_tiles >= STAGGERED_WAVES * multiprocessors(streamed.first.device)
+    return stationary.masks is not None and _head_bytes(streamed) > STAGGERED_BYTES and is_long
+
+
+def are_paced(streamed: Streamed) -> bool:
+    """Whether staggered blocks also wait for each other."""
+    return _head_bytes(streamed) > PACED_BYTES
+
+
+def _head_bytes(streamed: Streamed) -> int:
     x = streamed.first
-    overflows_l2 = 2 * x.shape[1] * x.shape[3] * x.element_size() > STAGGERED_BYTES
-    return stationary.masks is not None and overflows_l2 and work_tiles >= STAGGERED_WAVES * multiprocessors(x.device)
+    return 2 * x.shape[1] * x.shape[3] * x.element_size()
 
 
 def prepare_order(stationary: Stationary, streamed: Streamed) -> Callable[[Mask], Tensor | None]:
