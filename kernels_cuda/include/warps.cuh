@@ -32,24 +32,6 @@ __device__ inline Integer warp_prefix_sum(Integer x) {
   return x;
 }
 
-// A bit for each lane whose key is less than some number, and for each whose key equals it.
-struct LaneComparison {
-  uint32_t less, equal;
-};
-
-// Compares the low kBits bits of every lane's `key` with those of this lane's `number`.
-template <int kBits>
-__device__ inline LaneComparison compare_lanes(uint32_t key, uint32_t number) {
-  LaneComparison lanes = {0, kAllLanes};
-#pragma unroll
-  for (int bit = kBits - 1; bit >= 0; --bit) {
-    const uint32_t ones = __ballot_sync(kAllLanes, key >> bit & 1);
-    if (number >> bit & 1) lanes.less |= lanes.equal & ~ones;
-    lanes.equal &= number >> bit & 1 ? ones : ~ones;
-  }
-  return lanes;
-}
-
 __device__ inline float warp_sum(float x) {
 #pragma unroll
   for (int distance = 1; distance < kLanes; distance *= 2) x += __shfl_xor_sync(kAllLanes, x, distance);

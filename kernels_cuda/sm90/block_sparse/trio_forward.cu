@@ -19,7 +19,7 @@ struct Parked {
 
 template <int D>
 struct Shared {
-  SharedTile<64> queries[kTrio];
+  SharedTile<64> queries[kTrio];  // unused at head size 64
   TrioShared<TrioPipeline<TilePair<D>, D == 128 ? 6 : 9>> frame;
   Parked parked[4 * kTrio];
 };
@@ -32,6 +32,9 @@ class Queries {
   __device__ Queries(SharedTile<64>& tile, const Params& p, const LaneRows& at) : tile_(tile) {
     uint32_t q[D / 4];
     load_queries(q, p, at);
+
+    // Once all warps have done with the last work tile's q, write the new one.
+    if constexpr (kShared > 0) sync_warpgroup(warp_index() / 4);
 #pragma unroll
     for (int i = 0; i < D / 4; ++i) {
       const int row = threadIdx.x % kWarpgroup / kLanes * 16 + lane_index() / 4 + i % 2 * 8;
@@ -109,7 +112,7 @@ __device__ void forward_work_tile(Shared<D>& shared, TrioConsumer<Pipeline>& con
       float next_scores[32];
       q.multiply(next_scores, consumer.tile(kKeys));
       consumer.read_link();
-      wgmma::wait_group(acc, next_scores, packed_weights[1]);
+      wgmma::wait_group(acc, next_scores, packed_weights[0], packed_weights[1]);
       consumer.release(step);
 #pragma unroll
       for (int i = 0; i < 32; ++i) scores[i] = next_scores[i];

@@ -73,7 +73,8 @@ class BatchWriter {
   // A consumer waits for a step that is up to this far ahead while it holds its own.
   static constexpr int kNear = 3;
   static_assert(kNear < Pipeline::kStages);
-  // No consumer waits for a stage that is further than this ahead of all that have been released.
+  // A link's target is at most a queue of batches ahead of the slowest loader. So the previous phase of its barrier,
+  // 32 laps earlier, is complete.
   static_assert(BatchQueue::kBatches * Batch::kMaxSteps + Pipeline::kStages <= Pipeline::kPositions / 2);
 
   BatchQueue& queue_;
@@ -112,7 +113,7 @@ class BatchWriter {
   }
 
   // Returns, in lane i, a consumer's link from step i of the held batch. So that no link leads further than the next
-  // batch, a consumer that has no step in a batch passes through its first.
+  // batch, a consumer that has no step in a batch passes through its first: that is what `max(…, 1u)` does.
   __device__ uint32_t link(int consumer, uint32_t open_mask, bool is_open_header) const {
     const uint32_t held_visits = max(__ballot_sync(kAllLanes, held_mask_ >> consumer & 1), 1u);
     const uint32_t open_steps = __ballot_sync(kAllLanes, open_mask >> consumer & 1);

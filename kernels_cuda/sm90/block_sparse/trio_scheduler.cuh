@@ -17,7 +17,7 @@ struct alignas(16) PieceList {
 };
 
 // Reorders steps so that the consumers take turns. A run of one consumer's steps would fill the pipeline and leave the
-// others idle. In turns, each consumer also finds its next step within three stages.
+// others idle. In turns, each consumer also usually finds its next step within three stages.
 //
 // Each lane holds one waiting step. Of those whose consumers come next in the cycle 0, 1, 2, 0, …, the oldest runs.
 // Only that choice is made step by step, since this warp has no more time for a step than the tensor cores take.
@@ -99,8 +99,8 @@ class TrioScheduler {
   }
 
   // Hands all of the work tile's steps to `order`.
-  template <class Order>
-  __device__ void list_steps(Order& order) {
+  template <class Pipeline>
+  __device__ void list_steps(RoundRobin<Pipeline>& order) {
     do {
       const int count = list_window();
       order.add(is_whole() ? count : (count + 3) / 4, [&](int step) -> uint4 {

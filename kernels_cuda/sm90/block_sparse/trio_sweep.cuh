@@ -62,7 +62,7 @@ class Sweep {
   __device__ uint32_t pause(const Schedule& s, uint32_t first_of_head, int piece) const {
     if (!s.is_paced) return 0;
     const uint32_t started = *static_cast<volatile uint32_t*>(s.counter + 1);
-    const uint32_t behind = (started + gridDim.x - first_of_head - phase_of(s, piece)) % gridDim.x;
+    const uint32_t behind = (started + 2 * gridDim.x - first_of_head - phase_of(s, piece)) % gridDim.x;
     const uint32_t ahead = gridDim.x - behind;
     if (started < gridDim.x || ahead > behind || ahead <= kSlack) return 0;
     return min((ahead - kSlack) * kPauseNs, kMaxPauseNs);

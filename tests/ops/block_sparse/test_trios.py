@@ -47,6 +47,7 @@ SAMPLES = {
     "video with a prefix": partial(vsa.layer, (9, 14, 19), prefix=77, sparsity=0.7),
     "dense": partial(attention.dense, 1000, 3001),
     "key mask": partial(attention.masked, 333, 2500, dim=128),
+    "key mask, several work tiles a block": partial(attention.masked, 20_000, 300, dim=128),
 }
 
 
