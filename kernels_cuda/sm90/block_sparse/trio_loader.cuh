@@ -58,20 +58,9 @@ class TrioLoader : public Loader<Pipeline, Streams> {
     return pipeline_.full[TrioLink::barrier(Pipeline::link_to(position_ + step))];
   }
 
-  // The first lanes of a quad each write one consumer's link, or release the stage for a consumer that will not come.
-  __device__ void write_links(int stage, uint32_t link, int quad) {
-    if (lane_index() / 4 == quad && quad_lane() < kTrio) {
-      pipeline_.links[stage][quad_lane()] = link;
-      if (link & TrioLink::kAbsent) pipeline_.empty[stage].arrive(kWarpgroup);
-    }
-    __syncwarp();
-  }
-
   __device__ void publish_header(const Batch& batch, int work_index) {
-    const int stage = stage_of(position_);
     this->acquire(position_);
-    write_links(stage, batch.links[0][min(quad_lane(), kTrio - 1)], 0);
-    this->publish(stage, {0, {uint32_t(work_index)}}, full_of(0), 0, lane_index() == 0);
+    this->publish(stage_of(position_), {0, {uint32_t(work_index)}, batch.links[0]}, full_of(0), 0, lane_index() == 0);
     if (work_index >= 0 && lane_index() == 0) Sweep::count_start(s_);
   }
 
@@ -82,12 +71,7 @@ class TrioLoader : public Loader<Pipeline, Streams> {
     const uint32_t pause = uniform(sweep_.pause(s_, first_of_head_, entry >> kMaskBits));
     Quarter<TrioInfo> own = quarter_of(entry);
     this->mask_rows(work_, own);
-
-    // A consumer needs no mask if all its warps see all 64 columns, as ordinary keys.
-    const int consumer = min(quad_lane(), kTrio - 1);
-    const bool is_unusual = quad_or(own.piece.rows ^ 0xffff) || own.info.selected >> TrioInfo::kSummaryShift;
-    const bool is_masked = is_unusual || uint16_t(own.info.selected >> 16 * consumer) != 0xffff;
-    const uint32_t link = batch.links[own_step][consumer] | (is_masked ? TrioLink::kMasked : 0);
+    own.info.links = batch.links[own_step] | masked_flags(own.info);
 
 #pragma unroll 1
     for (int step = first, quad = 0; step < size; step += kLoaders, ++quad) {
@@ -95,9 +79,22 @@ class TrioLoader : public Loader<Pipeline, Streams> {
       this->load_step(work_, own, quad, stage, full_of(step), [&] {
         this->acquire(position_ + step);
         if (pause) __nanosleep(pause);
-        write_links(stage, link, quad);
       });
+
+      // Release the stage for the consumers that will not come.
+      const int absent = __popcll(own.info.links & TrioLink::kAbsent * 0x100010001ull);
+      if (lane_index() == 4 * quad && absent) pipeline_.empty[stage].arrive(absent * kWarpgroup);
     }
+  }
+
+  // Returns TrioLink::kMasked in each consumer's link, unless all its warps see all 64 columns, as ordinary keys.
+  static __device__ uint64_t masked_flags(const TrioInfo& info) {
+    const bool is_plain = (info.rows[0] & info.rows[1]) == ~0u && info.selected >> TrioInfo::kSummaryShift == 0;
+    uint64_t flags = 0;
+#pragma unroll
+    for (int shift = 0; shift < 16 * kTrio; shift += 16)
+      if (!is_plain || uint16_t(info.selected >> shift) != 0xffff) flags |= uint64_t{TrioLink::kMasked} << shift;
+    return flags;
   }
 
   __device__ Quarter<TrioInfo> quarter_of(uint32_t entry) const {

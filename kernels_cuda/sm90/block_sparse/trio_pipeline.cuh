@@ -11,14 +11,14 @@
 
 constexpr int kTrio = 3;
 
-// A link sends a consumer to its next stage. It is the index of a `full` barrier, that barrier's parity, and flags.
+// A link is 16 bits that send a consumer to its next stage: the index of a `full` barrier, its parity, and flags.
 struct TrioLink {
   static constexpr int kMaxStages = 16, kLaps = 32;
   static constexpr uint32_t kOddPhase = kMaxStages * kLaps;
   static constexpr uint32_t kHeader = 1 << 10;  // the target is a header
   static constexpr uint32_t kPass = 1 << 11;    // the target is another consumer's step, which only holds the next link
   static constexpr uint32_t kFar = 1 << 12;     // waiting for the target would stall the pipeline if a stage were held
-  static constexpr uint32_t kMasked = 1 << 13;  // the step that holds the link needs its TrioInfo
+  static constexpr uint32_t kMasked = 1 << 13;  // the step that holds the link must be masked
   static constexpr uint32_t kAbsent = 1 << 14;  // no link: this consumer does not come to the stage
 
   static __device__ uint32_t to(int stage, int lap) {
@@ -29,7 +29,7 @@ struct TrioLink {
   static __device__ uint32_t parity(uint32_t link) { return link / kOddPhase % 2; }
 };
 
-// What the consumers must know about a step that is more than 64 ordinary keys.
+// What a loader tells the consumers about a stage. For a step of 64 ordinary keys, they read only their link.
 struct alignas(16) TrioInfo {
   // Bit 4 * w + q of `selected` is set if consumer warp w selects quarter q. The bits above these say what is unusual.
   static constexpr int kSummaryShift = 16 * kTrio;  // 15 bits: one more than the step's group of summaries, or 0
@@ -37,6 +37,7 @@ struct alignas(16) TrioInfo {
 
   uint64_t selected;
   uint32_t rows[2];  // set for each row that is not padding; a header's rows[0] is its work tile, or -1 at the end
+  uint64_t links;    // 16 bits for each consumer
 
   __device__ void poison() { selected |= kPoisoned; }
 };
@@ -55,7 +56,6 @@ struct TrioPipeline {
 
   Stage stages[kStages];  // a step's rows of the two streamed tensors
   Info infos[kStages];
-  uint32_t links[kStages][4];  // one for each consumer
   Mbarrier full[kStages * TrioLink::kLaps];
   Mbarrier empty[kStages];
   Mbarrier landed[kLoaders];  // see Loader::publish_without_hidden_rows
@@ -101,7 +101,7 @@ class TrioConsumer {
   }
 
   // This is apart from the waits so that its latency can pass while a matmul runs.
-  __device__ void read_link() { link_ = uniform(pipeline_.links[TrioLink::stage(current)][warp_ / 4]); }
+  __device__ void read_link() { link_ = uniform(reinterpret_cast<const uint16_t*>(&info().links)[warp_ / 4]); }
 
   // Hands a step's stage back to its loader. Every lane arrives, so that racecheck can follow it.
   __device__ void release(uint32_t step) { pipeline_.empty[TrioLink::stage(step)].arrive(1); }

@@ -17,7 +17,7 @@ struct alignas(16) Batch {
   static constexpr int kMaxSteps = 24;
 
   uint32_t entries[kMaxSteps][4];  // a header's first is its work tile, or -1 at the end
-  uint32_t links[kMaxSteps][4];    // one for each consumer
+  uint64_t links[kMaxSteps];       // as in TrioInfo
   int size, is_header;
 
   __device__ uint4& step(int index) { return reinterpret_cast<uint4&>(entries[index]); }
@@ -98,11 +98,10 @@ class BatchWriter {
     const uint32_t mask = lane_index() < size_ ? consumer_mask(open.step(lane_index())) : 0;
     if (held_size_ > 0) {
       const int held = (open_.count + BatchQueue::kBatches - 1) % BatchQueue::kBatches;
+      uint64_t links = 0;
 #pragma unroll 1
-      for (int consumer = 0; consumer < kTrio; ++consumer) {
-        const uint32_t next = link(consumer, mask, is_header);
-        if (lane_index() < held_size_) queue_.batches[held].links[lane_index()][consumer] = next;
-      }
+      for (int consumer = kTrio - 1; consumer >= 0; --consumer) links = links << 16 | link(consumer, mask, is_header);
+      if (lane_index() < held_size_) queue_.batches[held].links[lane_index()] = links;
       queue_.full[held].arrive(1);
     }
     held_position_ = (held_position_ + held_size_) % Pipeline::kPositions;
