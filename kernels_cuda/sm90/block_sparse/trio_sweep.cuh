@@ -22,7 +22,7 @@ class Sweep {
   static __device__ Sweep staggered(const Schedule& s) {
     Sweep sweep = {};
     if (!s.is_staggered) return sweep;
-    constexpr uint32_t kCyclesPerStep = 14 * D;  // of all three consumers, as measured on an H100
+    constexpr uint32_t kCyclesPerStep = 14 * D;  // of all three consumers, as measured on an H200
     const uint32_t start = clock();
     const int rows = min(kSampledRows, s.launch_groups - s.launch_groups / 2);
     uint32_t wholes = 0, quarters = 0;
