@@ -4,7 +4,6 @@
 // looks for new maxima and rescales only if its weights come out too large. After a work tile's first step that is
 // rare. That slower path subtracts before it scales, so a row's largest weight is exactly 1 however large its score.
 #pragma once
-#include "fragments.cuh"
 #include "numbers.cuh"
 #include "warps.cuh"
 
@@ -17,25 +16,20 @@ class OnlineSoftmax {
   // it touches `acc`, to which an asynchronous matmul may still be adding.
   template <int N, int M, class Wait>
   __device__ void update(float (&weights)[N], const float (&scores)[N], float (&acc)[M], Wait wait_for_acc) {
-    float2 step_sum = try_step(weights, scores);
-    if (__builtin_expect(needs_rescale(fmaxf(step_sum.x, step_sum.y)), false)) {
-      wait_for_acc();
-      step_sum = redo_step(weights, scores, acc);
-    }
-    end_step(step_sum);
+    update(weights, scores, acc, wait_for_acc, [] {});
   }
 
-  // Does the same, and rounds the weights to T. It rounds them before it votes, so that a matmul can follow at once.
-  template <class T, int N, int M, class Wait>
-  __device__ void update_packed(uint32_t (&pairs)[N], const float (&scores)[2 * N], float (&acc)[M],
-                                Wait wait_for_acc) {
-    float weights[2 * N];
+  // Does the same, and calls `use_weights` each time that it has computed them. The first call comes before the vote,
+  // so that a matmul can follow the vote at once.
+  template <int N, int M, class Wait, class Use>
+  __device__ void update(float (&weights)[N], const float (&scores)[N], float (&acc)[M], Wait wait_for_acc,
+                         Use use_weights) {
     float2 step_sum = try_step(weights, scores);
-    pack_fragment<T>(pairs, weights);
+    use_weights();
     if (__builtin_expect(needs_rescale(fmaxf(step_sum.x, step_sum.y)), false)) {
       wait_for_acc();
       step_sum = redo_step(weights, scores, acc);
-      pack_fragment<T>(pairs, weights);
+      use_weights();
     }
     end_step(step_sum);
   }

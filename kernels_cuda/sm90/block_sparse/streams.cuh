@@ -20,6 +20,7 @@ struct Streams {
   template <int D>
   __device__ void load(TilePair<D>& stage, int quarter, const WorkTile& work, const Piece& piece, bool,
                        Mbarrier& done) const {
+    // Unrolled, the four copies' operands would take so many uniform registers that a pair's producer spills.
 #pragma unroll 1
     for (int tensor = 0; tensor < 2; ++tensor) {
       const int last = work.batch * batch[tensor] + work.head * head[tensor];

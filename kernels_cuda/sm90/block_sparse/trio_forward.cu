@@ -25,7 +25,7 @@ struct Shared {
 };
 
 // A consumer's q. At head size 128 its first 48 channels stay in shared memory, which frees the registers for one
-// step's weights beside the next step's scores. More than that makes the matmul wait for shared memory.
+// step's weights beside the next step's scores. Fewer do not free enough.
 template <class T, int D>
 class Queries {
  public:
@@ -94,9 +94,10 @@ __device__ void forward_work_tile(Shared<D>& shared, TrioConsumer<Pipeline>& con
       uint32_t packed_weights[2][8];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        softmax.update_packed<T>(packed_weights[half], reinterpret_cast<float(&)[16]>(scores[16 * half]), acc, [&] {
-          if (half) wgmma::wait_group(acc);
-        });
+        float weights[16];
+        const auto wait_for_acc = [&] { if (half) wgmma::wait_group(acc); };
+        const auto pack = [&] { pack_fragment<T>(packed_weights[half], weights); };
+        softmax.update(weights, reinterpret_cast<float(&)[16]>(scores[16 * half]), acc, wait_for_acc, pack);
         if (half == 0) wgmma::fence_operand(acc);
         wgmma::gemm_nn_rows<T>(acc, packed_weights[half], consumer.tile(kValues), 32 * half);
       }

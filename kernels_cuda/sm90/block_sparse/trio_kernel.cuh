@@ -47,6 +47,7 @@ __device__ inline LaneRows consumer_rows(const Schedule& s, int work_index) {
 template <class Pipeline, class Streams, class Consume, class... Stationary>
 __device__ inline void run_warp_specialized(TrioShared<Pipeline>& shared, const Schedule& schedule,
                                             const Streams& streams, Consume consume, const Stationary&... stationary) {
+  // At head size 64 the consumers need fewer registers, and the producer would spill with only 32.
   constexpr int kConsumerRegisters = Pipeline::Stage::kHeadDim == 128 ? 160 : 152;
   shared.pipeline.init();
   shared.queue.init(Pipeline::kLoaders);

@@ -1,7 +1,7 @@
 // The pipeline of shared-memory stages from a block's loaders to its three consumers, and the consumers' end of it.
 //
 // A stage holds one step, or a header. A header has no tiles: it names the next work tile, and so ends the one before.
-// A consumer never looks at the others' steps, because each stage links to the next stage of each consumer.
+// Each stage links to the next stage of each consumer, which so jumps over the others' steps.
 //
 // A stage has 32 `full` barriers, and takes another in each lap of the pipeline. So a consumer can wait for a step that
 // is many laps away, and not mistake an earlier phase for it.

@@ -16,7 +16,7 @@ __device__ inline uint32_t consumer_mask(const uint4& step) {
 struct alignas(16) Batch {
   static constexpr int kMaxSteps = 24;
 
-  uint32_t entries[kMaxSteps][4];  // a header's first is its work tile, or -1 at the end
+  uint32_t entries[kMaxSteps][4];  // a header's are its work tile, or -1 at the end, and a mask of all consumers
   uint64_t links[kMaxSteps];       // as in TrioInfo
   int size, is_header;
 
