@@ -69,6 +69,6 @@ def test_only_a_long_masked_launch_whose_keys_overflow_l2_is_staggered(call, is_
     assert fields_of(launches(264, **call)["trio_forward"], TRIO)["schedule.is_staggered"] == is_staggered
 
 
-@pytest.mark.parametrize(("columns", "heads", "is_paced"), [(6401, 24, True), (6400, 24, False), (6401, 23, False)])
-def test_only_a_staggered_launch_whose_keys_overflow_l2_many_times_is_paced(columns, heads, is_paced):
+@pytest.mark.parametrize(("columns", "heads", "is_paced"), [(2401, 24, True), (2400, 24, False), (2401, 23, False)])
+def test_only_a_staggered_launch_whose_keys_overflow_l2_three_times_is_paced(columns, heads, is_paced):
     assert fields_of(launches(264, columns, heads)["trio_forward"], TRIO)["schedule.is_paced"] == is_paced
