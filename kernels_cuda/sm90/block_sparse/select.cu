@@ -1,8 +1,8 @@
 // Turns the mask, which says what tiles each tile selects, into Schedule::selected, which says what pieces each group
 // selects. The tile scheduler works from the latter.
 //
-// A warp owns eight groups by 256 pieces of one mask, and uses no shared memory. Where the pieces' tiles are not
-// consecutive, each bit is gathered by itself, so the number of loads bounds its speed. The attention kernels'
+// A warp owns eight groups by 256 pieces of one mask, and uses no shared memory. Where the pieces' tiles are
+// scattered, each bit is gathered by itself, so the number of loads bounds its speed. The attention kernels'
 // producers have too few warps to hide such loads.
 #include "block_sparse/schedule.cuh"
 #include "indices.cuh"
@@ -26,6 +26,11 @@ __device__ int tile_of(const Schedule& s, int piece) {
   return is_used ? tile : -1;
 }
 
+// Returns the 32 bits of a mask row from bit `first` on. Those that lie outside the row may be anything.
+__device__ uint32_t bits_from(const Schedule& s, const uint32_t* bits, int first) {
+  return __funnelshift_r(__ldg(bits + max(first >> 5, 0)), __ldg(bits + min((first >> 5) + 1, s.words - 1)), first);
+}
+
 extern "C" __global__ __launch_bounds__(128) void sparse_select(const Schedule schedule) {
   const Schedule& s = schedule;
   const int lane = lane_index();
@@ -44,24 +49,26 @@ extern "C" __global__ __launch_bounds__(128) void sparse_select(const Schedule s
 #pragma unroll
   for (int i = 0; i < kWords; ++i) tiles[i] = tile_of(s, (first_word + i) * kLanes + lane);
 
-  // A group's quad keeps the union of its rows' bits, two words in each lane. Most words are of 32 tiles in a row,
-  // which each lane shifts out of its own row of the mask.
+  // A group's quad keeps the union of its rows' bits, two words in each lane. Most words are of one or two runs of
+  // consecutive tiles, which each lane shifts out of its own row of the mask. A run's pieces have the same `origin`.
   uint32_t words[2] = {};
   uint32_t scattered = 0;  // a bit for each of the other words
   const uint32_t* own_bits = s.bits + (mask * s.rows + max(row, 0)) * s.words;
 #pragma unroll
   for (int i = 0; i < kWords; ++i) {
-    const int first = uniform(tiles[i]);
-    if (!__all_sync(kAllLanes, first >= 0 && tiles[i] == first + lane)) {
-      scattered |= __any_sync(kAllLanes, tiles[i] >= 0) << i;
-      continue;
-    }
-    const uint32_t run = __funnelshift_r(__ldg(own_bits + first / 32u), __ldg(own_bits + (first + 31) / 32u), first);
-    const uint32_t found = quad_or(row >= 0 ? run : 0);
+    const uint32_t used = __ballot_sync(kAllLanes, tiles[i] >= 0);
+    const int origin = tiles[i] - lane;
+    const int first = __shfl_sync(kAllLanes, origin, __ffs(used) - 1);
+    const int last = __shfl_sync(kAllLanes, origin, 31 - __clz(used));
+    const uint32_t in_first = used & __ballot_sync(kAllLanes, origin == first);
+    const uint32_t in_last = used & __ballot_sync(kAllLanes, origin == last);
+    scattered |= ((in_first | in_last) != used) << i;
+    const uint32_t runs = (bits_from(s, own_bits, first) & in_first) | (bits_from(s, own_bits, last) & in_last);
+    const uint32_t found = quad_or(row >= 0 ? runs : 0);
     if (quad_lane() == i / 2) words[i % 2] = found;
   }
 
-  // For each distinct row of each group, the whole warp gathers the bits of the other words.
+  // For each distinct row of each group, the whole warp gathers the bits of the other words, runs and all.
   uint32_t owners = scattered ? __ballot_sync(kAllLanes, row >= 0 && !is_repeat) : 0;
   for (; owners; owners &= owners - 1) {
     const int owner = __ffs(owners) - 1;
