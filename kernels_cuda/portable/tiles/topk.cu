@@ -1,7 +1,7 @@
 // The k best of each row of scores, as bools or as a bit row. Ties go to the lower index and NaN ranks last.
 //
 // A block owns four rows, one a warp, or one long row, whose warps add up their counts in shared memory. The scores
-// stay in registers through a bisection for a threshold that exactly k of them reach. Each probe costs a compare and an
+// stay in registers through a search for a threshold that exactly k of them reach. Each probe costs a compare and an
 // add for each score, and these bound its speed. A row too long for a block's registers is read again for each probe.
 #include <type_traits>
 
@@ -19,10 +19,6 @@ struct Params {
   int heads, queries;
   int64_t batch_stride, head_stride, query_stride;
 };
-
-// The first probes halve the range of values, which converges fastest on usual scores. The later ones halve the number
-// of floats in that range, which always ends.
-constexpr int kProbesByValue = 6;
 
 // Numbers the floats that T can hold, in order, with both zeros as 0.
 template <class T>
@@ -123,8 +119,41 @@ struct Cut {
   int ties;
 };
 
+// Guesses the threshold that k scores reach, by false position with the Illinois rule. It interpolates the log-odds of
+// reaching a threshold, which are nearly linear in it for bell-shaped scores. That takes half the probes of a bisection.
+class Interpolation {
+ public:
+  static constexpr int kProbes = 10;  // after which the scores must be of another kind
+
+  __device__ Interpolation(int k, int length)
+      : length_(length), target_(log_odds(k)), low_miss_(log_odds(length) - target_),
+        high_miss_(target_ - log_odds(0)) {}
+
+  __device__ float between(float low, float high) const {
+    const float share = __fdividef(low_miss_, low_miss_ + high_miss_);
+    return (1 - share) * low + share * high;
+  }
+
+  // Takes the count at the end that has moved. An end that stays twice in a row has its miss halved, to draw the guess.
+  __device__ void update(bool is_low, int count) {
+    const float miss = fabsf(log_odds(count) - target_);
+    const float factor = is_low == was_low_ ? 0.5f : 1.0f;
+    low_miss_ = is_low ? miss : factor * low_miss_;
+    high_miss_ = is_low ? factor * high_miss_ : miss;
+    was_low_ = is_low;
+  }
+
+ private:
+  const int length_;
+  const float target_;
+  float low_miss_, high_miss_;  // how far the log-odds at each end of the range are from the target
+  bool was_low_ = false;
+
+  __device__ float log_odds(int count) const { return __log2f(__fdividef(count + 0.5f, length_ - count + 0.5f)); }
+};
+
 template <class T, int kHeld, class Team>
-__device__ Cut find_cut(Row<T, kHeld, Team>& row, Team& team, int k) {
+__device__ Cut find_cut(Row<T, kHeld, Team>& row, Team& team, int k, int length) {
   using Order = Ordinal<T>;
   float row_min = infinity();
   float row_max = -infinity();
@@ -137,11 +166,12 @@ __device__ Cut find_cut(Row<T, kHeld, Team>& row, Team& team, int k) {
   int high = team.maximum(Order::of(row_max));
 
   Cut cut = {not_a_number(), not_a_number(), k};
+  Interpolation interpolation(k, length);
   for (int probe = 0; low < high && cut.ties > 0; ++probe) {
-    // Choose a threshold in (low, high].
+    // Choose a threshold in (low, high]. Later probes halve the number of floats in that range, which always ends.
     int middle = high - int((unsigned(high) - unsigned(low)) / 2);
-    if (probe < kProbesByValue)
-      middle = min(max(Order::of(0.5f * Order::value(low) + 0.5f * Order::value(high)), low + 1), high);
+    if (probe < Interpolation::kProbes)
+      middle = min(max(Order::of(interpolation.between(Order::value(low), Order::value(high))), low + 1), high);
     const float threshold = Order::value(middle);
 
     // Count the scores that reach it. Float adds have a pipe of their own, and a lane's count stays below 2^24.
@@ -149,7 +179,8 @@ __device__ Cut find_cut(Row<T, kHeld, Team>& row, Team& team, int k) {
     row.for_each([&](int, int i, float score) { counts[i % 2] += score >= threshold ? 1.0f : 0.0f; });
     const int count = team.sum(int(counts[0] + counts[1]));
 
-    // Keep the half that holds the k-th best.
+    // Keep the part that holds the k-th best.
+    interpolation.update(count > k, count);
     if (count > k) {
       low = middle;
       cut.tied = threshold;
@@ -164,9 +195,9 @@ __device__ Cut find_cut(Row<T, kHeld, Team>& row, Team& team, int k) {
 
 // Calls `put(first, i, is_best)` for each word, as `Row::for_each` does.
 template <class T, int kHeld, class Team, class Put>
-__device__ void select(Row<T, kHeld, Team>& row, int k, Put put) {
+__device__ void select(Row<T, kHeld, Team>& row, const Params& p, Put put) {
   Team team;
-  Cut cut = find_cut(row, team, k);
+  Cut cut = find_cut(row, team, p.k, p.length);
   if (cut.ties == 0) return row.for_each([&](int first, int i, float score) { put(first, i, score >= cut.threshold); });
 
   // Ties are taken in order, so a warp leaves to the warps before it as many as they hold.
@@ -192,7 +223,7 @@ __device__ void topk_bools(const Params& p) {
   if (index >= p.rows) return;
   Row<T, kHeld, Team> row(static_cast<const T*>(p.scores) + index * p.pitch, p.length, 0);
   bool* out = static_cast<bool*>(p.out) + index * p.length + row.start;
-  select(row, p.k, [&](int first, int i, bool is_best) {
+  select(row, p, [&](int first, int i, bool is_best) {
     if (row.has(first + i)) (out + first * kLanes)[i * kLanes] = is_best;
   });
 }
@@ -209,7 +240,7 @@ __device__ void topk_bits(const Params& p) {
                   query * p.query_stride + p.always / kLanes + row.first_word;
   const uint32_t lead = row.first_word == 0 ? (1u << p.always % kLanes) - 1 : 0;
   uint32_t lane_word = 0;  // each lane keeps a word, so that 32 go out in one store
-  select(row, p.k, [&](int first, int i, bool is_best) {
+  select(row, p, [&](int first, int i, bool is_best) {
     const uint32_t bits = __ballot_sync(kAllLanes, is_best);
     if (lane == i % kLanes) lane_word = bits;
     if (i % kLanes < kLanes - 1 && i < kHeld - 1) return;
@@ -229,7 +260,7 @@ __device__ void topk_bits(const Params& p) {
   KERNEL(form, T, 24, 24, OneWarp, 128) \
   KERNEL(form, T, 48, 48, OneWarp, 128) \
   KERNEL(form, T, 96, 96, OneWarp, 128) \
-  KERNEL(form, T, long, 48, WholeBlock, 768)
+  KERNEL(form, T, long, 64, WholeBlock, 512)
 KERNELS(topk_bools, bf16)
 KERNELS(topk_bools, fp16)
 KERNELS(topk_bools, fp32)

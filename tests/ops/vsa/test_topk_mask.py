@@ -42,12 +42,22 @@ def test_neighbouring_floats_are_told_apart():
     assert taken([0, -1e-45, 1e-45], 1, torch.float32) == [2]
 
 
-@pytest.mark.parametrize("columns", [1, 33, heavy(256), heavy(1440), heavy(3073), heavy(36_865), heavy(70_001)])
+@pytest.mark.parametrize("columns", [1, 33, heavy(256), heavy(1440), heavy(3073), heavy(32_769), heavy(70_001)])
 @pytest.mark.parametrize("dtype", [torch.float32, heavy(torch.bfloat16)], ids=str)
 def test_rows_of_any_length(columns, dtype):
     scores = noise(5, columns, dtype=dtype)
     scores[1], scores[2, ::2], scores[3, 3:], scores[4] = scores[1].round(), nan, -inf, 7
     for k in {1, 144, columns // 5 + 1, max(columns - 1, 1)}:
+        assert_same(tileway.topk_mask(scores, k).cpu(), oracle.topk_mask(scores.cpu(), k))
+
+
+@pytest.mark.parametrize("columns", [700, heavy(5000)])
+def test_scores_that_are_not_bell_shaped(columns):
+    """The cubin guesses its threshold as if they were."""
+    scores = noise(4, columns, dtype=torch.float32)
+    scores[0], scores[1], scores[2] = (20 * scores[0]).exp(), 3e38 * scores[1].tanh(), 1e-41 * scores[2]
+    scores[3, ::2] += 1e6
+    for k in (1, 144, columns // 2, columns - 1):
         assert_same(tileway.topk_mask(scores, k).cpu(), oracle.topk_mask(scores.cpu(), k))
 
 

@@ -17,7 +17,7 @@ CUBINS = _TOPK, _SCORES = "portable/tiles/topk", "portable/tiles/scores"
 
 _SIDE, _STEP = 128, 16  # A block's queries and keys, and the keys of one store: see scores.cu.
 # The words of a row that a warp of each topk kernel keeps in registers. The warps of a block share a longer row.
-_HELD, _LONG_HELD = (8, 24, 48, 96), 48
+_HELD, _LONG_HELD = (8, 24, 48, 96), 64
 
 
 class Bonus(NamedTuple):
