@@ -65,18 +65,18 @@ class Queries {
   uint32_t rest_[D / 4 - 4 * kShared];
 };
 
-template <class T, int D, class Pipeline>
-__device__ void forward_work_tile(Shared<D>& shared, TrioConsumer<Pipeline>& consumer, int work_index,
-                                  const Schedule& schedule, const Params& p) {
-  const LaneRows rows = consumer_rows(schedule, work_index);
-  Parked& parked = shared.parked[warp_index()];
-  if (lane_index() == 0) parked = {SummaryBiases(schedule, rows.batch, rows.head, rows.tile), work_index};
-  __syncwarp();
-  Queries<T, D> q(shared.queries[warp_index() / 4], p, rows);
-  OnlineSoftmax softmax = softmax_of(p);
+// Tells whether the group of these rows is mixed: whether its quarters come from more than one tile.
+__device__ inline bool is_mixed(const Schedule& s, const LaneRows& at) {
+  const int tile = __ldg(s.tiles + at.slot / 64 * 4 + quad_lane());
+  return __any_sync(kAllLanes, tile != uniform(tile));
+}
 
+// In a mixed group most steps are for only one warp. The others are idle: they skip the softmax, which saves power, and
+// multiply zeros. The branches for that would slow the other groups, so the loop is compiled twice.
+template <bool kIsMixed, class T, int D, class Pipeline>
+__device__ void mainloop(float (&acc)[D / 2], OnlineSoftmax& softmax, Queries<T, D>& q,
+                         TrioConsumer<Pipeline>& consumer, const SummaryBiases& summaries, const Schedule& schedule) {
   // Each iteration of the outer loop takes a run of steps that lie near enough in the pipeline to follow at once.
-  float acc[D / 2] = {};
   while (consumer.wait_step()) {
     float scores[32];
     q.multiply(scores, consumer.tile(kKeys));
@@ -84,10 +84,11 @@ __device__ void forward_work_tile(Shared<D>& shared, TrioConsumer<Pipeline>& con
     wgmma::wait_group(scores);
     while (true) {
       q.rewrite(schedule.work_tiles >> 31);
-      if (consumer.is_masked()) {
+      const bool is_idle = kIsMixed && consumer.is_warp_idle();
+      if (kIsMixed ? !is_idle && consumer.is_warp_masked() : consumer.is_masked()) {
         consumer.apply_mask(scores);
         const int group = consumer.summary_group();
-        if (group >= 0) add_biases(scores, parked.summaries.of_group(schedule, group), softmax);
+        if (group >= 0) add_biases(scores, summaries.of_group(schedule, group), softmax);
       }
 
       // Take the keys in two halves. The second half's softmax runs while the tensor cores add the first's weights · v.
@@ -97,7 +98,8 @@ __device__ void forward_work_tile(Shared<D>& shared, TrioConsumer<Pipeline>& con
         float weights[16];
         const auto wait_for_acc = [&] { if (half) wgmma::wait_group(acc); };
         const auto pack = [&] { pack_fragment<T>(packed_weights[half], weights); };
-        softmax.update(weights, reinterpret_cast<float(&)[16]>(scores[16 * half]), acc, wait_for_acc, pack);
+        if (is_idle) pack_fragment<T>(packed_weights[half], {});
+        else softmax.update(weights, reinterpret_cast<float(&)[16]>(scores[16 * half]), acc, wait_for_acc, pack);
         if (half == 0) wgmma::fence_operand(acc);
         wgmma::gemm_nn_rows<T>(acc, packed_weights[half], consumer.tile(kValues), 32 * half);
       }
@@ -119,6 +121,21 @@ __device__ void forward_work_tile(Shared<D>& shared, TrioConsumer<Pipeline>& con
       for (int i = 0; i < 32; ++i) scores[i] = next_scores[i];
     }
   }
+}
+
+template <class T, int D, class Pipeline>
+__device__ void forward_work_tile(Shared<D>& shared, TrioConsumer<Pipeline>& consumer, int work_index,
+                                  const Schedule& schedule, const Params& p) {
+  const LaneRows rows = consumer_rows(schedule, work_index);
+  Parked& parked = shared.parked[warp_index()];
+  if (lane_index() == 0) parked = {SummaryBiases(schedule, rows.batch, rows.head, rows.tile), work_index};
+  __syncwarp();
+  Queries<T, D> q(shared.queries[warp_index() / 4], p, rows);
+  OnlineSoftmax softmax = softmax_of(p);
+
+  float acc[D / 2] = {};
+  if (is_mixed(schedule, rows)) mainloop<true>(acc, softmax, q, consumer, parked.summaries, schedule);
+  else mainloop<false>(acc, softmax, q, consumer, parked.summaries, schedule);
 
   // Normalise and store.
   const LaneRows at = consumer_rows(schedule, uniform(parked.work_index));

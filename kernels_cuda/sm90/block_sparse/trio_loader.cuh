@@ -89,11 +89,10 @@ class TrioLoader : public Loader<Pipeline, Streams> {
 
   // Returns TrioLink::kMasked in each consumer's link, unless all its warps see all 64 columns, as ordinary keys.
   static __device__ uint64_t masked_flags(const TrioInfo& info) {
-    const bool is_plain = (info.rows[0] & info.rows[1]) == ~0u && info.selected >> TrioInfo::kSummaryShift == 0;
     uint64_t flags = 0;
 #pragma unroll
     for (int shift = 0; shift < 16 * kTrio; shift += 16)
-      if (!is_plain || uint16_t(info.selected >> shift) != 0xffff) flags |= uint64_t{TrioLink::kMasked} << shift;
+      if (!info.is_plain() || uint16_t(info.selected >> shift) != 0xffff) flags |= uint64_t{TrioLink::kMasked} << shift;
     return flags;
   }
 

@@ -29,7 +29,7 @@ struct TrioLink {
   static __device__ uint32_t parity(uint32_t link) { return link / kOddPhase % 2; }
 };
 
-// What a loader tells the consumers about a stage. For a step of 64 ordinary keys, they read only their link.
+// What a loader tells the consumers about a stage. For most steps they read only their link.
 struct alignas(16) TrioInfo {
   // Bit 4 * w + q of `selected` is set if consumer warp w selects quarter q. The bits above these say what is unusual.
   static constexpr int kSummaryShift = 16 * kTrio;  // 15 bits: one more than the step's group of summaries, or 0
@@ -40,6 +40,9 @@ struct alignas(16) TrioInfo {
   uint64_t links;    // 16 bits for each consumer
 
   __device__ void poison() { selected |= kPoisoned; }
+
+  // Tells whether the step has 64 ordinary keys.
+  __device__ bool is_plain() const { return (rows[0] & rows[1]) == ~0u && selected >> kSummaryShift == 0; }
 };
 
 template <class StageType, int kStageCount>
@@ -111,6 +114,17 @@ class TrioConsumer {
 
   // Tells whether the step needs `apply_mask`, and perhaps the biases of summaries.
   __device__ bool is_masked() const { return link_ & TrioLink::kMasked; }
+
+  // Tells the same of this warp alone, which takes longer.
+  __device__ bool is_warp_masked() const {
+    const TrioInfo step = info();
+    return __any_sync(kAllLanes, !step.is_plain() || (step.selected >> 4 * warp_ & 15) != 15);
+  }
+
+  // Tells whether the step leaves this warp's rows as they are.
+  __device__ bool is_warp_idle() const {
+    return __all_sync(kAllLanes, !(info().selected & (uint64_t{15} << 4 * warp_ | TrioInfo::kPoisoned)));
+  }
 
   // Returns the group of summaries that the step holds, or -1.
   __device__ int summary_group() const { return uniform(info().selected >> TrioInfo::kSummaryShift & 0x7fff) - 1; }
