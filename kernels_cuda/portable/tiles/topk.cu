@@ -120,10 +120,11 @@ struct Cut {
 };
 
 // Guesses the threshold that k scores reach, by false position with the Illinois rule. It interpolates the log-odds of
-// reaching a threshold, which are nearly linear in it for bell-shaped scores. That takes half the probes of a bisection.
+// reaching a threshold, which are nearly linear in it for bell-shaped scores. It needs about six probes, where
+// a bisection needs eleven.
 class Interpolation {
  public:
-  static constexpr int kProbes = 10;  // after which the scores must be of another kind
+  static constexpr int kProbes = 10;  // scores that need more are not bell-shaped
 
   __device__ Interpolation(int k, int length)
       : length_(length), target_(log_odds(k)), low_miss_(log_odds(length) - target_),
@@ -134,7 +135,8 @@ class Interpolation {
     return (1 - share) * low + share * high;
   }
 
-  // Takes the count at the end that has moved. An end that stays twice in a row has its miss halved, to draw the guess.
+  // Takes the count at the end that has moved. An end that stays twice in a row has its miss halved, which moves the
+  // next guess towards it.
   __device__ void update(bool is_low, int count) {
     const float miss = fabsf(log_odds(count) - target_);
     const float factor = is_low == was_low_ ? 0.5f : 1.0f;
@@ -168,10 +170,10 @@ __device__ Cut find_cut(Row<T, kHeld, Team>& row, Team& team, int k, int length)
   Cut cut = {not_a_number(), not_a_number(), k};
   Interpolation interpolation(k, length);
   for (int probe = 0; low < high && cut.ties > 0; ++probe) {
-    // Choose a threshold in (low, high]. Later probes halve the number of floats in that range, which always ends.
+    // Choose a threshold in (low, high]. Halving the number of floats in that range always ends.
     int middle = high - int((unsigned(high) - unsigned(low)) / 2);
-    if (probe < Interpolation::kProbes)
-      middle = min(max(Order::of(interpolation.between(Order::value(low), Order::value(high))), low + 1), high);
+    const float guess = interpolation.between(Order::value(low), Order::value(high));
+    if (probe < Interpolation::kProbes && isfinite(guess)) middle = min(max(Order::of(guess), low + 1), high);
     const float threshold = Order::value(middle);
 
     // Count the scores that reach it. Float adds have a pipe of their own, and a lane's count stays below 2^24.
