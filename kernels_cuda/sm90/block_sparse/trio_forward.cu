@@ -65,14 +65,14 @@ class Queries {
   uint32_t rest_[D / 4 - 4 * kShared];
 };
 
-// Tells whether the group of these rows is mixed: whether its quarters come from more than one tile.
-__device__ inline bool is_mixed(const Schedule& s, const LaneRows& at) {
+// Tells whether the warps of these rows' group may select different steps: under a mask, if it is mixed or not full.
+__device__ inline bool warps_differ(const Schedule& s, const LaneRows& at) {
   const int tile = __ldg(s.tiles + at.slot / 64 * 4 + quad_lane());
-  return __any_sync(kAllLanes, tile != uniform(tile));
+  return __any_sync(kAllLanes, tile != uniform(tile)) && s.bits;
 }
 
-// In a mixed group most steps are for only one warp. The others are idle: they skip the softmax, which saves power, and
-// multiply zeros. The branches for that would slow the other groups, so the loop is compiled twice.
+// In a mixed group most steps are for only one tile. The other tiles' warps are idle: they skip the softmax, which
+// saves power, and multiply zeros. The branches for that would slow the other groups, so the loop is compiled twice.
 template <bool kIsMixed, class T, int D, class Pipeline>
 __device__ void mainloop(float (&acc)[D / 2], OnlineSoftmax& softmax, Queries<T, D>& q,
                          TrioConsumer<Pipeline>& consumer, const SummaryBiases& summaries, const Schedule& schedule) {
@@ -134,7 +134,7 @@ __device__ void forward_work_tile(Shared<D>& shared, TrioConsumer<Pipeline>& con
   OnlineSoftmax softmax = softmax_of(p);
 
   float acc[D / 2] = {};
-  if (is_mixed(schedule, rows)) mainloop<true>(acc, softmax, q, consumer, parked.summaries, schedule);
+  if (warps_differ(schedule, rows)) mainloop<true>(acc, softmax, q, consumer, parked.summaries, schedule);
   else mainloop<false>(acc, softmax, q, consumer, parked.summaries, schedule);
 
   // Normalise and store.
