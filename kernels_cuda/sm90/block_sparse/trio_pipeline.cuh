@@ -115,7 +115,8 @@ class TrioConsumer {
   // Tells whether the step needs `apply_mask`, and perhaps the biases of summaries.
   __device__ bool is_masked() const { return link_ & TrioLink::kMasked; }
 
-  // Tells the same of this warp alone, which takes longer.
+  // Tells the same of this warp alone, which takes longer. All lanes agree: the vote here and in `is_warp_idle` only
+  // shows the compiler that the branch does not diverge.
   __device__ bool is_warp_masked() const {
     const TrioInfo step = info();
     return __any_sync(kAllLanes, !step.is_plain() || (step.selected >> 4 * warp_ & 15) != 15);

@@ -95,8 +95,8 @@ def _groups(tiling: Tiling) -> list[list[Piece]]:
 def _cube_order(corner: Shape, box: Shape) -> Shape:
     """Sorts tiles by cubes of 4×4×4, and then of 2×2×2.
 
-    Neighbours choose much the same keys, and in a long video L2 holds those of only about ten tiles. With smooth inputs
-    at 756,000 tokens, the forward takes 16.4 ms on an H100 in this order and 19.4 in raster order.
+    Neighbours choose much the same keys, and in a long video L2 holds those of only about ten tiles. So on smooth
+    inputs the forward is faster in this order than in raster order.
     """
     place = [at // side for at, side in zip(corner, box, strict=True)]
     return tuple(at // cube for cube in (4, 2, 1) for at in place)
