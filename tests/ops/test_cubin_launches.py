@@ -1,6 +1,7 @@
 """The `cubin` route's host code, on a fake driver: which kernels a call launches, how, and at what cost in Python."""
 
 import ctypes
+import functools
 import gc
 import re
 import sys
@@ -122,8 +123,10 @@ def test_the_kernels_of_a_training_step():
     assert (fields["q.strides.token"], fields["schedule.groups"], fields["schedule.heads"]) == (256, 8, 2)
 
 
-def test_a_warm_vsa_makes_few_python_calls():
-    x = empty(1, 512, 2, 128)
+def test_a_warm_vsa_makes_few_python_calls(monkeypatch):
+    # A new address needs new tensor maps. On a GPU, torch hands out the same memory again, and malloc may not.
+    allocator, x = torch_compat.allocator, empty(1, 512, 2, 128)
+    monkeypatch.setattr(torch_compat, "allocator", lambda *given: functools.cache(allocator(*given)))
     with fake_gpu():
         small_vsa(x)
         small_vsa(x)
