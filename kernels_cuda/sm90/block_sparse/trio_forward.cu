@@ -84,8 +84,8 @@ __device__ void mainloop(float (&acc)[D / 2], OnlineSoftmax& softmax, Queries<T,
     wgmma::wait_group(scores);
     while (true) {
       q.rewrite(schedule.work_tiles >> 31);
-      const bool is_idle = kIsMixed && consumer.is_warp_idle();
-      if (kIsMixed ? !is_idle && consumer.is_warp_masked() : consumer.is_masked()) {
+      const Visible visible = consumer.template visible<kIsMixed>();
+      if (visible == Visible::kSome) {
         consumer.apply_mask(scores);
         const int group = consumer.summary_group();
         if (group >= 0) add_biases(scores, summaries.of_group(schedule, group), softmax);
@@ -98,7 +98,7 @@ __device__ void mainloop(float (&acc)[D / 2], OnlineSoftmax& softmax, Queries<T,
         float weights[16];
         const auto wait_for_acc = [&] { if (half) wgmma::wait_group(acc); };
         const auto pack = [&] { pack_fragment<T>(packed_weights[half], weights); };
-        if (is_idle) pack_fragment<T>(packed_weights[half], {});
+        if (visible == Visible::kNone) pack_fragment<T>(packed_weights[half], {});
         else softmax.update(weights, reinterpret_cast<float(&)[16]>(scores[16 * half]), acc, wait_for_acc, pack);
         if (half == 0) wgmma::fence_operand(acc);
         wgmma::gemm_nn_rows<T>(acc, packed_weights[half], consumer.tile(kValues), 32 * half);

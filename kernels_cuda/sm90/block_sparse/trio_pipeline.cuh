@@ -73,6 +73,9 @@ struct TrioPipeline {
   static __device__ uint32_t link_to(uint32_t position) { return TrioLink::to(position % kStages, position / kStages); }
 };
 
+// How many of a step's 64 columns a warp sees. Summaries and poisoned steps count as some, since they need masking too.
+enum class Visible { kNone, kSome, kAll };
+
 // For each step, a consumer calls one of the waits, then `read_link`, and in the end `release`.
 template <class Pipeline>
 class TrioConsumer {
@@ -112,19 +115,15 @@ class TrioConsumer {
   // Returns the current step's rows of streamed tensor 0 or 1.
   __device__ const auto& tile(int tensor) const { return pipeline_.stages[TrioLink::stage(current)].tiles[tensor]; }
 
-  // Tells whether the step needs `apply_mask`, and perhaps the biases of summaries.
-  __device__ bool is_masked() const { return link_ & TrioLink::kMasked; }
-
-  // Tells the same of this warp alone, which takes longer. All lanes agree: the vote here and in `is_warp_idle` only
-  // shows the compiler that the branch does not diverge.
-  __device__ bool is_warp_masked() const {
+  // Tells how much of the step this warp sees. If its group is not mixed, the link knows. Otherwise all lanes read the
+  // same info: the votes only show the compiler that the branches do not diverge.
+  template <bool kIsMixed>
+  __device__ Visible visible() const {
+    if constexpr (!kIsMixed) return link_ & TrioLink::kMasked ? Visible::kSome : Visible::kAll;
     const TrioInfo step = info();
-    return __any_sync(kAllLanes, !step.is_plain() || (step.selected >> 4 * warp_ & 15) != 15);
-  }
-
-  // Tells whether the step leaves this warp's rows as they are.
-  __device__ bool is_warp_idle() const {
-    return __all_sync(kAllLanes, !(info().selected & (uint64_t{15} << 4 * warp_ | TrioInfo::kPoisoned)));
+    const uint32_t quarters = step.selected >> 4 * warp_ & 15;
+    if (__all_sync(kAllLanes, quarters == 0 && !(step.selected & TrioInfo::kPoisoned))) return Visible::kNone;
+    return __all_sync(kAllLanes, quarters == 15 && step.is_plain()) ? Visible::kAll : Visible::kSome;
   }
 
   // Returns the group of summaries that the step holds, or -1.
