@@ -1,4 +1,4 @@
-// Where a thread is in its warp, and reductions. A quad is the four lanes that share a row of an mma accumulator.
+// Where a thread is in its warp, named barriers and reductions. A quad is the four lanes that share an mma row.
 #pragma once
 #include <cstdint>
 
@@ -14,6 +14,14 @@ __device__ inline int64_t warp_in_grid() { return int64_t{blockIdx.x} * (blockDi
 // Tells the compiler that every lane has the same `x`. Loops and addresses that follow from it use uniform registers.
 __device__ inline int uniform(int x) { return __shfl_sync(kAllLanes, x, 0); }
 __device__ inline int warp_index() { return uniform(threadIdx.x / kLanes); }
+
+// A named barrier joins some of a block's warps. Barrier 0 belongs to __syncthreads.
+__device__ inline void bar_sync(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+__device__ inline void bar_arrive(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
 
 // Returns a word in which so many of the lowest bits are set. `count` may be negative, or above 32.
 __device__ inline uint32_t bits_below(int count) { return __funnelshift_lc(~0u, 0, max(count, 0)); }

@@ -22,20 +22,10 @@ __device__ inline Layout& shared_memory() {
   return *static_cast<Layout*>(__cvta_shared_to_generic(uniform(shared_address(bytes))));
 }
 
-// Named barriers. Barrier 0 belongs to __syncthreads, 1 to 7 to `sync_warpgroup`, and the rest to the kernel.
+// The named barriers 1 to 7 belong to `sync_warpgroup`, and the rest to the kernel.
 constexpr int kFirstFreeBarrier = 8;
 
-template <int kParticipants>
-__device__ inline void bar_sync(int barrier) {
-  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kParticipants) : "memory");
-}
-
-template <int kParticipants>
-__device__ inline void bar_arrive(int barrier) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(kParticipants) : "memory");
-}
-
-__device__ inline void sync_warpgroup(int warpgroup) { bar_sync<kWarpgroup>(warpgroup + 1); }
+__device__ inline void sync_warpgroup(int warpgroup) { bar_sync(warpgroup + 1, kWarpgroup); }
 
 // Orders this thread's ordinary accesses to shared memory before those of TMA and wgmma.
 __device__ inline void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

@@ -78,8 +78,8 @@ struct OnlineSoftmax {
   }
 };
 
-// Leaves every warp of a team with the sum of their scores. The caller alternates two buffers, so one barrier a step is
-// enough.
+// Leaves every warp of a team with the sum of their scores. Each team has its own barrier, so that the teams' loads
+// need not come in bursts. The caller alternates two buffers, so one barrier a step is enough.
 __device__ inline void team_all_reduce(float (&scores)[2][4], float4 (&buffer)[2][kThreads], int team_bits) {
   const int team = threadIdx.x / kLanes >> team_bits;
 #pragma unroll
@@ -88,7 +88,7 @@ __device__ inline void team_all_reduce(float (&scores)[2][4], float4 (&buffer)[2
     buffer[half][threadIdx.x] = {s[0], s[1], s[2], s[3]};
     s[0] = s[1] = s[2] = s[3] = 0;
   }
-  __syncthreads();
+  bar_sync(team + 1, kLanes << team_bits);
   for (int warp = team << team_bits; warp < (team + 1) << team_bits; ++warp) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -166,14 +166,12 @@ __device__ void decode(const Params& p) {
   queries.convert(work.rows);
 
   OnlineSoftmax<MmaType<C>, kWidth> softmax;
-  // Teams meet at the block's barrier, so all take as many steps as the first. Keys past the end are masked.
-  const int end = work.end + (kWidth == 128 && p.team_bits ? first_key - work.begin : 0);
-  for (int buffer = 0; first_key < end; first_key += key_stride) {
+  for (int buffer = 0; first_key < work.end; first_key += key_stride) {
     // Look up the next step's pages. Under a branch, ptxas would wait for fp8 loads as soon as it issued them, so with
     // fp8 the last step goes on to load zeros.
     const uint32_t valid = offsets.valid;
     const uint32_t poisoned = offsets.poisoned;
-    const bool has_next = kIsFp8<C> || first_key + key_stride < end;
+    const bool has_next = kIsFp8<C> || first_key + key_stride < work.end;
     if (has_next) offsets = {p, work, first_key + key_stride};
 
     // S = Q K^T, which frees the registers for the next K.
@@ -181,8 +179,9 @@ __device__ void decode(const Params& p) {
     queries.gemm_qk(scores, keys);
     if (has_next) keys.load(k, width, offsets);
 
-    // With fp8 too few bytes are in flight, so prefetch the next V: 187 µs against 207 at batch 64 on an H100.
-    if (kIsFp8<C> && !kTransposed && offsets.valid >> lane_index() & 1) prefetch_line(v + first_channel + offsets.v);
+    // With fp8 or a padded head too few bytes are in flight, and prefetching the next V saves up to a tenth.
+    if constexpr ((kIsFp8<C> || kIsPadded) && !kTransposed)
+      if (has_next) values.prefetch(v + first_channel, width, offsets);
 
     // In a team, each warp has only its own channels' part of S.
     if (kWidth == 128 && p.team_bits) team_all_reduce(scores, team_buffers[buffer], p.team_bits);

@@ -96,6 +96,12 @@ struct Values {
     }
   }
 
+  // Starts the values on their way into L2. Each half of the warp takes 64 channels.
+  static __device__ void prefetch(const C* channels, int width, const KvOffsets<C, false>& offsets) {
+    const int channel = lane_index() / kStep * 64;
+    if (offsets.valid >> lane_index() & 1 && channel < width) prefetch_line(channels + offsets.v + channel);
+  }
+
   // A register of the fragment holds one channel of two keys, so the words of two keys are interleaved.
   __device__ void fragment(uint32_t (&a)[4], int tile) const {
 #pragma unroll

@@ -75,8 +75,8 @@ class PairProducer : public Loader<Pipeline, Streams> {
   // Takes a step's stage after the warp before has taken its own, and then lets the next warp go. Out of order, a warp
   // could get two phases ahead of an `empty` barrier.
   __device__ void acquire_in_turn(int step, int steps) {
-    if (step > 0) bar_sync<2 * kLanes>(kFirstFreeBarrier + warp());
+    if (step > 0) bar_sync(kFirstFreeBarrier + warp(), 2 * kLanes);
     this->acquire(position_ + step);
-    if (step + 1 < steps) bar_arrive<2 * kLanes>(kFirstFreeBarrier + (warp() + 1) % 4);
+    if (step + 1 < steps) bar_arrive(kFirstFreeBarrier + (warp() + 1) % 4, 2 * kLanes);
   }
 };

@@ -23,6 +23,7 @@ CALLS = {
     "split": lambda: attention(700, [700, 0, 260], tokens=3, heads=(7, 1), dim=128, sinks=logits(7)),
     "teams_of_two": lambda: attention(300, [299, 17], heads=(12, 1), dim=256, page=3, dtype=torch.float16),
     "teams_of_four": lambda: attention(300, [300, 33], heads=(2, 1), dim=512, transposed=True),
+    "padded_teams": lambda: attention(300, [299, 17], heads=(4, 1), dim=200, page=5),
     "fp8": lambda: attention(90, [90, 41], starts=[7, 0], cache=FP8, window=50, softcap=5.0, index=torch.int64),
     "fp8_transposed_pages": lambda: attention(300, [297, 6], starts=[5, 1], cache=FP8, page=8, transposed=True),
     "narrow_heads": lambda: attention(40, [40, 9], tokens=19, q_lengths=[19, 2], heads=(2, 1), dim=40),
