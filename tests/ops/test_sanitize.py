@@ -53,7 +53,7 @@ CALLS = {
     "merge": (lambda: decode.merging(5, heads=3, dim=128, sinks=decode.logits(3)), near),
     "draft": (lambda: draft.attention([-1, 62, 127, 900_000], heads=9, holes=0.2), follows),
     "markov": (draft.markov, exact),
-    "conv": (lambda: vdn_stages.conv(19, 7, 3), vdn_stages.assert_rounded_once),
+    "conv": (lambda: vdn_stages.conv(45, 7, 3), vdn_stages.assert_rounded_once),
     "silu": (lambda: vdn_stages.silu(19, 7, 3), vdn_stages.assert_rounded_once),
     "prep": (lambda: vdn_stages.prep(19, 7, 3), vdn_stages.assert_rounded_once),
     "epilogue": (lambda: vdn_stages.epilogue(19, 7, 3), vdn_stages.assert_rounded_once),

@@ -83,7 +83,7 @@ def _reach(dice):
 
 def _tokens(dice):
     """The arguments of a stage's sample."""
-    frames, heads, dim = dice.size(20, small=4), dice.size(7, small=2), dice.among(16, 32, 64, 128, 128, 256)
+    frames, heads, dim = dice.size(48, small=4), dice.size(7, small=2), dice.among(16, 32, 64, 128, 128, 256)
     return frames, dice.size(300_000 // (frames * heads * dim), small=9), heads, dim, dice.half()
 
 

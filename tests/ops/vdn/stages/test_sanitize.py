@@ -5,6 +5,7 @@ import torch
 
 from support.routes import only
 from support.vdn_stages import ON_TOKENS, assert_rounded_once, conv, silu
+from tileway.ops.vdn.stages.cubin import RUN
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sanitize, pytest.mark.usefixtures("route"), only("cubin")]
 
@@ -18,5 +19,5 @@ def test_each_stage(make, sizes):
 
 
 def test_the_other_order_without_l2norm():
-    assert_rounded_once(conv().given(l2norm=False, frame_major=True))
+    assert_rounded_once(conv(RUN + 2).given(l2norm=False, frame_major=True))
     assert_rounded_once(silu().given(l2norm=False, per_frame=None))

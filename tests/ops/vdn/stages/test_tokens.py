@@ -10,6 +10,7 @@ from support.routes import DEVICE, fast_routes, only, uncompiled_routes
 from support.tensors import assert_same, far_apart, laid_out, noise, spaced
 from support.vdn_stages import ON_TOKENS, assert_rounded_once, conv, epilogue, prep, silu
 from tileway import vdn
+from tileway.ops.vdn.stages.cubin import RUN
 
 pytestmark = pytest.mark.usefixtures("route", "deterministic")
 
@@ -48,7 +49,7 @@ def test_the_reference_takes_wide_types_and_any_head_size(make, dtype):
     assert {x.dtype for x in sample.results().values()} == {dtype}
 
 
-@pytest.mark.parametrize("frames", [1, 2, 4, 5, 9, 33])
+@pytest.mark.parametrize("frames", [1, 2, 4, 5, RUN, RUN + 1, 2 * RUN + 5])
 def test_the_taps_reach_two_frames_each_way(frames):
     assert_rounded_once(conv(frames, 3, 1).given(l2norm=False))
 

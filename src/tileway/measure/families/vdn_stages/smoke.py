@@ -13,7 +13,7 @@ from tileway.measure.families.vdn_stages import oracle, shapes
 from tileway.measure.families.vdn_stages.shapes import Shape
 from tileway.ops.vdn.stages import api
 
-FUSED, DENSE = Shape(17, 35, 3, is_fused=True), Shape(2, 131, 2, 32, torch.float16)
+FUSED, DENSE = Shape(23, 35, 3, is_fused=True), Shape(2, 131, 2, 32, torch.float16)
 GATHER_LIMIT = 1e-5
 
 

@@ -13,7 +13,8 @@ FOLDER = "portable/vdn/"
 
 CHANNELS, PREP_CHANNELS = 8, 4  # to a thread
 ROWS = 2  # to a thread: `kRows` of every kernel but the convolution
-RUN = 8  # frames. A run reads four more, but from L2, and short blocks end together: 3% faster than runs of 102.
+# Frames to a block. It first reads four more, so short runs waste instructions, while long ones end unevenly.
+RUN = 21
 
 
 class _Order:
