@@ -24,8 +24,8 @@ __device__ inline void run_scheduler(TrioShared<Pipeline>& shared, const Schedul
   for (int index = blockIdx.x; index < s.work_tiles; index = uniform(lane_index() == 0 ? claim_work_tile(s) : 0)) {
     writer.add_header(index);
     const WorkTile work(s, index, kTrio);
-    RoundRobin<Pipeline> order(writer);
-    TrioScheduler scheduler(s, work, sweep.first_word(s, work.first), shared.list);
+    RoundRobin<Pipeline> order(writer, s);
+    TrioScheduler scheduler(s, work, sweep.first_word(s, work, TrioScheduler::warp_tile(s, work)), shared.list);
     scheduler.list_steps(order);
     order.run_all();
   }

@@ -42,14 +42,15 @@ class TrioLoader : public Loader<Pipeline, Streams> {
   const Sweep& sweep_;     // which the scheduler writes before its first batch
   uint32_t position_ = 0;  // of the batch's first step
   WorkTile work_;          // with the streamed side's head
-  int first_of_head_;      // the index of the head's first work tile
+  int first_of_head_;      // the index of the head's first work tile, or -1 if this one is not paced
   int warp_tile_;
 
   template <class... Stationary>
   __device__ void start_work_tile(int work_index, const Stationary&... stationary) {
     work_ = WorkTile(s_, work_index, kTrio);
-    first_of_head_ = work_index - work_.first / uint32_t(kTrio);
     warp_tile_ = TrioScheduler::warp_tile(s_, work_);
+    const bool is_paced = Sweep::slowness(work_, warp_tile_) == 1 && s_.is_paced;
+    first_of_head_ = is_paced ? work_index - work_.first / kTrio : -1;
     this->prefetch(work_, min(kTrio, s_.launch_groups - work_.first), stationary...);
     work_.head = work_.streamed_head(s_);
   }

@@ -21,18 +21,20 @@ struct alignas(16) PieceList {
 //
 // Each lane holds one waiting step. Of those whose consumers come next in the cycle 0, 1, 2, 0, …, the oldest runs.
 // Only that choice is made step by step, since this warp has no more time for a step than the tensor cores take.
+// In a paced launch only eight steps wait: 32 of them can span more keys than L2 holds.
 template <class Pipeline>
 class RoundRobin {
  public:
-  __device__ explicit RoundRobin(BatchWriter<Pipeline>& writer) : writer_(writer) {}
+  __device__ RoundRobin(BatchWriter<Pipeline>& writer, const Schedule& s) : writer_(writer), s_(s) {}
 
   // Adds so many steps. `entries_of(step)` returns those of one.
   template <class EntriesOf>
   __device__ void add(int steps, EntriesOf entries_of) {
     for (int first = 0; first < steps;) {
-      const uint32_t free = __ballot_sync(kAllLanes, age_ == kNoStep);
+      const bool is_free = age_ == kNoStep && lane_index() < (s_.is_paced ? kStepsAtOnce : kLanes);
+      const uint32_t free = __ballot_sync(kAllLanes, is_free);
       const int step = first + count_lower_lanes(free);
-      if (age_ == kNoStep && step < steps) {
+      if (is_free && step < steps) {
         entries_ = entries_of(step);
         age_ = added_ + step;
       }
@@ -56,6 +58,7 @@ class RoundRobin {
   static constexpr uint32_t kFirstOfMasks = 0x01220100, kAfterMasks = 0x00102210;
 
   BatchWriter<Pipeline>& writer_;
+  const Schedule& s_;
   uint4 entries_ = {};
   uint32_t age_ = kNoStep;  // the step's number in the work tile
   uint32_t added_ = 0;

@@ -4,7 +4,7 @@
 // should then be, and wraps around. The order of the sums must not depend on timing, so that place is predicted from
 // the work tile's position: in a staggered launch, work tiles start at even intervals, gridDim.x of them to a sweep.
 // Work tiles differ a little in length, so blocks drift apart. Where L2 holds only a small part of the sweep, the
-// launch is also paced: a block that has run ahead pauses before its loads.
+// launch is also paced: the further ahead a block is, the longer it pauses before its loads.
 #pragma once
 #include "trio_pipeline.cuh"
 
@@ -44,10 +44,19 @@ class Sweep {
     return sweep;
   }
 
-  // Returns the word at which the work tile whose first group has this position starts.
-  __device__ int first_word(const Schedule& s, uint32_t position) const {
+  // A head opens with its mixed groups. One of n tiles sweeps about n times as slowly as a full tile, so those of the
+  // first wave form a slower sweep of their own, which is not paced. Returns that n, or 1 for the main sweep.
+  // Lane i holds the tile of consumer warp i.
+  static __device__ uint32_t slowness(const WorkTile& work, int warp_tile) {
+    const int previous = __shfl_up_sync(kAllLanes, warp_tile, 1);
+    const uint32_t changes = __ballot_sync(kAllLanes, warp_tile >= 0 && warp_tile != previous) & 15;
+    return work.first < kTrio * gridDim.x ? 1 + __popc(changes) : 1;
+  }
+
+  // Returns the word at which a work tile starts.
+  __device__ int first_word(const Schedule& s, const WorkTile& work, int warp_tile) const {
     if (!s.is_staggered) return 0;
-    const uint32_t phase = position / kTrio % gridDim.x;
+    const uint32_t phase = work.first / uint32_t(kTrio) % gridDim.x / slowness(work, warp_tile);
     if (phase < phases_in_wholes_) return phase * whole_words(s) / phases_in_wholes_;
     return whole_words(s) + (phase - phases_in_wholes_) * quarter_words(s) / (gridDim.x - phases_in_wholes_);
   }
@@ -58,20 +67,19 @@ class Sweep {
   }
 
   // Returns the nanoseconds for which to hold back each load near a piece, in the head whose work tiles start at
-  // index `first_of_head`.
-  __device__ uint32_t pause(const Schedule& s, uint32_t first_of_head, int piece) const {
-    if (!s.is_paced) return 0;
+  // index `first_of_head`. That is -1 for a work tile that is not paced.
+  __device__ uint32_t pause(const Schedule& s, int first_of_head, int piece) const {
+    if (first_of_head < 0) return 0;
     const uint32_t started = *static_cast<volatile uint32_t*>(s.counter + 1);
-    const uint32_t behind = (started + 2 * gridDim.x - first_of_head - phase_of(s, piece)) % gridDim.x;
+    const uint32_t behind = (started + 2 * gridDim.x - first_of_head - phase_of(s, piece) - kLag) % gridDim.x;
     const uint32_t ahead = gridDim.x - behind;
-    if (started < gridDim.x || ahead > behind || ahead <= kSlack) return 0;
-    return min((ahead - kSlack) * kPauseNs, kMaxPauseNs);
+    return started < gridDim.x || ahead > behind ? 0 : min(ahead * kPauseNs, kMaxPauseNs);
   }
 
  private:
   static constexpr int kSampledRows = 8;
-  // A block may be so many phases ahead. Each further one adds to its pauses.
-  static constexpr uint32_t kSlack = 3, kPauseNs = 150, kMaxPauseNs = 900;
+  // Only a block that trails by so many phases runs freely, and so catches up. Each phase further on adds to a pause.
+  static constexpr uint32_t kLag = 2, kPauseNs = 150, kMaxPauseNs = 1500;
 
   uint32_t phases_in_wholes_;  // of the gridDim.x equal parts of a sweep's time
 
