@@ -166,12 +166,15 @@ __device__ void decode(const Params& p) {
   queries.convert(work.rows);
 
   OnlineSoftmax<MmaType<C>, kWidth> softmax;
-  for (int buffer = 0; first_key < work.end; first_key += key_stride) {
+  // All teams take as many steps as the first, since racecheck reports a race between warps that have passed different
+  // numbers of barriers. Keys past the end are masked.
+  const int end = work.end + (kWidth == 128 && p.team_bits ? first_key - work.begin : 0);
+  for (int buffer = 0; first_key < end; first_key += key_stride) {
     // Look up the next step's pages. Under a branch, ptxas would wait for fp8 loads as soon as it issued them, so with
     // fp8 the last step goes on to load zeros.
     const uint32_t valid = offsets.valid;
     const uint32_t poisoned = offsets.poisoned;
-    const bool has_next = kIsFp8<C> || first_key + key_stride < work.end;
+    const bool has_next = kIsFp8<C> || first_key + key_stride < end;
     if (has_next) offsets = {p, work, first_key + key_stride};
 
     // S = Q K^T, which frees the registers for the next K.
