@@ -78,8 +78,8 @@ struct OnlineSoftmax {
   }
 };
 
-// Leaves every warp of a team with the sum of their scores. Each team has its own barrier, so that the teams' loads
-// need not come in bursts. The caller alternates two buffers, so one barrier a step is enough.
+// Leaves every warp of a team with the sum of their scores. Each team has its own barrier, so that one team loads
+// while another waits. The caller alternates two buffers, so one barrier a step is enough.
 __device__ inline void team_all_reduce(float (&scores)[2][4], float4 (&buffer)[2][kThreads], int team_bits) {
   const int team = threadIdx.x / kLanes >> team_bits;
 #pragma unroll
@@ -166,8 +166,8 @@ __device__ void decode(const Params& p) {
   queries.convert(work.rows);
 
   OnlineSoftmax<MmaType<C>, kWidth> softmax;
-  // All teams take as many steps as the first, since racecheck reports a race between warps that have passed different
-  // numbers of barriers. Keys past the end are masked.
+  // All teams take as many steps as the first, since racecheck reports a false race between warps that have passed
+  // different numbers of barriers. Keys past the end are masked.
   const int end = work.end + (kWidth == 128 && p.team_bits ? first_key - work.begin : 0);
   for (int buffer = 0; first_key < end; first_key += key_stride) {
     // Look up the next step's pages. Under a branch, ptxas would wait for fp8 loads as soon as it issued them, so with

@@ -44,9 +44,9 @@ class Sweep {
     return sweep;
   }
 
-  // A head opens with its mixed groups. One of n tiles sweeps about n times as slowly as a full tile, so those of the
-  // first wave form a slower sweep of their own, which is not paced. Returns that n, or 1 for the main sweep.
-  // Lane i holds the tile of consumer warp i.
+  // A head usually opens with its mixed groups. A group of n tiles takes about n times as long, so in the first wave
+  // such groups form a slower sweep, which is not paced. Returns n for the work tile's first group, or 1 after the
+  // first wave. Lane i holds the tile of consumer warp i.
   static __device__ uint32_t slowness(const WorkTile& work, int warp_tile) {
     const int previous = __shfl_up_sync(kAllLanes, warp_tile, 1);
     const uint32_t changes = __ballot_sync(kAllLanes, warp_tile >= 0 && warp_tile != previous) & 15;
@@ -78,7 +78,7 @@ class Sweep {
 
  private:
   static constexpr int kSampledRows = 8;
-  // Only a block that trails by so many phases runs freely, and so catches up. Each phase further on adds to a pause.
+  // A block runs freely only if it trails the sweep by kLag phases or more. Each phase less adds kPauseNs to its pause.
   static constexpr uint32_t kLag = 2, kPauseNs = 150, kMaxPauseNs = 1500;
 
   uint32_t phases_in_wholes_;  // of the gridDim.x equal parts of a sweep's time

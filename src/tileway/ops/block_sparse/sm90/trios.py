@@ -27,7 +27,8 @@ MATCHED_PAIRS = 1 << 21
 # Data that every multiprocessor reads has half of an H100's L2. If a head's keys and values take more, the blocks are
 # staggered. That costs half the time of a work tile, so a launch must have many waves.
 STAGGERED_BYTES, STAGGERED_WAVES = 25 << 20, 16
-# Pacing costs time while L2 holds most of a head. It is level near 100 MB, and saves up to two fifths at 390 MB.
+# Pacing costs time while L2 holds most of a head. On an H100 it starts to pay near this size, and saves up to two
+# fifths at 390 MB.
 PACED_BYTES = 3 * STAGGERED_BYTES
 
 
