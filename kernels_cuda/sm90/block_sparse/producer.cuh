@@ -12,14 +12,19 @@
 // A block starts on the work tile of its own index. One thread claims each later one, from the counter that all share.
 __device__ inline int claim_work_tile(const Schedule& s) { return gridDim.x + atomicInc(s.counter, s.work_tiles - 1); }
 
+// Returns a bit for each consumer warp at which a second or later tile of its group begins. Only a mixed group has any.
+// Lane w holds `warp_tile`, which is consumer warp w's row of the mask, or -1.
+__device__ inline uint32_t later_tiles(int warp_tile) {
+  const int previous = __shfl_up_sync(kAllLanes, warp_tile, 1, 4);
+  return __ballot_sync(kAllLanes, warp_tile >= 0 && warp_tile != previous);
+}
+
 // Returns a word whose bit 4 * w is set if consumer warp w selects a piece of `tile`. `consumers` has a bit for each
-// group that selects it. Lane w holds `warp_tile`, which is that warp's row of the mask, or -1: such a warp stores
-// nothing, so its bit may be either.
+// group that selects it. A warp without a tile stores nothing, so its bit may be either.
 template <class Word, int kConsumers>
 __device__ inline Word selecting_warps(const Schedule& s, int mask, int warp_tile, uint32_t consumers, uint32_t tile) {
   // If each group's warps share one tile, `consumers` is the answer. Otherwise each warp's mask row is read.
-  const int first_tile = __shfl_sync(kAllLanes, warp_tile, lane_index() / 4 * 4);
-  const bool is_mixed = __any_sync(kAllLanes, warp_tile >= 0 && warp_tile != first_tile) && s.bits;
+  const bool is_mixed = later_tiles(warp_tile) && s.bits;
   Word warps = 0;
   if (!is_mixed) {
 #pragma unroll

@@ -22,10 +22,12 @@ __device__ inline void run_scheduler(TrioShared<Pipeline>& shared, const Schedul
   if (lane_index() == 0) shared.sweep = sweep;
   BatchWriter<Pipeline> writer(shared.queue);
   for (int index = blockIdx.x; index < s.work_tiles; index = uniform(lane_index() == 0 ? claim_work_tile(s) : 0)) {
-    writer.add_header(index);
     const WorkTile work(s, index, kTrio);
-    RoundRobin<Pipeline> order(writer, s);
-    TrioScheduler scheduler(s, work, sweep.first_word(s, work, TrioScheduler::warp_tile(s, work)), shared.list);
+    const int warp_tile = TrioScheduler::warp_tile(s, work);
+    const Sweep::Start start = sweep.start_of(s, work, warp_tile);
+    writer.add_header(index, start.is_paced);
+    RoundRobin<Pipeline> order(writer, s.is_paced);
+    TrioScheduler scheduler(s, work, warp_tile, start.word, shared.list);
     scheduler.list_steps(order);
     order.run_all();
   }

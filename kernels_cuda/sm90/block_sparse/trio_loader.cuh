@@ -24,7 +24,7 @@ class TrioLoader : public Loader<Pipeline, Streams> {
         const int work_index = uniform(batch.entries[0][0]);
         if (first == 0) publish_header(batch, work_index);
         if (work_index < 0) return;
-        start_work_tile(work_index, stationary...);
+        start_work_tile(work_index, uniform(batch.entries[0][1]), stationary...);
       } else {
         load_steps(batch, first, size);
       }
@@ -46,10 +46,9 @@ class TrioLoader : public Loader<Pipeline, Streams> {
   int warp_tile_;
 
   template <class... Stationary>
-  __device__ void start_work_tile(int work_index, const Stationary&... stationary) {
+  __device__ void start_work_tile(int work_index, bool is_paced, const Stationary&... stationary) {
     work_ = WorkTile(s_, work_index, kTrio);
     warp_tile_ = TrioScheduler::warp_tile(s_, work_);
-    const bool is_paced = Sweep::slowness(work_, warp_tile_) == 1 && s_.is_paced;
     first_of_head_ = is_paced ? work_index - work_.first / kTrio : -1;
     this->prefetch(work_, min(kTrio, s_.launch_groups - work_.first), stationary...);
     work_.head = work_.streamed_head(s_);

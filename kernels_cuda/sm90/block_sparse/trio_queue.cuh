@@ -16,8 +16,9 @@ __device__ inline uint32_t consumer_mask(const uint4& step) {
 struct alignas(16) Batch {
   static constexpr int kMaxSteps = 24;
 
-  uint32_t entries[kMaxSteps][4];  // a header's are its work tile, or -1 at the end, and a mask of all consumers
-  uint64_t links[kMaxSteps];       // as in TrioInfo
+  // A header's entries are its work tile or -1 at the end, whether that is paced, and the mask of all consumers.
+  uint32_t entries[kMaxSteps][4];
+  uint64_t links[kMaxSteps];  // as in TrioInfo
   int size, is_header;
 
   __device__ uint4& step(int index) { return reinterpret_cast<uint4&>(entries[index]); }
@@ -57,16 +58,16 @@ class BatchWriter {
     if (size_ == Batch::kMaxSteps) close(false);
   }
 
-  __device__ void add_header(int work_index) {
+  __device__ void add_header(int work_index, bool is_paced) {
     if (size_ > 0) close(false);
-    add(1, {uint32_t(work_index), kAllConsumers}, lane_index() == 0 ? 0 : -1);
+    add(1, {uint32_t(work_index), is_paced, kAllConsumers}, lane_index() == 0 ? 0 : -1);
     close(true);
   }
 
   // Adds the header that ends the loaders and the consumers, and a second that only pushes it out.
   __device__ void finish() {
 #pragma unroll 1
-    for (int i = 0; i < 2; ++i) add_header(-1);
+    for (int i = 0; i < 2; ++i) add_header(-1, false);
   }
 
  private:

@@ -25,13 +25,14 @@ struct alignas(16) PieceList {
 template <class Pipeline>
 class RoundRobin {
  public:
-  __device__ RoundRobin(BatchWriter<Pipeline>& writer, const Schedule& s) : writer_(writer), s_(s) {}
+  __device__ RoundRobin(BatchWriter<Pipeline>& writer, bool is_paced)
+      : writer_(writer), lanes_(is_paced ? kStepsAtOnce : kLanes) {}
 
   // Adds so many steps. `entries_of(step)` returns those of one.
   template <class EntriesOf>
   __device__ void add(int steps, EntriesOf entries_of) {
     for (int first = 0; first < steps;) {
-      const bool is_free = age_ == kNoStep && lane_index() < (s_.is_paced ? kStepsAtOnce : kLanes);
+      const bool is_free = age_ == kNoStep && lane_index() < lanes_;
       const uint32_t free = __ballot_sync(kAllLanes, is_free);
       const int step = first + count_lower_lanes(free);
       if (is_free && step < steps) {
@@ -58,7 +59,7 @@ class RoundRobin {
   static constexpr uint32_t kFirstOfMasks = 0x01220100, kAfterMasks = 0x00102210;
 
   BatchWriter<Pipeline>& writer_;
-  const Schedule& s_;
+  const int lanes_;  // how many may hold a step
   uint4 entries_ = {};
   uint32_t age_ = kNoStep;  // the step's number in the work tile
   uint32_t added_ = 0;
@@ -90,9 +91,9 @@ class RoundRobin {
 
 class TrioScheduler {
  public:
-  __device__ TrioScheduler(const Schedule& s, const WorkTile& work, int first_word, PieceList& list)
+  __device__ TrioScheduler(const Schedule& s, const WorkTile& work, int warp_tile, int first_word, PieceList& list)
       : s_(s), list_(list.entries), first_row_(int64_t(work.mask) * s.launch_groups + work.position(0)),
-        with_rows_(__ballot_sync(kAllLanes, warp_tile(s, work) >= 0)), first_word_(first_word), words_left_(words()) {}
+        with_rows_(__ballot_sync(kAllLanes, warp_tile >= 0)), first_word_(first_word), words_left_(words()) {}
 
   // Returns, in lane i, the tile of consumer warp i, which is that warp's row of the mask, or -1.
   static __device__ int warp_tile(const Schedule& s, const WorkTile& work) {

@@ -6,11 +6,18 @@
 // Work tiles differ a little in length, so blocks drift apart. Where L2 holds only a small part of the sweep, the
 // launch is also paced: the further ahead a block is, the longer it pauses before its loads.
 #pragma once
+#include "producer.cuh"
 #include "trio_pipeline.cuh"
 
 // The sweep runs over words of 32 pieces: those with wholes, and then those with quarters. One word may count twice.
 class Sweep {
  public:
+  // How a work tile joins the sweep.
+  struct Start {
+    int word;
+    bool is_paced;
+  };
+
   static __device__ int whole_words(const Schedule& s) { return (s.wholes + 31u) / 32; }
   static __device__ int quarter_words(const Schedule& s) {
     return s.wholes < s.piece_count ? (s.piece_count + 31u) / 32 - s.wholes / 32u : 0;
@@ -45,20 +52,12 @@ class Sweep {
   }
 
   // A head usually opens with its mixed groups. A group of n tiles takes about n times as long, so in the first wave
-  // such groups form a slower sweep, which is not paced. Returns n for the work tile's first group, or 1 after the
-  // first wave. Lane i holds the tile of consumer warp i.
-  static __device__ uint32_t slowness(const WorkTile& work, int warp_tile) {
-    const int previous = __shfl_up_sync(kAllLanes, warp_tile, 1);
-    const uint32_t changes = __ballot_sync(kAllLanes, warp_tile >= 0 && warp_tile != previous) & 15;
-    return work.first < kTrio * gridDim.x ? 1 + __popc(changes) : 1;
-  }
-
-  // Returns the word at which a work tile starts.
-  __device__ int first_word(const Schedule& s, const WorkTile& work, int warp_tile) const {
-    if (!s.is_staggered) return 0;
-    const uint32_t phase = work.first / uint32_t(kTrio) % gridDim.x / slowness(work, warp_tile);
-    if (phase < phases_in_wholes_) return phase * whole_words(s) / phases_in_wholes_;
-    return whole_words(s) + (phase - phases_in_wholes_) * quarter_words(s) / (gridDim.x - phases_in_wholes_);
+  // such groups form a slower sweep, which is not paced. Lane i holds the tile of consumer warp i.
+  __device__ Start start_of(const Schedule& s, const WorkTile& work, int warp_tile) const {
+    if (!s.is_staggered) return {0, false};
+    const uint32_t in_head = work.first / uint32_t(kTrio);
+    const uint32_t slowness = in_head < gridDim.x ? 1 + __popc(later_tiles(warp_tile) & 15) : 1;
+    return {word_of(s, in_head % gridDim.x / slowness), s.is_paced && slowness == 1};
   }
 
   // The number of work tiles that have started tells where the blocks are: at the phase of the next.
@@ -82,6 +81,12 @@ class Sweep {
   static constexpr uint32_t kLag = 2, kPauseNs = 150, kMaxPauseNs = 1500;
 
   uint32_t phases_in_wholes_;  // of the gridDim.x equal parts of a sweep's time
+
+  // Returns the word at which a phase begins.
+  __device__ int word_of(const Schedule& s, uint32_t phase) const {
+    if (phase < phases_in_wholes_) return phase * whole_words(s) / phases_in_wholes_;
+    return whole_words(s) + (phase - phases_in_wholes_) * quarter_words(s) / (gridDim.x - phases_in_wholes_);
+  }
 
   // Returns the phase in which the sweep comes to a piece.
   __device__ uint32_t phase_of(const Schedule& s, int piece) const {
