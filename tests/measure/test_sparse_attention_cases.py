@@ -73,6 +73,19 @@ def test_sol_attn_gets_our_layout_and_our_share_of_blocks(monkeypatch):
     assert "one shape" in peers.sol_attn_peers(0.75, 16, is_self_attention=False)[0].why_absent()
 
 
+@pytest.mark.parametrize(("shape", "share"), [("Wan 1.3B", 0.2), ("Wan 14B", 0.1), ("756000 tokens", 0.05)])
+def test_sparge_attn_takes_the_heads_first_and_our_share_of_blocks(monkeypatch, shape, share):
+    def attend(q, k, v, topk):
+        assert topk == pytest.approx(share)
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v)
+
+    monkeypatch.setitem(sys.modules, "spas_sage_attn", SimpleNamespace(spas_sage2_attn_meansim_topk_cuda=attend))
+    (benchmark,) = (each for each in on_an_h100("attention") if (each.shape, each.values) == (shape, "sparse"))
+    (peer,) = (each for each in benchmark.peers if each.name == "SpargeAttn")
+    assert peer.why_absent() == ""
+    torch.testing.assert_close(peer.call(**peer.arrange(**noise())), oracle.attention(**noise()))
+
+
 def test_a_route_is_judged_by_its_own_blocks(monkeypatch):
     inputs = noise(keys=500, heads=4, batch=2)
     _, (query, key, mask) = tileway.attention(**inputs, sparsity=0.5, return_blocks=True)

@@ -15,7 +15,14 @@ from tileway.measure.accuracy import Deviation, against_truth
 from tileway.measure.cases import Benchmark, Mode, Peer, Sweep, Target, Workload, bar_and_goal
 from tileway.measure.dense import CUDNN, dense_attention
 from tileway.measure.families.attention import oracle, sparse
-from tileway.measure.families.attention.peers import SOL_ATTN, our_dense_attention, peers, sol_attn_peers
+from tileway.measure.families.attention.peers import (
+    REGROUPED_SOL_ATTN,
+    SOL_ATTN,
+    our_dense_attention,
+    peers,
+    sol_attn_peers,
+    sparge_attn,
+)
 from tileway.measure.families.vsa.benchmarks import INT8_MEMORY_TARGETS
 from tileway.measure.families.vsa.shapes import SMALL, WAN_1_3B, WAN_14B, WRONG, Shape, typical_shape
 from tileway.measure.site import has_targets
@@ -56,11 +63,12 @@ def attention(device: torch.device) -> list[Benchmark]:
         for shape in shapes
     ]
     for shape in shapes:
-        rivals = [*_sol_attn_peers(shape, device), dense_attention(device)]
+        rivals = [*_sparse_peers(shape, device), dense_attention(device)]
         benchmarks.append(_sparse(shape, "sparse", rivals, sparse_targets.get(shape, ())))
     if device.type == "cuda":
         # Dense attention would take seconds a call here.
-        benchmarks.append(_sparse(LONG, "sparse", _sol_attn_peers(LONG, device)[:1], sparse_targets.get(LONG, ())))
+        rivals = [peer for peer in _sparse_peers(LONG, device) if peer.name != REGROUPED_SOL_ATTN]
+        benchmarks.append(_sparse(LONG, "sparse", rivals, sparse_targets.get(LONG, ())))
     return benchmarks
 
 
@@ -72,8 +80,10 @@ def sweep(device: torch.device) -> Sweep:
     return Sweep("tokens", {x: _sparse(shape, values, rivals) for x, shape in shapes.items()})
 
 
-def _sol_attn_peers(shape: Shape, device: torch.device) -> list[Peer]:
-    return sol_attn_peers(shape.sparsity, shape.head_dim) if device.type == "cuda" else []
+def _sparse_peers(shape: Shape, device: torch.device) -> list[Peer]:
+    if device.type != "cuda":
+        return []
+    return [*sol_attn_peers(shape.sparsity, shape.head_dim), sparge_attn(shape.sparsity)]
 
 
 def _sparse(shape: Shape, values: str, rivals: Sequence[Peer], targets: Sequence[Target] = ()) -> Benchmark:

@@ -78,6 +78,19 @@ def _lacks_sol_attn(head_dim: int, is_self_attention: bool, kitchen: ModuleType)
     return "" if is_available else f"comfy-kitchen has no kernel for head size {head_dim} on this device"
 
 
+def sparge_attn(sparsity: float) -> Peer:
+    """SpargeAttn with the same share of key blocks. Like Sol-Attn, it competes with both our precisions."""
+    call = partial(_sparge_attn, topk=1 - sparsity)
+    why_absent = partial(why_unusable, "SpargeAttn", "spas_sage_attn")
+    caveat = "chooses other blocks than we do, drops the rest, and always multiplies in 8 bits"
+    return _tokens_first(Peer("SpargeAttn", call, why_absent=why_absent, approximates=True, caveat=caveat))
+
+
+def _sparge_attn(q: Tensor, k: Tensor, v: Tensor, topk: float) -> Tensor:
+    out: Tensor = import_module("spas_sage_attn").spas_sage2_attn_meansim_topk_cuda(q, k, v, topk=topk)
+    return out
+
+
 def our_dense_attention() -> list[Peer]:
     """`attention` with no sparsity on its default route, in both precisions."""
     full = Peer("dense tileway", tileway.attention, yardstick=True)
