@@ -16,7 +16,7 @@ __device__ inline uint32_t consumer_mask(const uint4& step) {
 struct alignas(16) Batch {
   static constexpr int kMaxSteps = 24;
 
-  // A header's entries are its work tile or -1 at the end, whether that is paced, and the mask of all consumers.
+  // A header has three entries: its work tile (-1 after the last), whether that work tile is paced, and kAllConsumers.
   uint32_t entries[kMaxSteps][4];
   uint64_t links[kMaxSteps];  // as in TrioInfo
   int size, is_header;

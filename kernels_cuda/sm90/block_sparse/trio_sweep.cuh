@@ -51,8 +51,9 @@ class Sweep {
     return sweep;
   }
 
-  // A head usually opens with its mixed groups. A group of n tiles takes about n times as long, so in the first wave
-  // such groups form a slower sweep, which is not paced. Lane i holds the tile of consumer warp i.
+  // Returns how a work tile joins the sweep. A head usually opens with its mixed groups. A group of n tiles takes about
+  // n times as long, so in the first wave such groups form a slower sweep, which is not paced. Lane i holds the tile of
+  // consumer warp i, and only the first group's four lanes count.
   __device__ Start start_of(const Schedule& s, const WorkTile& work, int warp_tile) const {
     if (!s.is_staggered) return {0, false};
     const uint32_t in_head = work.first / uint32_t(kTrio);
